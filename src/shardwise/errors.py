@@ -1,0 +1,15 @@
+"""The errors that Shardwise raises on purpose."""
+
+
+class Error(Exception):
+    """Names the cause of a failure and its remedy."""
+
+
+class DeviceLost(Error):
+    """A device died or fell silent, so what lay on it is gone."""
+
+
+def describe(error: BaseException) -> str:
+    """Another library's exception as one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

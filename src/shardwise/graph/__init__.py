@@ -1,0 +1,1 @@
+"""The flat, functional graph of ATen ops, its checker and its rewrites."""

@@ -1,0 +1,159 @@
+"""Values, nodes and graphs."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+
+Op = Any  # an overload in `torch.ops`, such as `torch.ops.aten.mm.default`
+Shape = tuple[int, ...]
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor, without its contents or strides. Two values are equal only if they are one object."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+    @classmethod
+    def like(cls, tensor: "torch.Tensor | Value") -> "Value":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+def map_leaves(function: Callable[[Any], Any], item: Any) -> Any:
+    """Apply `function` to the leaves of an op's arguments. Lists become tuples."""
+    if isinstance(item, (tuple, list)):
+        return tuple([map_leaves(function, part) for part in item])
+    if isinstance(item, dict):
+        return {name: map_leaves(function, part) for name, part in item.items()}
+    return function(item)
+
+
+def leaves(item: Any) -> Iterator[Any]:
+    if isinstance(item, (tuple, list, dict)):
+        for part in item.values() if isinstance(item, dict) else item:
+            yield from leaves(part)
+    else:
+        yield item
+
+
+@cache
+def _parameters(op: Op) -> dict[str, tuple[int, Any]]:
+    return {each.name: (index, each.default_value) for index, each in enumerate(op._schema.arguments)}
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One op. `module` is the path of the module whose `forward` ran it."""
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[Value, ...]
+    module: str = ""
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        return tuple(leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Value))
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for nodes that do the same thing to tensors of the same shapes and types."""
+        # `repr` tells 1 from 1.0 and 0.0 from -0.0, which compare equal.
+        arguments = repr((self.args, self.kwargs))
+        return self.op, arguments, tuple((result.shape, result.dtype) for result in self.results)
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def is_view(self) -> bool:
+        return bool(self.op.is_view)
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the op is a user's, of which nothing may be assumed."""
+        return self.op.namespace not in ("aten", "prims", "shardwise")
+
+    def arg(self, name: str) -> Any:
+        """The argument of this name in the op's schema; its default, or None, if it was not given."""
+        index, default = _parameters(self.op).get(name, (len(self.args), None))
+        return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
+
+    def with_args(self, **changes: Any) -> "Node":
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for name, new in changes.items():
+            index = _parameters(self.op)[name][0]
+            if index < len(args):
+                args[index] = new
+            else:
+                kwargs[name] = new
+        return replace(self, args=tuple(args), kwargs=kwargs)
+
+    def bind(self, operands: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with `operands` standing in for the node's own."""
+        remaining = iter(operands)
+        return map_leaves(
+            lambda leaf: next(remaining) if isinstance(leaf, Value) else leaf, (self.args, self.kwargs)
+        )
+
+    def on(self, operands: Iterable[Value], results: Sequence[Value] | None = None) -> "Node":
+        """The same op on other values."""
+        args, kwargs = self.bind(operands)
+        return Node(self.op, args, kwargs, self.results if results is None else tuple(results), self.module)
+
+    def on_device(self, device: torch.device) -> "Node":
+        """The node with any tensor that it makes from nothing put on `device`."""
+        return self.with_args(device=device) if "device" in _parameters(self.op) else self
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A straight line of ops that mutate nothing.
+
+    `arguments` arrive with each call. `residents` stay on the devices between calls: weights, buffers and
+    the state of decoding. `updates` gives the new contents of the residents that a call changes.
+    """
+
+    arguments: tuple[Value, ...]
+    residents: Mapping[str, Value]
+    constants: Mapping[Value, torch.Tensor]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    updates: Mapping[str, Value] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (*self.arguments, *self.residents.values(), *self.constants)
+
+    @cached_property
+    def producers(self) -> dict[Value, Node]:
+        return {result: node for node in self.nodes for result in node.results}
+
+
+def ancestors(nodes: Sequence[Node], wanted: Iterable[Value], *, checks: bool = False) -> list[Node]:
+    """The nodes that `wanted` depends on, in order; with `checks`, also those that only assert."""
+    live, kept = set(wanted), []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.results) or (checks and not node.results):
+            live.update(node.operands)
+            kept.append(node)
+    return kept[::-1]

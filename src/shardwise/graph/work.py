@@ -1,0 +1,41 @@
+"""How much arithmetic and memory traffic a node takes."""
+
+import math
+from collections.abc import Callable
+
+from shardwise.graph.ir import Node, Op, aten
+from shardwise.kernels.attention import attention
+from shardwise.kernels.grouped_matmul import grouped_matmul
+
+
+def _product(left: int) -> Callable[[Node], int]:
+    return lambda node: 2 * node.result.numel * node.args[left].shape[-1]
+
+
+def _convolution(node: Node) -> int:
+    positions = node.args[0] if node.arg("transposed") else node.result
+    return 2 * positions.numel * math.prod(node.args[1].shape[1:])
+
+
+FLOPS: dict[Op, Callable[[Node], int]] = {
+    **dict.fromkeys([aten.mm.default, aten.bmm.default, aten.mv.default, grouped_matmul], _product(0)),
+    **dict.fromkeys([aten.addmm.default, aten.baddbmm.default], _product(1)),
+    aten.convolution.default: _convolution,
+    attention: lambda node: 2 * (node.args[0].numel + node.result.numel) * node.args[1].shape[2],
+}
+LOOKUPS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default}
+
+
+def flops(node: Node) -> int:
+    """The floating-point operations of a matmul, a convolution or attention; 0 for any other op."""
+    return FLOPS[node.op](node) if node.op in FLOPS else 0
+
+
+def traffic(node: Node) -> list[int]:
+    """The bytes that the node reads of each operand, and then writes of each result."""
+    sizes = [0 if node.is_view else value.nbytes for value in (*node.operands, *node.results)]
+    if node.op in LOOKUPS:
+        sizes[0] = min(sizes[0], sizes[-1])
+    elif node.op in (aten.index_copy.default, aten.index_copy_.default):  # a cache is written in place
+        sizes[0] = sizes[-1] = 0
+    return sizes

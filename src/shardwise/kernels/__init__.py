@@ -1,0 +1,1 @@
+"""The ops that Shardwise adds to ATen."""

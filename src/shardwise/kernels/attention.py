@@ -1,0 +1,69 @@
+"""Attention as one op, run by the device's fused kernels.
+
+Operands are (batch, heads, length, width). There may be fewer key and value heads than query heads.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from shardwise.kernels.library import define
+
+# Below this many keys, finding the visible ones costs more than attending to all.
+FEWEST_KEYS_TO_TRIM = 256
+
+
+def _run(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    batch, heads, length, width = query.shape
+    groups, value_width = key.shape[1], value.shape[3]
+    if length == 1 and groups != heads and not causal:
+        # One token's heads can stand as a sequence, so that each group's keys are read once.
+        if mask is not None and mask.shape[1] > 1:
+            mask = mask.reshape(mask.shape[0], groups, -1, mask.shape[3])
+        folded = _run(query.reshape(batch, groups, -1, width), key, value, mask, causal, scale)
+        return folded.reshape(batch, heads, 1, value_width)
+    if mask is not None and mask.is_cpu and mask.shape[3] >= FEWEST_KEYS_TO_TRIM and length <= 16:
+        key, value, mask = _without_hidden_tail(key, value, mask)
+    # The fused kernels want one width, on a GPU a multiple of 8, with its elements adjacent.
+    fused_width = max(width, value_width)
+    fused_width += -fused_width % 8 if query.is_cuda else 0
+    query, key, value = (_widened(operand, fused_width) for operand in (query, key, value))
+    if query.is_cuda:
+        if groups != heads and (mask is not None or query.dtype.itemsize > 2):
+            key, value = (operand.repeat_interleave(heads // groups, dim=1) for operand in (key, value))
+        if mask is not None:
+            mask = mask.expand(-1, -1, -1, key.shape[2]).to(query.dtype).contiguous()
+    result = scaled_dot_product_attention(
+        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=key.shape[1] != heads
+    )
+    return result if fused_width == value_width else result[..., :value_width]
+
+
+def _widened(operand: Tensor, width: int) -> Tensor:
+    if operand.shape[3] != width:
+        operand = pad(operand, (0, width - operand.shape[3]))
+    return operand if operand.stride(3) == 1 else operand.contiguous()
+
+
+def _without_hidden_tail(key: Tensor, value: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Skip the part of a key-value cache that has not been written yet."""
+    visible = (mask if mask.dtype == torch.bool else mask != -torch.inf).any((0, 1, 2)).nonzero()
+    stop = int(visible[-1]) + 1 if len(visible) else 1
+    return key[:, :, :stop], value[:, :, :stop], mask[..., :stop]
+
+
+def _fake(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    if value.shape[3] == query.shape[3]:
+        return torch.empty_like(query)  # the strides of eager's result, which model code may `view`
+    return query.new_empty((*query.shape[:3], value.shape[3]))
+
+
+attention = define(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale) -> Tensor",
+    _run,
+    _fake,
+)
