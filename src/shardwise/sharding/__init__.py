@@ -1,0 +1,1 @@
+"""Layouts, and the rules that say how each op may be divided."""

@@ -1,0 +1,208 @@
+"""The families of rules that the table is written in. Each gives a function from a node to its rule."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import torch
+
+from shardwise.graph.ir import Node, Value
+from shardwise.sharding.notation import read_factors
+from shardwise.sharding.rule import Factor, Place, Rule
+
+Family = Callable[[Node], Rule]
+Dims = str | Callable[[Node], Iterable[int]]  # an argument's name, or a function that gives the dimensions
+
+
+def _rule(node: Node, factors: Iterable[Factor] = ()) -> Rule:
+    return Rule(len(node.operands), len(node.results), tuple(each for each in factors if each.size > 1))
+
+
+def _tensors(node: Node) -> tuple[Value, ...]:
+    return (*node.operands, *node.results)
+
+
+def whole(node: Node) -> Rule:
+    """The op cannot be divided."""
+    return _rule(node)
+
+
+def einsum(line: str, node: Node, *, bias: int | None = None) -> Rule:
+    shapes = ([value.shape for value in values] for values in (node.operands, node.results))
+    return replace(_rule(node, read_factors(line, *shapes)), bias=bias)
+
+
+def line(text: str, *, bias: int | None = None) -> Family:
+    """The rule in the notation of `shardwise.sharding.notation`."""
+    return lambda node: einsum(text, node, bias=bias)
+
+
+def linear(family: Family, *operand_sets: tuple[int, ...]) -> Family:
+    """Partial sums pass through each given set of operands; by default through all of them together."""
+
+    def rule(node: Node) -> Rule:
+        count = len(node.operands)
+        sets = [
+            slots
+            for slots in operand_sets or [tuple(range(count))]
+            if max(slots) < count and all(node.operands[slot].dtype == node.result.dtype for slot in slots)
+        ]
+        return replace(family(node), linear=tuple(sets) if node.result.dtype != torch.bool else ())
+
+    return rule
+
+
+def dims_of(node: Node, dims: Dims) -> set[int]:
+    """The dimensions meant, counted from the left. An argument that names none means all."""
+    rank = node.operands[0].ndim
+    given = node.arg(dims) if isinstance(dims, str) else list(dims(node))
+    given = [given] if isinstance(given, int) else given
+    if isinstance(dims, str) and not given:
+        return set(range(rank))
+    return {dim % rank for dim in given} if rank else set()
+
+
+def last(count: int) -> Dims:
+    return lambda node: range(-count, 0)
+
+
+def pointwise(node: Node) -> Rule:
+    rank = node.result.ndim
+    return _rule(
+        node,
+        (
+            Factor(size, tuple(_broadcast(tensor, dim - rank, size) for tensor in _tensors(node)))
+            for dim, size in enumerate(node.result.shape)
+        ),
+    )
+
+
+def _broadcast(tensor: Value, from_right: int, size: int) -> Place | None:
+    dim = tensor.ndim + from_right
+    return Place(dim) if dim >= 0 and tensor.shape[dim] == size else None
+
+
+def along(dims: Dims, *, shared: Sequence[int] = ()) -> Family:
+    """The op works along `dims`, and treats each index of the other dimensions by itself.
+
+    Operands whose number is in `shared` are needed whole. Results may lack `dims`, as a reduction's do.
+    """
+
+    def rule(node: Node) -> Rule:
+        first, fixed = node.operands[0], dims_of(node, dims)
+        factors = []
+        for kept, dim in enumerate(dim for dim in range(first.ndim) if dim not in fixed):
+            places: list[Place | None] = []
+            for slot, tensor in enumerate(_tensors(node)):
+                position = dim if tensor.ndim == first.ndim else kept
+                if slot in shared and slot < len(node.operands):
+                    places.append(None)
+                elif position < tensor.ndim and tensor.shape[position] == first.shape[dim]:
+                    places.append(Place(position))
+                else:
+                    break
+            else:
+                factors.append(Factor(first.shape[dim], tuple(places)))
+        return _rule(node, factors)
+
+    return rule
+
+
+def summation(node: Node) -> Rule:
+    """A sum or a mean. The lowering turns a divided mean into a sum over the whole count."""
+    source, dims = node.operands[0], dims_of(node, "dim")
+    # A part of a sum may overflow float16 where the whole does not.
+    divisible = node.result.dtype not in (torch.bool, torch.float16)
+    summed = [Factor(source.shape[dim], (Place(dim), None)) for dim in sorted(dims) if divisible]
+    return _rule(node, [*along("dim")(node).factors, *summed])
+
+
+def reshape(node: Node) -> Rule:
+    """A factor is a stretch of the flattened tensor's digits that lies in one dimension on both sides."""
+    before, after = node.operands[0].shape, node.result.shape
+    factors = []
+    for old in range(len(before) if node.result.numel else 0):
+        for new in range(len(after)):
+            outers = math.prod(before[:old]), math.prod(after[:new])
+            start, stop = math.lcm(*outers), math.gcd(outers[0] * before[old], outers[1] * after[new])
+            if stop % start == 0:
+                places = Place(old, start // outers[0]), Place(new, start // outers[1])
+                factors.append(Factor(stop // start, places))
+    return _rule(node, factors)
+
+
+def permute(node: Node) -> Rule:
+    order = node.args[1]
+    return _rule(
+        node, (Factor(node.result.shape[new], (Place(old), Place(new))) for new, old in enumerate(order))
+    )
+
+
+def blocks(node: Node) -> Rule:
+    """A slice or a concatenation. It moves whole blocks along its dimension, so each block can be cut."""
+    dim = node.arg("dim") % node.result.ndim
+    sizes = [tensor.shape[dim] for tensor in _tensors(node)]
+    block = math.gcd(*sizes, node.arg("start") or 0) if node.arg("step") in (None, 1) and all(sizes) else 1
+    inside = Factor(block, tuple(Place(dim, size // block) for size in sizes))
+    return _rule(node, [*along("dim")(node).factors, inside])
+
+
+def index(node: Node) -> Rule:
+    """`source[indices]`, where None in `indices` keeps a dimension."""
+    source, indices = node.args
+    indexed = [dim for dim, each in enumerate(indices) if each is not None]
+    if any(each.dtype.itemsize == 1 for each in node.operands[1:]):
+        return whole(node)  # a mask
+    names = ["_" if dim in indexed else f"d{dim}" for dim in range(source.ndim)]
+    kept = [name for name in names if name != "_"]
+    at = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
+    result = " ".join([*kept[:at], "...", *kept[at:]])
+    return einsum(f"{' '.join(names)}{', ...' * len(indexed)} -> {result}", node)
+
+
+def index_select(node: Node) -> Rule:
+    source, dim, positions = node.args
+    chosen = [Factor(positions.numel, (None, Place(0), Place(dim % source.ndim)))] if source.ndim else []
+    return _rule(node, [*along("dim", shared=[1])(node).factors, *chosen])
+
+
+def convolution(node: Node) -> Rule:
+    space = " _" * (node.result.ndim - 2)
+    groups, has_bias = node.arg("groups"), node.arg("bias") is not None
+    source, weight = node.operands[:2]
+    if groups > 1:
+        channels = (Place(1), Place(0), *[Place(0)] * has_bias, Place(1))
+        batch = (Place(0), None, *[None] * has_bias, Place(0))
+        return _rule(node, [Factor(source.shape[0], batch), Factor(groups, channels)])
+    weight_dims = "i o" if node.arg("transposed") else "o i"
+    text = f"b i{space}, {weight_dims}{space}{', o' * has_bias} -> b o{space}"
+    return einsum(text, node, bias=2 if has_bias else None)
+
+
+def batch_norm(node: Node) -> Rule:
+    """With running statistics; the saved statistics are empty."""
+    return einsum(f"b c ...{', c' * (len(node.operands) - 1)} -> b c ..., _, _", node)
+
+
+def group_norm(node: Node) -> Rule:
+    source, scales = node.operands[0], len(node.operands) - 1
+    batch = Factor(source.shape[0], (Place(0), *[None] * scales, Place(0), Place(0), Place(0)))
+    groups = Factor(node.arg("group"), (Place(1), *[Place(0)] * scales, Place(1), Place(1), Place(1)))
+    return _rule(node, [batch, groups])
+
+
+def attention(node: Node) -> Rule:
+    query, key, _, mask, causal, _ = node.args
+    groups, heads = key.shape[1], query.shape[1]
+
+    def factor(size: int, place: Place, in_keys: bool) -> Factor:
+        keys = place if in_keys else None
+        masks = [] if mask is None else [place if mask.shape[place.dim] > 1 else None]
+        return Factor(size, (place, keys, keys, *masks, place))
+
+    factors = [
+        factor(query.shape[0], Place(0), True),
+        factor(groups, Place(1), True),
+        factor(heads // groups, Place(1, groups), False),
+    ]
+    return _rule(node, factors if causal else [*factors, factor(query.shape[2], Place(2), False)])

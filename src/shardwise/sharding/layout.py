@@ -1,0 +1,112 @@
+"""The mesh of devices, and the ways in which a tensor can lie on it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise, product
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """Every device holds the whole tensor."""
+
+    def __str__(self) -> str:
+        return "replicated"
+
+
+@dataclass(frozen=True)
+class Partial:
+    """The tensor is the sum of what the devices hold."""
+
+    def __str__(self) -> str:
+        return "partial"
+
+
+@dataclass(frozen=True)
+class Split:
+    """See dimension `dim` as (outer, extent, rest); device i holds `cuts[i]:cuts[i + 1]` of the extent.
+
+    The extent is `cuts[-1]`. Cuts are ratios in lowest terms, so that equal splits compare equal.
+    """
+
+    dim: int
+    outer: int
+    cuts: tuple[int, ...]
+
+    @property
+    def extent(self) -> int:
+        return self.cuts[-1]
+
+    @property
+    def fractions(self) -> tuple[float, ...]:
+        return tuple((stop - start) / self.extent for start, stop in pairwise(self.cuts))
+
+    def overlaps(self, other: "Split") -> bool:
+        """Whether both cut the same factor, which on two axes would leave devices without work."""
+        first, second = sorted((self, other), key=lambda split: split.outer)
+        return self.dim == other.dim and second.outer % (first.outer * first.extent) != 0
+
+    def __str__(self) -> str:
+        parts = ":".join(str(stop - start) for start, stop in pairwise(self.cuts))
+        return f"split(dim {self.dim}, {parts}" + (f" of each 1/{self.outer})" if self.outer > 1 else ")")
+
+
+REPLICATED = Replicated()
+PARTIAL = Partial()
+AxisLayout = Replicated | Partial | Split
+Layout = tuple[AxisLayout, ...]  # one for each mesh axis
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`role` is the word of the strategy that it serves; `shares` are its devices' relative speeds."""
+
+    role: str
+    shares: tuple[float, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.shares)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Devices 0 to `size - 1` on a grid; the last axis varies fastest."""
+
+    axes: tuple[Axis, ...]
+
+    @cached_property
+    def coordinates(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(product(*(range(axis.size) for axis in self.axes)))
+
+    @property
+    def size(self) -> int:
+        return len(self.coordinates)
+
+    @property
+    def replicated(self) -> Layout:
+        return (REPLICATED,) * len(self.axes)
+
+    def group(self, device: int, axis: int) -> tuple[int, ...]:
+        """The devices that differ from `device` along `axis` alone, itself included."""
+        stride = math.prod(later.size for later in self.axes[axis + 1 :])
+        first = device - self.coordinates[device][axis] * stride
+        return tuple(range(first, first + self.axes[axis].size * stride, stride))
+
+
+def balanced_cuts(size: int, shares: Sequence[float]) -> tuple[int, ...]:
+    """Cut `size` in proportion to `shares`. The first part is never empty: a bias is added there."""
+    # Matmul kernels are fastest on aligned widths, which is worth a slight imbalance.
+    unit = next(
+        unit for unit in (64, 16, 8, 1) if unit == 1 or size % unit == 0 and size >= 32 * unit * len(shares)
+    )
+    count, total = size // unit, sum(shares)
+    parts = [int(count * share / total) for share in shares]
+    for _ in range(count - sum(parts)):
+        parts[min(range(len(parts)), key=lambda index: (parts[index] + 1) / shares[index])] += 1
+    if parts[0] == 0:
+        parts[parts.index(max(parts))] -= 1
+        parts[0] = 1
+    divisor = math.gcd(*parts)
+    return (0, *accumulate(part // divisor for part in parts))

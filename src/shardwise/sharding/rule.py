@@ -1,0 +1,108 @@
+"""What a rule says of one op, and the ways of dividing the op that follow from it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Layout, Split
+
+
+class Place(NamedTuple):
+    """Where a factor lies in a tensor: in dimension `dim`, seen as (outer, the factor, rest)."""
+
+    dim: int
+    outer: int = 1
+
+
+class Cut(NamedTuple):
+    """A split of a factor, as `Split` is of a dimension."""
+
+    outer: int
+    cuts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Factor:
+    """An index along which an op can be divided, with its place in each operand and then each result.
+
+    An operand without the factor is needed whole. A result without it is summed over it.
+    """
+
+    size: int
+    places: tuple[Place | None, ...]
+
+    def cut_for(self, slot: int, split: AxisLayout) -> Cut | None:
+        """The cut of this factor that gives tensor number `slot` that layout, if there is one."""
+        place = self.places[slot]
+        if (
+            place is None
+            or not isinstance(split, Split)
+            or place.dim != split.dim
+            or split.outer % place.outer
+        ):
+            return None
+        outer = split.outer // place.outer
+        return None if self.size % (outer * split.extent) else Cut(outer, split.cuts)
+
+
+class Option(NamedTuple):
+    """One way to run an op along one mesh axis: the layouts that it takes and gives."""
+
+    operands: tuple[AxisLayout, ...]
+    results: tuple[AxisLayout, ...]
+
+    @property
+    def divides(self) -> bool:
+        return any(isinstance(layout, Split) for layout in (*self.operands, *self.results))
+
+
+Placement = tuple[Option, ...]  # one for each mesh axis
+
+
+def operand_layout(placement: Placement, index: int) -> Layout:
+    return tuple(option.operands[index] for option in placement)
+
+
+def result_layout(placement: Placement, index: int = 0) -> Layout:
+    return tuple(option.results[index] for option in placement)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`bias` is an operand that is added once to a sum. The op is linear in each set of `linear`."""
+
+    operand_count: int
+    result_count: int
+    factors: tuple[Factor, ...] = ()
+    bias: int | None = None
+    linear: tuple[tuple[int, ...], ...] = ()
+
+    def whole(self) -> Option:
+        return Option((REPLICATED,) * self.operand_count, (REPLICATED,) * self.result_count)
+
+    def divided(self, factor: Factor, cut: Cut) -> Option:
+        summed = None in factor.places[self.operand_count :]
+        layouts: list[AxisLayout] = []
+        for slot, place in enumerate(factor.places):
+            if place is not None:
+                layouts.append(Split(place.dim, place.outer * cut.outer, cut.cuts))
+            elif slot >= self.operand_count or (summed and slot == self.bias):
+                layouts.append(PARTIAL)
+            else:
+                layouts.append(REPLICATED)
+        return Option(tuple(layouts[: self.operand_count]), tuple(layouts[self.operand_count :]))
+
+    def on_partial_sums(self) -> list[Option]:
+        return [
+            Option(
+                tuple(PARTIAL if slot in slots else REPLICATED for slot in range(self.operand_count)),
+                (PARTIAL,) * self.result_count,
+            )
+            for slots in self.linear
+        ]
+
+    def following(self, slot: int, split: AxisLayout) -> Option | None:
+        """The option in which tensor number `slot` has this split."""
+        for factor in self.factors:
+            if cut := factor.cut_for(slot, split):
+                return self.divided(factor, cut)
+        return None

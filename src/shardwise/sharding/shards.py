@@ -1,0 +1,145 @@
+"""Which elements a device holds, and which of them another device needs."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardwise.graph.ir import Shape
+from shardwise.sharding.layout import Layout, Split
+
+
+class Band(NamedTuple):
+    """The indices of a dimension, seen as (outer, extent, rest), that lie in `start:stop` of the extent."""
+
+    outer: int
+    extent: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The elements of a tensor of shape `whole` that lie in all the bands of each dimension."""
+
+    whole: Shape
+    bands: tuple[tuple[Band, ...], ...]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(_count, self.whole, self.bands))
+
+    def indices(self, dim: int) -> np.ndarray:
+        return _indices(self.whole[dim], self.bands[dim])
+
+
+@lru_cache(maxsize=2**16)
+def shard_of(whole: Shape, layout: Layout = (), coordinates: tuple[int, ...] = ()) -> Shard:
+    """What the device at `coordinates` holds; without a layout, the whole tensor."""
+    bands: list[tuple[Band, ...]] = [()] * len(whole)
+    for split, index in zip(layout, coordinates, strict=True):
+        if isinstance(split, Split):
+            bands[split.dim] += (Band(split.outer, split.extent, *split.cuts[index : index + 2]),)
+    return Shard(whole, tuple(bands))
+
+
+def _indices(size: int, bands: tuple[Band, ...]) -> np.ndarray:
+    indices = np.arange(size)
+    for outer, extent, start, stop in bands if size else ():
+        position = indices // (size // (outer * extent)) % extent
+        indices = indices[(start <= position) & (position < stop)]
+    return indices
+
+
+@lru_cache(maxsize=2**16)
+def _count(size: int, bands: tuple[Band, ...]) -> int:
+    if len(bands) > 1:
+        return len(_indices(size, bands))
+    return size // bands[0].extent * (bands[0].stop - bands[0].start) if bands else size
+
+
+class Span(NamedTuple):
+    """`repeat` runs of `length` adjacent indices, the first at `start` and each `period` after the last."""
+
+    start: int
+    period: int
+    repeat: int
+    length: int
+
+
+Box = tuple[Span, ...]  # one for each dimension
+
+
+class Piece(NamedTuple):
+    """The same elements, as they lie in two shards."""
+
+    source: Box
+    target: Box
+
+    @property
+    def numel(self) -> int:
+        return math.prod(span.repeat * span.length for span in self.source)
+
+
+@lru_cache(maxsize=2**14)
+def overlap(source: Shard, target: Shard) -> tuple[Piece, ...]:
+    """The elements that both shards hold."""
+    per_dim = map(_common_spans, source.whole, source.bands, target.bands)
+    return tuple(
+        Piece(tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs))
+        for pairs in product(*per_dim)
+    )
+
+
+@lru_cache(maxsize=2**14)
+def _common_spans(size: int, source: tuple[Band, ...], target: tuple[Band, ...]) -> list[tuple[Span, Span]]:
+    _, here, there = np.intersect1d(_indices(size, source), _indices(size, target), True, return_indices=True)
+    if not len(here):
+        return []
+    firsts = np.flatnonzero(np.r_[True, (np.diff(here) != 1) | (np.diff(there) != 1)])
+    lengths = np.diff(np.r_[firsts, len(here)]).tolist()
+    spans: list[tuple[Span, Span]] = []
+    for left, right, length in zip(here[firsts].tolist(), there[firsts].tolist(), lengths, strict=True):
+        longer = (
+            (_extended(spans[-1][0], left, length), _extended(spans[-1][1], right, length)) if spans else None
+        )
+        if longer and longer[0] and longer[1]:
+            spans[-1] = (longer[0], longer[1])
+        else:
+            spans.append((Span(left, length, 1, length), Span(right, length, 1, length)))
+    return spans
+
+
+def _extended(span: Span, start: int, length: int) -> Span | None:
+    period = start - span.start if span.repeat == 1 else span.period
+    if length == span.length and start == span.start + span.repeat * period:
+        return Span(span.start, period, span.repeat + 1, length)
+    return None
+
+
+def view(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    """The box's elements, in place. Both boxes of a piece give views of one shape."""
+    sizes, strides, offset = [], [], tensor.storage_offset()
+    for (start, period, repeat, length), stride in zip(box, tensor.stride(), strict=True):
+        if repeat > 1:
+            sizes.append(repeat)
+            strides.append(period * stride)
+        sizes.append(length)
+        strides.append(stride)
+        offset += start * stride
+    return tensor.as_strided(sizes, strides, offset)
+
+
+def copy_pieces(source: torch.Tensor, target: torch.Tensor, pieces: tuple[Piece, ...]) -> None:
+    for piece in pieces:
+        view(target, piece.target).copy_(view(source, piece.source))
+
+
+def take(whole: torch.Tensor, shard: Shard, out: torch.Tensor) -> torch.Tensor:
+    """Fill `out` with a shard of `whole`."""
+    copy_pieces(whole, out, overlap(shard_of(shard.whole), shard))
+    return out

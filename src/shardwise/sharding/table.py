@@ -1,0 +1,169 @@
+"""The rule of each op. An op that is not here is decomposed if it can be, and otherwise runs replicated."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from shardwise.errors import Error
+from shardwise.graph.ir import Node, Op, aten
+from shardwise.kernels.attention import attention
+from shardwise.kernels.grouped_matmul import grouped_matmul
+from shardwise.sharding import families
+from shardwise.sharding.families import Family, along, blocks, last, line, linear, pointwise, summation
+from shardwise.sharding.notation import parse
+from shardwise.sharding.rule import Rule
+
+RULES: dict[Op, Family] = {
+    # Views and copies, as `canonicalize` spells them.
+    aten.reshape.default: linear(families.reshape),
+    aten.permute.default: linear(families.permute),
+    aten.expand.default: linear(pointwise),
+    aten.slice.Tensor: linear(blocks),
+    aten.cat.default: linear(blocks),
+    aten._to_copy.default: pointwise,
+    aten.full.default: pointwise,
+    aten.arange.default: families.whole,
+    aten.arange.start: families.whole,
+    aten.arange.start_step: families.whole,
+    # Element-wise ops that are linear, or that lack ATen's `pointwise` tag.
+    aten.add.Tensor: linear(pointwise, (0, 1)),
+    aten.sub.Tensor: linear(pointwise, (0, 1)),
+    aten.mul.Tensor: linear(pointwise, (0,), (1,)),
+    aten.neg.default: linear(pointwise),
+    aten.floor_divide.default: pointwise,
+    aten.masked_fill.Tensor: pointwise,
+    aten.hardswish.default: pointwise,
+    aten._prelu_kernel.default: pointwise,
+    # Products.
+    aten.mm.default: line("m k, k n -> m n"),
+    aten.bmm.default: line("b m k, b k n -> b m n"),
+    aten.mv.default: line("m k, k -> m"),
+    aten.dot.default: line("k, k -> "),
+    aten.addmm.default: lambda node: families.einsum(f"{_tail('m n', node)}, m k, k n -> m n", node, bias=0),
+    aten.baddbmm.default: lambda node: families.einsum(
+        f"{_tail('b m n', node)}, b m k, b k n -> b m n", node, bias=0
+    ),
+    aten.convolution.default: families.convolution,
+    aten.embedding.default: line("v d, ... -> ... d"),
+    grouped_matmul: line("_ k, _ k n, _ -> _ n"),
+    attention: families.attention,
+    # Reductions.
+    aten.sum.default: linear(summation),
+    aten.sum.dim_IntList: linear(summation),
+    aten.mean.default: linear(summation),
+    aten.mean.dim: linear(summation),
+    aten.amax.default: along("dim"),
+    aten.amin.default: along("dim"),
+    aten.max.dim: along("dim"),
+    aten.min.dim: along("dim"),
+    aten.argmax.default: along("dim"),
+    aten.argmin.default: along("dim"),
+    aten.any.dim: along("dim"),
+    aten.all.dim: along("dim"),
+    aten.prod.dim_int: along("dim"),
+    aten.var.correction: along("dim"),
+    aten.std.correction: along("dim"),
+    aten.var_mean.correction: along("dim"),
+    aten.logsumexp.default: along("dim"),
+    aten.linalg_vector_norm.default: along("dim"),
+    # Ops along some dimensions.
+    aten._softmax.default: along("dim"),
+    aten._safe_softmax.default: along("dim"),
+    aten._log_softmax.default: along("dim"),
+    aten.cumsum.default: along("dim"),
+    aten.cumprod.default: along("dim"),
+    aten.sort.default: along("dim"),
+    aten.sort.stable: along("dim"),
+    aten.topk.default: along("dim"),
+    aten.glu.default: along("dim"),
+    aten.flip.default: along("dims"),
+    aten.roll.default: along("dims"),
+    aten.tril.default: along(last(2)),
+    aten.triu.default: along(last(2)),
+    aten.constant_pad_nd.default: along(lambda node: _padded(node.args[1])),
+    aten.reflection_pad1d.default: along(last(1)),
+    aten.reflection_pad2d.default: along(last(2)),
+    aten.replication_pad1d.default: along(last(1)),
+    aten.replication_pad2d.default: along(last(2)),
+    # Indexing.
+    aten.index.Tensor: families.index,
+    aten.index_select.default: families.index_select,
+    aten.index_copy.default: along("dim", shared=[1]),
+    aten.index_add.default: along("dim", shared=[1]),
+    aten.gather.default: along("dim"),
+    aten.scatter.src: along("dim"),
+    aten.scatter.value: along("dim"),
+    aten.scatter_add.default: along("dim"),
+    aten.slice_scatter.default: along("dim"),
+    aten.select_scatter.default: along("dim"),
+    # Norms, pools and resampling.
+    aten.native_layer_norm.default: along(lambda node: range(-len(node.args[1]), 0), shared=[1, 2]),
+    aten.native_group_norm.default: families.group_norm,
+    aten._native_batch_norm_legit_no_training.default: families.batch_norm,
+    aten.max_pool2d_with_indices.default: along(last(2)),
+    aten.max_pool3d_with_indices.default: along(last(3)),
+    aten.avg_pool2d.default: along(last(2)),
+    aten.avg_pool3d.default: along(last(3)),
+    aten._adaptive_avg_pool2d.default: along(last(2)),
+    aten.adaptive_max_pool2d.default: along(last(2)),
+    aten.upsample_nearest1d.default: along(last(1)),
+    aten.upsample_nearest2d.default: along(last(2)),
+    aten.upsample_bilinear2d.default: along(last(2)),
+    aten.upsample_bicubic2d.default: along(last(2)),
+}
+
+_REGISTERED: dict[Op, Family] = {}
+_RULE_OF_SIGNATURE: dict[Hashable, Rule] = {}
+
+
+def _tail(names: str, node: Node) -> str:
+    """The last of `names`, as many as the first operand has dimensions."""
+    return " ".join(names.split()[::-1][: node.operands[0].ndim][::-1])
+
+
+def _padded(amounts: tuple[int, ...]) -> list[int]:
+    return [-1 - index // 2 for index, amount in enumerate(amounts) if amount]
+
+
+def _family(op: Op) -> Family | None:
+    family = _REGISTERED.get(op) or RULES.get(op)
+    if family is None and op.namespace == "aten" and torch.Tag.pointwise in op.tags:
+        return pointwise
+    return family
+
+
+def has_rule(op: Op) -> bool:
+    return _family(op) is not None
+
+
+def is_registered(op: Op) -> bool:
+    return op in _REGISTERED
+
+
+def rule_for(node: Node) -> Rule:
+    if node.signature not in _RULE_OF_SIGNATURE:
+        try:
+            _RULE_OF_SIGNATURE[node.signature] = (_family(node.op) or families.whole)(node)
+        except Error as error:
+            raise Error(f"{node.op}: {error}; correct it in `sw.register_rule`") from None
+    return _RULE_OF_SIGNATURE[node.signature]
+
+
+def register_rule(op: Any, rule: str) -> None:
+    """Teach the compiler how `op` may be divided, with a line such as `"m k, k n -> m n"`.
+
+    `op` is the result of `torch.library.custom_op`, a member of `torch.ops`, or a name like `"lib::op"`.
+    The line has a term for each tensor argument and result; docs/interface.md gives the notation.
+    """
+    if isinstance(op, str):
+        namespace, _, name = op.replace("::", ".").partition(".")
+        op = getattr(getattr(torch.ops, namespace), name, op)
+    overload = getattr(op, "_opoverload", None) or getattr(op, "default", op)
+    if not hasattr(overload, "_schema"):
+        raise Error(f"{op!r} is not a PyTorch op; define it with `torch.library.custom_op` first")
+    if not isinstance(rule, str):
+        raise Error(f"a rule is a line of text like 'm k, k n -> m n', not {rule!r}")
+    parse(rule)
+    _REGISTERED[overload] = line(rule)
+    _RULE_OF_SIGNATURE.clear()
