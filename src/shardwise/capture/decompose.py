@@ -1,0 +1,116 @@
+"""Rewrite ops that have no sharding rule as ops that have one."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+
+from shardwise.capture.functionalize import functionalize
+from shardwise.capture.recorder import Recorder
+from shardwise.graph.builder import Builder, Replacement, rewrite
+from shardwise.graph.canonicalize import FORMS
+from shardwise.graph.ir import Graph, Node, Op, Value, aten, leaves
+from shardwise.sharding.table import has_rule
+
+
+def inline(builder: Builder, node: Node, function: Callable[..., Any]) -> list[Value] | None:
+    """Add the ops that `function` runs on the node's arguments, and give its results."""
+    expansion = _trace(node, function)
+    return expansion and _splice(builder, expansion, node)
+
+
+def _trace(node: Node, function: Callable[..., Any]) -> Graph | None:
+    recorder = Recorder()
+    inputs = tuple(map(Value.like, node.operands))
+    fakes = [recorder.placeholder(value) for value in inputs]
+    args, kwargs = node.bind(fakes)
+    with recorder.recording():
+        result = function(*args, **kwargs)
+        if result is NotImplemented:
+            return None
+        outputs = [recorder.value(leaf) for leaf in leaves(result) if isinstance(leaf, Tensor)]
+    strides = {
+        value: torch.empty(value.shape, device="meta").stride() for value in (*inputs, *recorder.constants)
+    }
+    nodes, outputs, _ = functionalize(recorder.nodes, strides, outputs)
+    return Graph(inputs, {}, recorder.constants, tuple(nodes), tuple(outputs))
+
+
+def _splice(builder: Builder, expansion: Graph, node: Node) -> list[Value]:
+    renamed = dict(zip(expansion.arguments, node.operands, strict=True))
+    renamed.update({value: builder.constant(tensor) for value, tensor in expansion.constants.items()})
+    for inner in expansion.nodes:
+        args, kwargs = inner.bind(renamed[operand] for operand in inner.operands)
+        results = builder.add(
+            Node(inner.op, args, kwargs, tuple(map(Value.like, inner.results)), node.module)
+        )
+        renamed.update(zip(inner.results, results, strict=True))
+    return [renamed[value] for value in expansion.outputs]
+
+
+def decompose(graph: Graph) -> Graph:
+    expansions: dict[Hashable, Graph | None] = {}
+
+    def step(builder: Builder, node: Node) -> Replacement:
+        if _is_known(node.op) or node.op not in _decompositions():
+            return None
+        if node.signature not in expansions:
+            expansions[node.signature] = _useful_expansion(node)
+        expansion = expansions[node.signature]
+        return expansion and _splice(builder, expansion, node)
+
+    return rewrite(graph, step)
+
+
+def _useful_expansion(node: Node) -> Graph | None:
+    """The node's decomposition, if all of it has rules. Otherwise the fused op is the better one to run."""
+    try:
+        expansion = _trace(node, _decompositions()[node.op])
+    except Exception:  # PyTorch's decompositions do not cover every case of their ops
+        return None
+    if expansion is None or any(inner.op is node.op for inner in expansion.nodes):
+        return None
+    expansion = decompose(expansion)
+    described = [[(value.shape, value.dtype) for value in each] for each in (expansion.outputs, node.results)]
+    return (
+        expansion
+        if described[0] == described[1] and all(_is_known(each.op) for each in expansion.nodes)
+        else None
+    )
+
+
+def _is_known(op: Op) -> bool:
+    return has_rule(op) or op in FORMS or op.overloadpacket in FORMS
+
+
+def _repeat(source: Tensor, repeats: list[int]) -> Tensor:
+    pairs = list(zip(repeats, (1,) * (len(repeats) - source.ndim) + source.shape, strict=True))
+    spread = source.reshape([each for _, size in pairs for each in (1, size)])
+    return spread.expand([each for pair in pairs for each in pair]).reshape(
+        [times * size for times, size in pairs]
+    )
+
+
+def _nll_loss(scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
+    """A sum over the whole batch's count, which is right however the rows are divided."""
+    if scores.ndim != 2 or weight is not None:
+        return NotImplemented
+    counted = target != ignored
+    # A negative label must fail as it does in eager, where a fused kernel would count it from the end.
+    label = torch.where(counted, torch.where(target < 0, scores.shape[1], target), 0)
+    losses = torch.where(counted, -scores.gather(1, label.unsqueeze(1)).squeeze(1), 0)
+    count = counted.sum()
+    if reduction:
+        total = losses.sum(dtype=torch.promote_types(scores.dtype, torch.float32))
+        losses = (total / count if reduction == 1 else total).to(scores.dtype)
+    return losses, count.to(scores.dtype)
+
+
+@functools.cache
+def _decompositions() -> dict[Op, Callable[..., Any]]:
+    extra = get_decompositions([aten._weight_norm_interface, aten.pixel_shuffle, aten.pixel_unshuffle])
+    ours = {aten.repeat.default: _repeat, aten.nll_loss_forward.default: _nll_loss}
+    return {**_core_aten_decompositions_post_autograd(), **extra, **ours}

@@ -1,0 +1,28 @@
+"""The contents of the recorded values that do not depend on a call's arguments."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise.graph.evaluate import evaluate
+from shardwise.graph.ir import Node, Value
+
+
+def known_contents(nodes: Sequence[Node], sources: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+    """Run the nodes that depend on `sources` alone. They may mutate and alias."""
+    known = {value: tensor.to("cpu", copy=True) for value, tensor in sources.items()}
+    for node in nodes:
+        if torch.Tag.nondeterministic_seeded not in node.op.tags and known.keys() >= set(node.operands):
+            evaluate([node], known)
+        elif spoiled := {known[value].untyped_storage()._cdata for value in written(node) if value in known}:
+            known = {
+                value: each for value, each in known.items() if each.untyped_storage()._cdata not in spoiled
+            }
+    return known
+
+
+def written(node: Node) -> list[Value]:
+    """The operands that a node mutates."""
+    names = [each.name for each in node.op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return list(Node(node.op, tuple(map(node.arg, names)), {}, ()).operands)

@@ -1,0 +1,45 @@
+"""Turn recorded nodes that mutate into nodes that do not."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise.capture.recorder import Recorder
+from shardwise.errors import Error
+from shardwise.graph.evaluate import evaluate
+from shardwise.graph.ir import Node, Value, aten
+
+
+def functionalize(
+    nodes: Sequence[Node], strides: Mapping[Value, Sequence[int]], outputs: Sequence[Value]
+) -> tuple[list[Node], list[Value], dict[Value, Value]]:
+    """The new nodes and outputs, and the last contents of each input that was written to.
+
+    `strides` has an entry for every input.
+    """
+    if not any(node.op._schema.is_mutable for node in nodes):
+        return list(nodes), list(outputs), {}
+    recorder = Recorder()
+
+    def replay(*inputs: Tensor) -> list[Tensor]:
+        tensors = dict(zip(strides, inputs, strict=True))
+        for node in nodes:
+            recorder.modules[-1] = node.module
+            evaluate([node], tensors)
+        return [tensors[value] for value in outputs]
+
+    fakes = [recorder.placeholder(value, each) for value, each in strides.items()]
+    with recorder.recording():
+        results = [recorder.value(result) for result in torch.func.functionalize(replay)(*fakes)]
+    pure, written, aliases = [], {}, {}
+    for node in recorder.nodes:
+        if node.op is aten.copy_.default and node.operands[0] in strides:
+            written[node.operands[0]] = aliases[node.result] = node.operands[1]
+        elif node.op._schema.is_mutable:
+            raise Error(
+                f"the in-place op {node.op} in {node.module or 'the model'} is not supported; assign a result"
+            )
+        else:
+            pure.append(node)
+    return pure, [aliases.get(result, result) for result in results], written

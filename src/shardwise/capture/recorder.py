@@ -1,0 +1,151 @@
+"""Record the ATen ops that Python code runs on fake CPU tensors."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from shardwise.capture.folding import known_contents
+from shardwise.capture.substitutes import SUBSTITUTES
+from shardwise.errors import Error
+from shardwise.graph.ir import Node, Op, Value, aten, leaves, map_leaves
+
+CPU = torch.device("cpu")
+_NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", contextlib.__file__)
+
+
+def model_line(frames: traceback.StackSummary) -> str:
+    """The innermost line of the model's own source; for a plain `torch.nn` module, of PyTorch's."""
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_MODEL)]
+    frame = (own or [frame for frame in frames if frame.name == "forward"] or frames)[-1]
+    return f"{frame.filename}:{frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")
+
+
+class Recorder(TorchDispatchMode):
+    """Nodes are recorded as they come, so they may mutate and alias."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self.constants: dict[Value, Tensor] = {}
+        self.buffers: dict[Value, Tensor] = {}  # residents whose contents may decide a branch
+        self.branched_on_buffers = ""  # the source line that did
+        self.borrowed: dict[Value, Tensor] = {}  # tensors found in globals and closures
+        self.modules = [""]
+        self._fake_mode = FakeTensorMode(allow_fallback_kernels=False)
+        self._values: dict[int, tuple[Value, Tensor]] = {}
+        self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.no_grad(), self._fake_mode, self:
+            yield
+
+    def placeholder(self, value: Value, strides: Sequence[int] | None = None) -> Tensor:
+        """A fake tensor that stands for `value`."""
+        with _disable_current_modes(), torch.inference_mode(False):
+            meta = torch.empty(value.shape, dtype=value.dtype, device="meta")
+            if strides is not None:
+                meta = torch.empty_strided(value.shape, strides, dtype=value.dtype, device="meta")
+            fake = FakeTensor(self._fake_mode, meta, CPU)
+        self._values[id(fake)] = value, fake
+        return fake
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """A new input, with the shape and strides of `tensor`, that replaces it wherever it is used."""
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise Error("sparse, nested and quantized tensors are not supported; use dense ones")
+        fake = self.placeholder(Value.like(tensor), tensor.stride())
+        if isinstance(tensor, torch.nn.Parameter):
+            with torch.inference_mode(False):
+                fake.requires_grad_(tensor.requires_grad)
+            vars(fake)["_is_param"] = True
+        self._fakes[id(tensor)] = fake, tensor
+        return fake
+
+    def knows(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._fakes
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        """The fake for any tensor. One that is not an input becomes a constant."""
+        if id(tensor) in self._values:
+            return tensor
+        if id(tensor) not in self._fakes:
+            if isinstance(tensor, FakeTensor) or tensor.is_meta:
+                raise Error("a tensor without contents is used; make it a parameter, a buffer or an argument")
+            value = self.value(self.stand_in(tensor))
+            self.borrowed[value] = tensor
+            with _disable_current_modes():
+                self.constants[value] = tensor.detach().to(CPU, copy=True)
+        return self._fakes[id(tensor)][0]
+
+    def value(self, tensor: Tensor) -> Value:
+        return self._values[id(self.fake(tensor))][0]
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace in ("prim", "profiler"):
+            return op(*args, **(kwargs or {}))
+        if op is aten.lift_fresh.default:
+            # A literal, such as `torch.tensor([1, 2])`. The model may write to the copy.
+            op, args = aten.clone.default, (self._literal(args[0]),)
+        args, kwargs = map_leaves(self._normalized, (args, kwargs or {}))
+        if op in SUBSTITUTES:
+            with self:
+                result = SUBSTITUTES[op](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if op._schema.is_mutable and op.namespace != "aten":
+            raise Error(f"the op {op} writes to its arguments; make it return new tensors")
+        symbolic = map_leaves(
+            lambda leaf: self.value(leaf) if isinstance(leaf, Tensor) else leaf, (args, kwargs)
+        )
+        if torch.Tag.data_dependent_output in op.tags:
+            return self._folded(Node(op, *symbolic, ()))
+        try:
+            result = op(*args, **kwargs)
+        except DynamicOutputShapeException:
+            return self._folded(Node(op, *symbolic, ()))
+        tensors = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+        if tensors or result is None:
+            node = Node(op, *symbolic, tuple(map(Value.like, tensors)), self.modules[-1])
+            self._values.update(
+                {id(each): (value, each) for value, each in zip(node.results, tensors, strict=True)}
+            )
+            if not node.operands and any(each.name == "dtype" for each in op._schema.arguments):
+                node = node.with_args(dtype=node.result.dtype)  # a worker may have another default type
+            self.nodes.append(node)
+        elif op.namespace != "aten":
+            return self._folded(Node(op, *symbolic, ()))
+        return result
+
+    def _normalized(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return self.fake(leaf)
+        return CPU if isinstance(leaf, torch.device) else leaf
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        fake = self.fake(tensor)
+        self.borrowed.pop(self.value(fake), None)
+        return fake
+
+    def _folded(self, node: Node) -> Any:
+        """The result of an op that Python needs the contents for, if they are the same in every call."""
+        with _disable_current_modes():
+            known = known_contents(self.nodes, self.constants)
+            if not known.keys() >= set(node.operands):
+                self.branched_on_buffers = model_line(traceback.extract_stack())
+                known = known_contents(self.nodes, self.constants | self.buffers)
+            if not known.keys() >= set(node.operands):
+                raise Error(
+                    f"data-dependent control flow: Python needs a tensor's contents ({node.op.overloadpacket}); "
+                    "use `torch.where` or a mask, or pass the value as a Python argument"
+                )
+            args, kwargs = node.bind(known[operand] for operand in node.operands)
+            result = node.op(*args, **kwargs)
+        return map_leaves(lambda leaf: self._literal(leaf) if isinstance(leaf, Tensor) else leaf, result)

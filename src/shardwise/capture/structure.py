@@ -1,0 +1,84 @@
+"""Any Python object as its tensors and the structure around them."""
+
+import io
+import pickle
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwise.errors import Error, describe
+
+# Kept by reference, so they need not be importable. So is text: the memo of pickle goes by identity,
+# which would give equal structures different bytes.
+_ATOMS = (type, types.FunctionType, types.ModuleType, torch.nn.Module, torch.dtype)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """Equal for objects that differ only in their tensors. The bytes never leave this process."""
+
+    pickled: bytes
+    atoms: tuple[Any, ...]
+
+    def build(self, tensors: Sequence[torch.Tensor]) -> Any:
+        return _Builder(self, tensors).load()
+
+
+class _Flattener(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: dict[int, tuple[int, torch.Tensor]] = {}
+        self.atoms: dict[Any, int] = {}
+
+    def persistent_id(self, item: Any) -> int | None:
+        if isinstance(item, torch.Tensor):
+            return self.tensors.setdefault(id(item), (len(self.tensors), item))[0]
+        if type(item) is str or isinstance(item, _ATOMS):
+            return self.atoms.setdefault(item, -1 - len(self.atoms))
+        return None
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, torch.Generator):
+            raise TypeError("a torch.Generator cannot follow the model to the devices")
+        return NotImplemented
+
+
+class _Builder(pickle.Unpickler):
+    def __init__(self, structure: Structure, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(structure.pickled))
+        self.atoms, self.tensors = structure.atoms, tensors
+
+    def persistent_load(self, index: int) -> Any:
+        return self.tensors[index] if index >= 0 else self.atoms[-1 - index]
+
+
+def flatten(item: Any, what: str) -> tuple[list[torch.Tensor], Structure]:
+    file = io.BytesIO()
+    flattener = _Flattener(file)
+    try:
+        flattener.dump(item)
+    except Exception as error:
+        raise Error(
+            f"cannot capture {what} ({describe(error)}); use tensors, numbers, and objects that hold them"
+        ) from error
+    return [tensor for _, tensor in flattener.tensors.values()], Structure(
+        file.getvalue(), tuple(flattener.atoms)
+    )
+
+
+def overwrite(target: Any, source: Any) -> None:
+    """Give the caller's object the contents that the model left in its stand-in, as with a key-value cache."""
+    if isinstance(target, list):
+        target[:] = source
+    elif isinstance(target, tuple):
+        for old, new in zip(target, source, strict=True):
+            overwrite(old, new)
+    elif isinstance(target, (dict, set)) and type(target).__setattr__ is object.__setattr__:
+        target.clear()
+        target.update(source)
+    elif hasattr(target, "__dict__") and not isinstance(target, (torch.Tensor, *_ATOMS)):
+        vars(target).clear()
+        vars(target).update(vars(source))

@@ -1,0 +1,143 @@
+"""What is recorded in place of ops that hide a mutation, depend on strides, or have a kernel of ours."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from shardwise.errors import Error
+from shardwise.graph.ir import Op, aten
+from shardwise.kernels.attention import attention
+from shardwise.kernels.grouped_matmul import grouped_matmul
+
+
+def _batch_norm(
+    source: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    """ATen's op updates the running statistics without saying so in its schema."""
+    if not training:
+        return aten._native_batch_norm_legit_no_training(
+            source, weight, bias, running_mean, running_var, momentum, eps
+        )
+    dims, shape = [0, *range(2, source.ndim)], [-1] + [1] * (source.ndim - 2)
+    wide = source.to(torch.promote_types(source.dtype, torch.float32))
+    mean = wide.mean(dims)
+    centred = wide - mean.view(shape)
+    variance = (centred * centred).mean(dims)
+    if running_mean is not None and running_var is not None:
+        count = source.numel() // source.shape[1]
+        running_mean.copy_(running_mean * (1 - momentum) + mean * momentum)
+        running_var.copy_(running_var * (1 - momentum) + variance * (momentum * count / (count - 1)))
+    scale = torch.rsqrt(variance + eps)
+    result = centred * (scale if weight is None else scale * weight).view(shape)
+    return (result if bias is None else result + bias.view(shape)).to(source.dtype), mean, scale
+
+
+def _as_strided(
+    source: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+) -> Tensor:
+    """A device's strides are not eager's, so the elements are picked by index from the memory's order."""
+    flat = source.permute(sorted(range(source.ndim), key=lambda dim: -source.stride(dim)))
+    first = 0 if offset is None else offset - int(source.storage_offset())
+    last = first + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
+    if not flat.is_contiguous() or first < 0 or last >= source.numel():
+        raise Error("`as_strided` needs a tensor without gaps; call `.contiguous()` first")
+    view = flat.reshape(-1)[first:]
+    for count, step in zip(size, stride, strict=True):
+        # Each `unfold` peels off one dimension, and leaves what the later ones reach as the last.
+        last -= (count - 1) * step
+        view = view.unfold(-1, last - first + 1, max(step, 1)).narrow(-2, 0, count if step else 1)
+    return view.select(-1, 0).expand(size)
+
+
+def _restrided(
+    source: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+) -> Tensor:
+    """Pooling restrides dimensions of size 1 in place, which moves no element."""
+    same = all(
+        count == 1 or old == new for count, old, new in zip(size, source.stride(), stride, strict=False)
+    )
+    if tuple(size) != source.shape or not same or offset not in (None, source.storage_offset()):
+        raise Error("`as_strided_` is not supported; use `as_strided`")
+    return source
+
+
+def _grouped_mm(
+    rows: Tensor, weights: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    if (
+        (rows.ndim, weights.ndim) != (2, 3)
+        or offs is None
+        or bias is not None
+        or out_dtype not in (None, rows.dtype)
+    ):
+        return NotImplemented
+    return grouped_matmul(rows, weights, offs)
+
+
+SUBSTITUTES: dict[Op, Callable[..., Any]] = {
+    aten.native_batch_norm.default: _batch_norm,
+    aten.as_strided.default: _as_strided,
+    aten.as_strided_.default: _restrided,
+    aten._grouped_mm.default: _grouped_mm,
+}
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    operands = (query, key, value)
+    plain = (
+        isinstance(query, FakeTensor)  # other threads see this function too
+        and not dropout_p
+        and not (is_causal and attn_mask is not None)
+        and all(each.ndim == query.ndim and each.dtype == query.dtype and each.numel() for each in operands)
+        and query.ndim in (3, 4)
+        and key.shape[:-1] == value.shape[:-1]
+        and (key.shape[:-3], key.shape[-1]) == (query.shape[:-3], query.shape[-1])
+        and (key.shape[-3] in (1, query.shape[-3]) or (enable_gqa and query.shape[-3] % key.shape[-3] == 0))
+    )
+    if not plain:
+        return aten.scaled_dot_product_attention.default.decompose(
+            *operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if attn_mask is not None:
+        attn_mask.expand(*query.shape[:-1], key.shape[-2])  # raises if the mask does not fit
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    result = attention(*(each[(None,) * (4 - each.ndim)] for each in operands), attn_mask, is_causal, scale)
+    return result if query.ndim == 4 else result[0]
+
+
+@contextlib.contextmanager
+def whole_attention() -> Iterator[None]:
+    """Keep attention as one op, and keep `torch.nn`'s transformer layers from becoming one."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)
