@@ -1,0 +1,1 @@
+"""From a placed graph to one program per device."""

@@ -1,0 +1,176 @@
+"""Place a graph on one mesh, an axis at a time."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from shardwise.graph.ir import Graph, Value
+from shardwise.hardware.cluster import Cluster
+from shardwise.planner.constraints import batch_splits, follow_batch, splitting, weights_to_split
+from shardwise.planner.costs import AxisCosts, largest_fraction
+from shardwise.planner.solver import Choice, solve
+from shardwise.planner.units import Unit, candidate_options, tie, units_of
+from shardwise.sharding.assignment import Assignment
+from shardwise.sharding.layout import REPLICATED, AxisLayout, Layout, Mesh, Split
+from shardwise.sharding.rule import Option, Placement, operand_layout, result_layout
+
+# A weight is charged as if each call read it this many more times. Its layout must serve later calls too,
+# decoding above all, and a replicated weight would make those slow.
+WEIGHT_REREADS = 2.0
+# A frugal plan pays this many seconds for a byte that a device holds, which outweighs any time.
+FRUGAL_SECONDS_PER_BYTE = 1e-7
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`fixed` has the layouts of the residents that already lie on the devices. `weights` names the model's
+    own residents, and `parameters` those of them that are parameters; the others are the state of a batch."""
+
+    graph: Graph
+    cluster: Cluster
+    weights: frozenset[str]
+    parameters: frozenset[str]
+    fixed: Mapping[str, Layout] = field(default_factory=dict)
+    replicate_outputs: bool = False
+
+
+def assign(
+    problem: Problem, mesh: Mesh, *, budget: float | None = None, frugal: bool = False
+) -> Assignment | None:
+    """The fastest assignment whose residents take at most `budget` bytes a device; if `frugal`, the smallest."""
+    graph, units = problem.graph, units_of(problem.graph)
+    placements: list[Placement] = [()] * len(units)
+    for index in range(len(mesh.axes)):
+        axis = _Axis(problem, mesh, index, units, placements)
+        is_last = index == len(mesh.axes) - 1
+        options = (
+            axis.by_batch()
+            if mesh.axes[index].role == "dp"
+            else axis.by_cost(budget if is_last else None, frugal)
+        )
+        if options is None:
+            return None
+        placements = [(*earlier, option) for earlier, option in zip(placements, options, strict=True)]
+    inputs, nodes = len(graph.inputs), len(graph.nodes)
+    return Assignment(
+        graph,
+        mesh,
+        dict(zip(graph.inputs, map(result_layout, placements), strict=False)),
+        dict(zip(graph.nodes, placements[inputs:], strict=False)),
+        tuple(operand_layout(placement, 0) for placement in placements[inputs + nodes :]),
+    )
+
+
+class _Axis:
+    def __init__(
+        self, problem: Problem, mesh: Mesh, index: int, units: list[Unit], earlier: list[Placement]
+    ) -> None:
+        self.problem, self.mesh, self.index, self.units, self.earlier = problem, mesh, index, units, earlier
+        self.shares = mesh.axes[index].shares
+        self.names = {value: name for name, value in problem.graph.residents.items()}
+        speeds = [problem.cluster.devices[device].speed for device in mesh.group(0, index)]
+        self.costs = AxisCosts(speeds, problem.cluster.link)
+
+    def given(self, unit: Unit) -> Option | None:
+        """The only option of a unit that has no choice."""
+        layout: AxisLayout | None = None
+        if unit.node is None and not unit.results:
+            layout = REPLICATED if self.problem.replicate_outputs else None
+        elif unit.node is None and unit.results[0] in self.problem.graph.constants:
+            layout = REPLICATED
+        elif unit.node is None and self.names.get(unit.results[0]) in self.problem.fixed:
+            layout = self.problem.fixed[self.names[unit.results[0]]][self.index]
+        return layout and Option((layout,), (layout,))
+
+    def by_batch(self) -> list[Option]:
+        graph = self.problem.graph
+        state = [value for name, value in graph.residents.items() if name not in self.problem.weights]
+        options = follow_batch(self.units, batch_splits([*graph.arguments, *state], self.shares))
+        return [self.given(unit) or option for unit, option in zip(self.units, options, strict=True)]
+
+    def by_cost(self, budget: float | None, frugal: bool) -> list[Option] | None:
+        units, demands = self.units, self.demands()
+        given = [self.given(unit) for unit in units]
+        kinds, flows = tie(units, [*zip(map(self.label, units), self.earlier, given, demands, strict=True)])
+        members: list[list[int]] = [[] for _ in range(max(kinds, default=-1) + 1)]
+        for index, kind in enumerate(kinds):
+            members[kind].append(index)
+        if not members:
+            return []
+        firsts = [indices[0] for indices in members]
+        seeds = {kind: option for kind, first in enumerate(firsts) if (option := given[first])}
+        candidates = candidate_options(
+            [units[first].rule for first in firsts], list(flows), self.shares, seeds
+        )
+        choices = []
+        for kind, (first, options) in enumerate(zip(firsts, candidates, strict=True)):
+            options = (
+                [seeds[kind]]
+                if kind in seeds
+                else [each for each in options if self.fits(each, self.earlier[first])]
+            )
+            if (slot := demands[first]) is not None:
+                options = splitting(options, slot, self.shares)
+            choices.append([self.priced(first, option, len(members[kind]), frugal) for option in options])
+
+        def price(values: list[Value], earlier: Layout, have: AxisLayout, want: AxisLayout) -> float:
+            size = values[0].nbytes * largest_fraction(earlier)
+            held = size * largest_fraction((want,)) if frugal and have not in (want, REPLICATED) else 0
+            return len(values) * self.costs.convert(size, have, want) + held * FRUGAL_SECONDS_PER_BYTE
+
+        priced = [
+            (
+                flow,
+                partial(
+                    price, values, result_layout(self.earlier[firsts[flow.producer.kind]], flow.producer.slot)
+                ),
+            )
+            for flow, values in flows.items()
+        ]
+        picked = solve(choices, priced, budget)
+        return picked and [picked[kind] for kind in kinds]
+
+    def label(self, unit: Unit) -> Hashable:
+        if unit.node:
+            return unit.node.signature
+        (value,) = unit.results or unit.operands
+        name = value and self.names.get(value)
+        return repr(value), len(unit.results), name is None, name in self.problem.weights
+
+    def demands(self) -> list[int | None]:
+        """For each unit, the operand that the strategy wants split."""
+        roles = [axis.role for axis in self.mesh.axes[: self.index + 1]]
+        weights = {value for value, name in self.names.items() if name in self.problem.weights}
+        demands = {}
+        if roles[-1] == "tp":
+            demands = weights_to_split(self.problem.graph, weights, except_keys="tp" in roles[:-1])
+        return [
+            demands.get(unit.node or unit.results[0]) if unit.node or unit.results else None
+            for unit in self.units
+        ]
+
+    @staticmethod
+    def fits(option: Option, earlier: Placement) -> bool:
+        return not any(
+            isinstance(new, Split) and isinstance(old, Split) and new.overlaps(old)
+            for other in earlier
+            for new, old in zip(
+                (*option.operands, *option.results), (*other.operands, *other.results), strict=True
+            )
+        )
+
+    def priced(self, index: int, option: Option, count: int, frugal: bool) -> Choice:
+        unit, placement = self.units[index], (*self.earlier[index], option)
+        held = sum(
+            value.nbytes * largest_fraction(result_layout(placement, slot))
+            for slot, value in enumerate(unit.results)
+        )
+        byte_price = FRUGAL_SECONDS_PER_BYTE if frugal else 0.0
+        if unit.node:
+            seconds = count * self.costs.compute(unit.node, option, self.earlier[index])
+            return Choice(option, seconds + (0 if unit.node.is_view else held * byte_price))
+        if not unit.results or unit.results[0] not in self.names:
+            return Choice(option, held * byte_price)
+        if self.names[unit.results[0]] in self.problem.weights:
+            byte_price += WEIGHT_REREADS / max(speed.bandwidth for speed in self.costs.speeds)
+        return Choice(option, count * held * byte_price, count * held)

@@ -1,0 +1,103 @@
+"""What the words `dp` and `tp` demand of the ops along their axis."""
+
+from collections.abc import Sequence
+
+from shardwise.graph.ir import Graph, Node, Value, aten
+from shardwise.graph.work import FLOPS
+from shardwise.kernels.attention import attention
+from shardwise.planner.units import Unit
+from shardwise.sharding.layout import AxisLayout, Split, balanced_cuts
+from shardwise.sharding.rule import Option
+from shardwise.sharding.table import is_registered, rule_for
+
+# Under `tp`, no device takes more than this multiple of its fair part of a weight, if that can be avoided.
+WORST_BALANCE = 1.5
+
+
+def batch_splits(values: Sequence[Value], shares: Sequence[float]) -> dict[Value, Split]:
+    """The split of each of a call's tensors whose first dimension is the batch."""
+    matrices = [value for value in values if value.ndim > 1] or [value for value in values if value.ndim]
+    batch = next((value.shape[0] for value in matrices if value.shape[0] > 1), None)
+    return {
+        value: Split(0, 1, balanced_cuts(batch, shares))
+        for value in values
+        if batch and value.shape[:1] == (batch,)
+    }
+
+
+def follow_batch(units: Sequence[Unit], splits: dict[Value, Split]) -> list[Option]:
+    """Data parallelism: each op keeps its operands' split if it can, and otherwise runs whole."""
+    layouts: dict[Value | None, AxisLayout] = {}
+    options = []
+    for unit in units:
+        if unit.node is None and unit.results:
+            offered: list[tuple[int, AxisLayout | None]] = [(0, splits.get(unit.results[0]))]
+        else:
+            sizes = [value.nbytes if value else 0 for value in unit.operands]
+            offered = [
+                (slot, layouts[unit.operands[slot]])
+                for slot in sorted(range(len(sizes)), key=lambda slot: -sizes[slot])
+            ]
+        following = (unit.rule.following(slot, layout) for slot, layout in offered if layout)
+        options.append(next(filter(None, following), unit.rule.whole()))
+        layouts.update(zip(unit.results, options[-1].results, strict=False))
+    return options
+
+
+def _takes_weights(node: Node) -> bool:
+    return (
+        (node.op in FLOPS and node.op is not attention)
+        or node.op is aten.embedding.default
+        or is_registered(node.op)
+    )
+
+
+def weights_to_split(graph: Graph, weights: set[Value], *, except_keys: bool) -> dict[Node | Value, int]:
+    """Tensor parallelism: the weights, and the ops that use them, each with the operand that must be split.
+
+    With `except_keys`, the projections of keys and values are left free, so that groups can be repeated.
+    """
+    origins = {weight: weight for weight in weights if weight.ndim > 1}
+    exempt = _projections(graph, slice(1, 3)) - _projections(graph, slice(1)) if except_keys else set()
+    demands: dict[Node | Value, int] = {}
+    for node in graph.nodes:
+        if (node.is_view or node.op is aten._to_copy.default) and node.operands[0] in origins:
+            origins.update(dict.fromkeys(node.results, origins[node.operands[0]]))
+        elif _takes_weights(node) and node not in exempt:
+            rule = rule_for(node)
+            slots = [
+                slot
+                for slot, value in enumerate(node.operands)
+                if value in origins
+                and slot != rule.bias
+                and any(factor.places[slot] for factor in rule.factors)
+            ]
+            if slots:
+                slot = max(slots, key=lambda slot: node.operands[slot].numel)
+                demands[node], demands[origins[node.operands[slot]]] = slot, 0
+    return demands
+
+
+def _projections(graph: Graph, operands: slice) -> set[Node]:
+    """The matmuls that make these operands of attention."""
+    pending = [value for node in graph.nodes if node.op is attention for value in node.args[operands]]
+    seen: set[Node] = set()
+    while pending:
+        node = graph.producers.get(pending.pop())
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += () if _takes_weights(node) else node.operands
+    return set(filter(_takes_weights, seen))
+
+
+def splitting(options: Sequence[Option], slot: int, shares: Sequence[float]) -> list[Option]:
+    """The options that split an operand fairly; failing that, at all; failing that, all options."""
+
+    def imbalance(option: Option) -> float:
+        split = option.operands[slot]
+        assert isinstance(split, Split)
+        return max(part * sum(shares) / share for part, share in zip(split.fractions, shares, strict=True))
+
+    divided = [option for option in options if isinstance(option.operands[slot], Split)]
+    limit = max(WORST_BALANCE, min(map(imbalance, divided), default=0))
+    return [option for option in divided if imbalance(option) <= limit] or list(options)

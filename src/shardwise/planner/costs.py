@@ -1,0 +1,90 @@
+"""Predicted seconds of ops, of transfers and of whole programs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import mul
+
+from shardwise.graph.ir import Node
+from shardwise.graph.work import flops, traffic
+from shardwise.hardware.cluster import Cluster, Link, Speed
+from shardwise.lowering.count import moved_bytes
+from shardwise.lowering.program import Program
+from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Layout, Split
+from shardwise.sharding.rule import Option, Placement, operand_layout, result_layout
+
+# The part of a cheap op's traffic that remains when it is fused with its neighbours or stays in the cache.
+FUSED_TRAFFIC = 0.35
+
+
+def op_seconds(node: Node, speed: Speed, work: float, bytes_moved: float) -> float:
+    """The longer of the arithmetic and the memory traffic."""
+    if not work:
+        return bytes_moved * FUSED_TRAFFIC / speed.bandwidth
+    rate = speed.half_flops if node.result.dtype.itemsize == 2 else speed.flops
+    return max(work / rate, bytes_moved / speed.bandwidth)
+
+
+def program_seconds(program: Program, cluster: Cluster) -> float:
+    """A program's time, if no transfer is hidden and no peer is late."""
+    speed, link = cluster.devices[program.device].speed, cluster.link
+    compute = sum(
+        speed.overhead + op_seconds(node, speed, flops(node), sum(traffic(node))) for node in program.nodes
+    )
+    received = [
+        moved_bytes(each, each.receives, program.device, cluster.is_whole_gpus) for each in program.transfers
+    ]
+    return compute + len(received) * link.latency + sum(received) / link.bandwidth
+
+
+def largest_fraction(layout: Layout) -> float:
+    return math.prod(max(each.fractions) for each in layout if isinstance(each, Split))
+
+
+def _fraction(layout: AxisLayout, index: int) -> float:
+    return layout.fractions[index] if isinstance(layout, Split) else 1.0
+
+
+@dataclass(frozen=True)
+class AxisCosts:
+    """Prices the choices along one mesh axis, whose devices have these speeds."""
+
+    speeds: Sequence[Speed]
+    link: Link
+
+    def compute(self, node: Node, option: Option, earlier: Placement) -> float:
+        """The time of the slowest device, given the placement along the axes that are already solved."""
+        held = [largest_fraction(operand_layout(earlier, slot)) for slot in range(len(node.operands))]
+        held += [largest_fraction(result_layout(earlier, slot)) for slot in range(len(node.results))]
+        sizes = [size * part for size, part in zip(traffic(node), held, strict=True)]
+        work = flops(node) * math.prod(_share_of_work(each) for each in earlier)
+        layouts = (*option.operands, *option.results)
+        devices = {
+            (speed, tuple(_fraction(layout, index) for layout in layouts))
+            for index, speed in enumerate(self.speeds)
+        }
+        return max(
+            op_seconds(node, speed, work * min(parts, default=1), sum(map(mul, sizes, parts)))
+            for speed, parts in devices
+        )
+
+    def convert(self, size: float, have: AxisLayout, want: AxisLayout) -> float:
+        """The time to give `size` bytes another layout."""
+        count, overhead = len(self.speeds), self.speeds[0].overhead
+        if have == want:
+            return 0.0
+        if want == PARTIAL:
+            return self.convert(size, have, REPLICATED) + 2 * overhead + size / self.speeds[0].bandwidth
+        if have == REPLICATED:
+            return overhead
+        if have == PARTIAL:
+            received = (
+                2 * (count - 1) / count if want == REPLICATED else (count - 1) * largest_fraction((want,))
+            )
+        else:
+            received = max(_fraction(want, index) * (1 - _fraction(have, index)) for index in range(count))
+        return self.link.latency + size * received / self.link.bandwidth
+
+
+def _share_of_work(option: Option) -> float:
+    return min((largest_fraction((layout,)) for layout in (*option.operands, *option.results)), default=1.0)

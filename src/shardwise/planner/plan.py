@@ -1,0 +1,183 @@
+"""The plan as users see it, and its file format."""
+
+import html
+import json
+import math
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwise.errors import Error, describe
+from shardwise.graph.ir import Shape
+from shardwise.sharding.layout import REPLICATED, Axis, AxisLayout, Layout, Mesh, Split
+
+FORMAT = "shardwise-plan"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class DevicePlan:
+    """One device's part in one call, counted from its program."""
+
+    name: str
+    flops: int
+    parameter_bytes: int
+    peak_bytes: int
+    sent_bytes: int
+
+
+class Weight(NamedTuple):
+    shape: Shape
+    layout: Layout
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Where a model's weights lie, and what one call then takes.
+
+    `replicated` lists, as (op, module), the matmuls and the ops without a rule that run whole on every device.
+    """
+
+    strategy: str
+    predicted_seconds: float
+    devices: tuple[DevicePlan, ...]
+    mesh: Mesh
+    weights: Mapping[str, Weight]
+    replicated: tuple[tuple[str, str], ...]
+
+    def __str__(self) -> str:
+        rows = [("device", "flops", "parameters", "peak memory", "sent")]
+        rows += [
+            (
+                each.name,
+                _scaled(each.flops, 1000, ["", "k", "M", "G", "T", "P"]),
+                *map(format_bytes, (each.parameter_bytes, each.peak_bytes, each.sent_bytes)),
+            )
+            for each in self.devices
+        ]
+        if len(rows) > 17:
+            rows[9:-1] = [("...", "", "", "", "")]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [f"Plan {self.strategy}, predicted {self.predicted_seconds * 1e3:,.2f} ms a call"]
+        lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        for op, count in Counter(op for op, _ in self.replicated).items():
+            module = next(module for other, module in self.replicated if other == op) or "the model"
+            lines.append(f"replicated: {op} in {module}" + (f" and {count - 1} more" if count > 1 else ""))
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of the plan's file."""
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "strategy": self.strategy,
+            "predicted_seconds": self.predicted_seconds,
+            "devices": [asdict(device) for device in self.devices],
+            "mesh": [asdict(axis) for axis in self.mesh.axes],
+            "weights": {
+                name: {
+                    "shape": shape,
+                    "layout": [asdict(each) if isinstance(each, Split) else None for each in layout],
+                }
+                for name, (shape, layout) in self.weights.items()
+            },
+            "replicated": self.replicated,
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON. A failed write leaves an earlier file whole."""
+        try:
+            with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
+                draft = Path(folder, "plan")
+                draft.write_text(json.dumps(self.to_dict(), indent=1) + "\n")
+                draft.replace(path)
+        except OSError as error:
+            raise Error(f"cannot write the plan {path} ({error.strerror}); choose another path") from error
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        try:
+            data = json.loads(Path(path).read_bytes())
+            _require(data["format"] == FORMAT, "it is another kind of file")
+            if data["version"] != VERSION:
+                raise Error(
+                    f"the plan {path} has version {data['version']!r}, not {VERSION}; upgrade Shardwise"
+                )
+            mesh = Mesh(tuple(Axis(axis["role"], tuple(map(float, axis["shares"]))) for axis in data["mesh"]))
+            for axis in mesh.axes:
+                valid = axis.size > 1 and all(0 < share < math.inf for share in axis.shares)
+                _require(valid and axis.role in ("dp", "tp", "auto"), "a mesh axis is invalid")
+            _require(
+                math.prod(axis.size for axis in mesh.axes) <= len(data["devices"]), "its mesh is too large"
+            )
+            return cls(
+                str(data["strategy"]),
+                float(data["predicted_seconds"]),
+                tuple(
+                    DevicePlan(str(each["name"]), *(int(each[key]) for key in _COUNTS))
+                    for each in data["devices"]
+                ),
+                mesh,
+                {name: _weight(name, entry, mesh) for name, entry in data["weights"].items()},
+                tuple((str(op), str(module)) for op, module in data["replicated"]),
+            )
+        except (
+            OSError,
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
+            raise Error(
+                f"cannot read the plan {path} ({describe(error)}); write one with `plan.save`"
+            ) from error
+
+
+_COUNTS = ("flops", "parameter_bytes", "peak_bytes", "sent_bytes")
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def _weight(name: str, entry: dict[str, Any], mesh: Mesh) -> Weight:
+    shape, layout = tuple(entry["shape"]), list[AxisLayout]()
+    for axis, each in zip(mesh.axes, entry["layout"], strict=True):
+        if each is None:
+            layout.append(REPLICATED)
+            continue
+        split = Split(each["dim"], each["outer"], tuple(each["cuts"]))
+        numbers = (split.dim, split.outer, *split.cuts)
+        _require(
+            all(type(number) is int for number in numbers)
+            and 0 <= split.dim < len(shape)
+            and len(split.cuts) == axis.size + 1
+            and 0 == split.cuts[0] < min(split.cuts[1], split.outer)
+            and all(start <= stop for start, stop in pairwise(split.cuts))
+            and shape[split.dim] % (split.outer * split.extent) == 0,
+            f"the layout of {name} is invalid",
+        )
+        layout.append(split)
+    return Weight(shape, tuple(layout))
+
+
+def format_bytes(count: int) -> str:
+    return _scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"])
+
+
+def _scaled(count: int, base: int, units: list[str]) -> str:
+    power = sum(count >= base**exponent for exponent in range(1, len(units)))
+    return f"{count / base**power:.{min(power, 1)}f} {units[power]}".strip()

@@ -1,0 +1,114 @@
+"""The integer program that picks one option for each class."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import coo_array
+
+from shardwise.planner.units import Flow
+from shardwise.sharding.layout import AxisLayout
+from shardwise.sharding.rule import Option
+
+SECONDS_TO_SEARCH = 20.0
+RELATIVE_GAP = 2e-3
+Price = Callable[[AxisLayout, AxisLayout], float]
+
+
+class Choice(NamedTuple):
+    option: Option
+    seconds: float
+    resident_bytes: float = 0.0
+
+
+class _Program:
+    def __init__(self) -> None:
+        self.costs: list[float] = []
+        self.entries: list[tuple[int, int, float]] = []
+        self.limits: list[tuple[float, float]] = []
+
+    def variable(self, cost: float = 0.0) -> int:
+        self.costs.append(cost)
+        return len(self.costs) - 1
+
+    def row(self, plus: Sequence[int], minus: Sequence[int], low: float, high: float) -> None:
+        row = len(self.limits)
+        self.entries += [(row, each, 1.0) for each in plus] + [(row, each, -1.0) for each in minus]
+        self.limits.append((low, high))
+
+
+def solve(
+    choices: Sequence[Sequence[Choice]], flows: Sequence[tuple[Flow, Price]], budget: float | None = None
+) -> list[Option] | None:
+    """The cheapest options, or None if none keep the residents within `budget` bytes.
+
+    A change of layout is paid once for a value, however many of its readers need it.
+    """
+    program = _Program()
+    picks = [[program.variable(choice.seconds) for choice in each] for each in choices]
+    integers = len(program.costs)
+    for variables in picks:
+        program.row(variables, (), 1, 1)
+    if budget is not None:
+        for variables, each in zip(picks, choices, strict=True):
+            row = len(program.limits)
+            program.entries += [
+                (row, pick, choice.resident_bytes / budget)
+                for pick, choice in zip(variables, each, strict=True)
+            ]
+        program.limits.append((0, 1))
+
+    def by_layout(kind: int, layouts: list[AxisLayout]) -> dict[AxisLayout, list[int]]:
+        found: dict[AxisLayout, list[int]] = {}
+        for variable, layout in zip(picks[kind], layouts, strict=True):
+            found.setdefault(layout, []).append(variable)
+        return found
+
+    for (producer, consumers), price in flows:
+        made = by_layout(
+            producer.kind, [each.option.results[producer.slot] for each in choices[producer.kind]]
+        )
+        paid: dict[tuple[AxisLayout, AxisLayout], int] = {}
+        for kind, slot in consumers:
+            needed = by_layout(kind, [each.option.operands[slot] for each in choices[kind]])
+            prices = {(have, want): price(have, want) for have in made for want in needed}
+            # One variable for each pair, with both marginals fixed, keeps the relaxation close to integral.
+            pairs = {
+                pair: program.variable(cost if len(consumers) == 1 else 0) for pair, cost in prices.items()
+            }
+            for have, variables in made.items():
+                program.row([pairs[have, want] for want in needed], variables, 0, 0)
+            for want, variables in needed.items():
+                program.row([pairs[have, want] for have in made], variables, 0, 0)
+            for pair, cost in prices.items():
+                if cost and len(consumers) > 1:
+                    if pair not in paid:
+                        paid[pair] = program.variable(cost)
+                    program.row([pairs[pair]], [paid[pair]], -1, 0)
+
+    solution = _minimize(program, integers)
+    if solution is None:
+        return None
+    return [
+        each[int(solution[variables].argmax())].option for each, variables in zip(choices, picks, strict=True)
+    ]
+
+
+def _minimize(program: _Program, integers: int) -> np.ndarray | None:
+    costs = np.array(program.costs) * 1e6  # microseconds, which HiGHS's absolute tolerances suit
+    rows, columns, values = zip(*program.entries, strict=True)
+    matrix = coo_array((values, (rows, columns)), shape=(len(program.limits), len(costs)))
+    problem = {
+        "c": costs,
+        "bounds": Bounds(0, 1),
+        "constraints": LinearConstraint(matrix, *zip(*program.limits, strict=True)),
+    }
+    relaxed = milp(**problem).x
+    if relaxed is None or np.allclose(relaxed[:integers], relaxed[:integers].round(), atol=1e-6):
+        return relaxed
+    integrality = np.arange(len(costs)) < integers
+    limits = {"time_limit": SECONDS_TO_SEARCH, "mip_rel_gap": RELATIVE_GAP}
+    found = milp(**problem, integrality=integrality, options=limits)
+    # Any choice of options is a correct plan, and the caller checks that it fits.
+    return relaxed if found.x is None and found.status == 1 else found.x

@@ -1,0 +1,1 @@
+"""Running programs: engines, workers, transports, fusion and CUDA graphs."""
