@@ -143,3 +143,14 @@ def take(whole: torch.Tensor, shard: Shard, out: torch.Tensor) -> torch.Tensor:
     """Fill `out` with a shard of `whole`."""
     copy_pieces(whole, out, overlap(shard_of(shard.whole), shard))
     return out
+
+
+def view_of(whole: torch.Tensor, shard: Shard) -> torch.Tensor | None:
+    """The shard without a copy, if it is a dense part of `whole`."""
+    pieces = overlap(shard_of(shard.whole), shard)
+    if len(pieces) != 1:
+        return None
+    part = view(whole, pieces[0].source)
+    is_dense = part.is_contiguous() or part.shape == whole.shape
+    # Vector loads want aligned addresses.
+    return part if is_dense and part.shape == shard.shape and part.data_ptr() % 16 == 0 else None

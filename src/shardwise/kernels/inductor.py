@@ -1,0 +1,31 @@
+"""Fuse a graph of ATen ops with Inductor."""
+
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.kernels.summation import has_triton
+
+
+def has_compiler(place: torch.device) -> bool:
+    if place.type == "cuda":
+        return has_triton() and any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang")))
+    return shutil.which(os.environ.get("CXX", "g++")) is not None
+
+
+def fuse(graph: torch.fx.Graph, examples: Sequence[Tensor]) -> Callable[..., Any]:
+    """The graph as a function of tensors that have the examples' shapes and strides."""
+    from torch import _inductor
+
+    with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _inductor.compile(torch.fx.GraphModule({}, graph), list(examples), options=dict(OPTIONS))
+
+
+# A pool of compiling processes would outlive a killed caller, and a segment has few kernels.
+OPTIONS: dict[str, Any] = {"compile_threads": 1}

@@ -1,0 +1,107 @@
+"""Pickle programs for a local worker, with the ops that the user's script defines."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+
+import shardwise.kernels.attention
+import shardwise.kernels.grouped_matmul  # noqa: F401
+from shardwise.errors import Error, describe
+
+_LIBRARIES: dict[str, torch.library.Library] = {}
+_DISPATCH_KEYS = {None: "CompositeExplicitAutograd", "cpu": "CPU", "cuda": "CUDA"}
+
+
+def dumps(item: Any) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file).dump(item)
+    except Exception as error:
+        raise Error(
+            f"cannot send a custom op to the workers ({describe(error)}); "
+            "let it use only objects that can be pickled, or pass `inline=True`"
+        ) from error
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, CustomOpDef):
+            return _same, (item._opoverload,)
+        if isinstance(item, OpOverloadPacket):
+            return _packet, (getattr(item, item.overloads()[0]),)
+        if not isinstance(item, OpOverload):
+            return super().reducer_override(item)
+        if definition := OPDEFS.get(item.name()):
+            # The kernels follow as state, because they may refer to the op.
+            kernels = {kind: _unwrapped(kernel) for kind, kernel in definition._backend_fns.items()}
+            return _define, (str(item), str(item._schema)), kernels, None, None, _implement
+        is_builtin = item.namespace in ("aten", "prims", "shardwise")
+        return _find, (str(item), *(((), ()) if is_builtin else _origins(item)))
+
+
+def _unwrapped(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    while "fn" not in (variables := inspect.getclosurevars(kernel).nonlocals) or "self" not in variables:
+        kernel = kernel.__wrapped__  # type: ignore[attr-defined]
+    return variables["fn"]
+
+
+def _origins(op: OpOverload) -> tuple[list[str], list[str]]:
+    """The modules and shared libraries that may have registered the op."""
+    sites = torch._C._dispatch_dump(op.name())
+    modules = [
+        name
+        for name, module in list(sys.modules.items())
+        if name == op.namespace or f"at {getattr(module, '__dict__', {}).get('__file__')}:" in sites
+    ]
+    return [name for name in modules if name != "__main__"], sorted(torch.ops.loaded_libraries)
+
+
+def _same(op: OpOverload) -> OpOverload:
+    return op
+
+
+def _packet(op: OpOverload) -> OpOverloadPacket:
+    return op.overloadpacket
+
+
+def _lookup(path: str) -> Any:
+    namespace, name, overload = path.split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None)
+
+
+def _find(path: str, modules: list[str], libraries: list[str]) -> OpOverload:
+    for load, names in ((importlib.import_module, modules), (torch.ops.load_library, libraries)):
+        for name in names:
+            if _lookup(path) is None:
+                with contextlib.suppress(ImportError, OSError):
+                    load(name)
+    if _lookup(path) is None:
+        raise Error(
+            f"the workers cannot find the op {path}; define it with `torch.library.custom_op` "
+            "or in a module that they can import, or pass `inline=True`"
+        )
+    return _lookup(path)
+
+
+def _define(path: str, schema: str) -> OpOverload:
+    if _lookup(path) is None:
+        _LIBRARIES[path] = torch.library.Library(path.split(".")[0], "FRAGMENT")
+        _LIBRARIES[path].define(schema.partition("::")[2])
+    return _lookup(path)
+
+
+def _implement(op: OpOverload, kernels: dict[str | None, Callable[..., Any]]) -> None:
+    if library := _LIBRARIES.get(str(op)):
+        for kind, key in _DISPATCH_KEYS.items():
+            if kind in kernels and not op.has_kernel_for_dispatch_key(key):
+                library.impl(op, kernels[kind], key)

@@ -1,0 +1,145 @@
+"""Transfers through `torch.distributed`. NCCL runs them on streams of its own."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise.kernels.summation import add_up
+from shardwise.lowering.program import Move, Program, Transfer
+from shardwise.runtime.transport import Channel
+from shardwise.sharding.shards import Box, view
+
+# The caller watches the workers and ends them, so the backend's own limit is never the first to be met.
+_NO_LIMIT = timedelta(days=7)
+_SUMMABLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+class Collectives:
+    def __init__(self, store: str, device: int, count: int, place: torch.device) -> None:
+        backend = "nccl" if place.type == "cuda" else "gloo"
+        rendezvous = dist.FileStore(store, count)
+        dist.init_process_group(backend, store=rendezvous, rank=device, world_size=count, timeout=_NO_LIMIT)
+        self.device, self.place = device, place
+        self.groups: dict[tuple[int, ...], Any] = {}
+
+    def channels(self, program: Program) -> list[Channel]:
+        for ranks in program.groups:
+            if ranks not in self.groups:
+                self.groups[ranks] = dist.new_group(list(ranks), timeout=_NO_LIMIT)
+                if self.device in ranks:  # connect now, in the same order on all devices
+                    dist.all_reduce(torch.zeros(1, device=self.place), group=self.groups[ranks])
+        return [_channel(transfer, self.groups[transfer.group]) for transfer in program.transfers]
+
+    def finish(self) -> None:
+        pass
+
+
+def _channel(transfer: Transfer, group: Any) -> Channel:
+    is_native = transfer.kind == "all_reduce" and transfer.source.dtype in _SUMMABLE
+    return _AllReduce(group) if is_native else _Exchange(transfer, group)
+
+
+class _AllReduce:
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self.under_way: list[tuple[Any, Tensor]] = []
+
+    def start(self, source: Tensor) -> None:
+        result = source.clone(memory_format=torch.contiguous_format)
+        self.under_way.append((dist.all_reduce(result, group=self.group, async_op=True), result))
+
+    def wait(self, source: Tensor) -> Tensor:
+        work, result = self.under_way.pop()
+        work.wait()
+        return result
+
+
+class _Exchange:
+    """Pieces travel packed by peer. Equal parts use the backend's own collective; others go peer to peer."""
+
+    def __init__(self, transfer: Transfer, group: Any) -> None:
+        self.transfer, self.group = transfer, group
+        self.sent, self.received = (
+            _sizes(moves, transfer.group) for moves in (transfer.sends, transfer.receives)
+        )
+        self.gathers = transfer.kind == "all_gather" and len(set(self.received)) == 1
+        self.scatters = (
+            transfer.kind == "reduce_scatter"
+            and len(set(self.sent)) == 1
+            and transfer.source.dtype in _SUMMABLE
+        )
+        sends = transfer.sends[:1] if self.gathers else transfer.sends
+        receives = transfer.receives[:1] if self.scatters else transfer.receives
+        self.send_boxes = [piece.source for move in sends for piece in move.pieces]
+        self.receive_boxes = [piece.target for move in receives for piece in move.pieces]
+        self.packed_size, self.arriving_size = (
+            sum(move.numel for move in each) for each in (sends, receives)
+        )
+        self.is_packed = _lie_in_order(transfer.source.shape, self.send_boxes)
+        self.arrives_in_place = _lie_in_order(transfer.result.shape, self.receive_boxes)
+        self.under_way: list[tuple[Any, Tensor, Tensor]] = []
+
+    def start(self, source: Tensor) -> None:
+        packed = source.contiguous().view(-1) if self.is_packed else source.new_empty(self.packed_size)
+        for part, flat in () if self.is_packed else _paired(source, self.send_boxes, packed):
+            flat.copy_(part)
+        arriving = source.new_empty(self.arriving_size)
+        options = {"group": self.group, "async_op": True}
+        if self.scatters:
+            work = dist.reduce_scatter_tensor(arriving, packed, **options)
+        elif self.gathers:
+            work = dist.all_gather_into_tensor(_as_bytes(arriving), _as_bytes(packed), **options)
+        else:
+            received, sent = (
+                [size * source.itemsize for size in each] for each in (self.received, self.sent)
+            )
+            work = dist.all_to_all_single(_as_bytes(arriving), _as_bytes(packed), received, sent, **options)
+        self.under_way.append((work, packed, arriving))
+
+    def wait(self, source: Tensor) -> Tensor:
+        work, _, arriving = self.under_way.pop()
+        work.wait()
+        shape, boxes = self.transfer.result.shape, self.receive_boxes
+        if self.arrives_in_place:
+            return arriving.view(shape)
+        if self.transfer.sums and not self.scatters:
+            parts = arriving.view(len(self.transfer.group), -1).unbind()
+            arriving, boxes = torch.empty_like(parts[0]), boxes[: len(boxes) // len(parts)]
+            add_up(parts, arriving)
+        result = source.new_empty(shape)
+        for part, flat in _paired(result, boxes, arriving):
+            part.copy_(flat)
+        return result
+
+
+def _sizes(moves: Sequence[Move], group: Sequence[int]) -> list[int]:
+    sizes = {move.peer: move.numel for move in moves}
+    return [sizes.get(peer, 0) for peer in group]
+
+
+def _as_bytes(flat: Tensor) -> Tensor:
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def _paired(tensor: Tensor, boxes: Sequence[Box], packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each box's elements in the tensor, and their place in the packed buffer."""
+    offset = 0
+    for box in boxes:
+        part = view(tensor, box)
+        yield part, packed[offset : offset + part.numel()].view(part.shape)
+        offset += part.numel()
+
+
+def _lie_in_order(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
+    """Whether a dense tensor is its own packed form."""
+    tensor, offset = torch.empty(shape, device="meta"), 0
+    for box in boxes:
+        part = view(tensor, box)
+        if not part.is_contiguous() or part.storage_offset() != offset:
+            return False
+        offset += part.numel()
+    return offset == tensor.numel()

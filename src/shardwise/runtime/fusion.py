@@ -1,0 +1,103 @@
+"""Group a program's nodes into segments for Inductor. Equal segments, as in repeated layers, compile once."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.graph.ir import Node, Value, aten
+from shardwise.graph.work import FLOPS, LOOKUPS
+from shardwise.kernels.inductor import fuse
+from shardwise.lowering.program import Instruction, reads
+from shardwise.sharding.table import has_rule
+
+MOST_COMPILED = 512
+_SCATTERS = {aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add}
+_COMPILED: dict[Hashable, Callable[..., Any]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    nodes: tuple[Node, ...]
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+
+
+def segmented(
+    instructions: Sequence[Instruction], outputs: Sequence[Value], place: torch.device
+) -> list[Instruction | Segment]:
+    last_read = {value: index for index, each in enumerate(instructions) for value in reads(each)}
+    last_read |= dict.fromkeys(outputs, len(instructions))
+    grouped: list[Instruction | Segment] = []
+    stop = 0
+    for fusible, members in groupby(
+        instructions, lambda each: isinstance(each, Node) and _fuses(each, place)
+    ):
+        run = list(members)
+        stop += len(run)
+        nodes = [each for each in run if isinstance(each, Node)]
+        cheap = sum(not node.is_view and node.op not in FLOPS for node in nodes)
+        made = [value for node in nodes for value in node.results]
+        if not fusible or cheap < 2:
+            grouped += run
+            continue
+        operands = dict.fromkeys(value for node in nodes for value in node.operands).keys() - made
+        ordered = dict.fromkeys(value for node in nodes for value in node.operands if value in operands)
+        results = tuple(value for value in made if last_read.get(value, -1) >= stop)
+        grouped.append(Segment(tuple(nodes), tuple(ordered), results))
+    return grouped
+
+
+def _fuses(node: Node, place: torch.device) -> bool:
+    # A fused lookup counts a negative token from the end, and on a CPU a bad index ends the process.
+    indexes = node.op in LOOKUPS or node.op.overloadpacket in _SCATTERS
+    if node.op is aten.embedding.default or (indexes and place.type == "cpu"):
+        return False
+    return node.op.namespace == "aten" and has_rule(node.op) and not node.op._schema.is_mutable
+
+
+class Fused:
+    """Runs a segment. It is compiled at the first call, when the operands' strides are known."""
+
+    def __init__(self, segment: Segment, place: torch.device) -> None:
+        self.segment, self.place = segment, place
+        self.function: Callable[..., Any] | None = None
+
+    def __call__(self, *operands: Tensor) -> Any:
+        if self.function is None:
+            strides = tuple(
+                (each.shape, each.stride(), each.dtype, each.data_ptr() % 16) for each in operands
+            )
+            key = _structure(self.segment), strides, self.place, torch.get_num_threads()
+            if key not in _COMPILED:
+                if len(_COMPILED) == MOST_COMPILED:
+                    del _COMPILED[next(iter(_COMPILED))]
+                _COMPILED[key] = fuse(_as_fx(self.segment, self.place), operands)
+            self.function = _COMPILED[key]
+        return self.function(*operands)
+
+
+def _structure(segment: Segment) -> Hashable:
+    values = (*segment.operands, *(value for node in segment.nodes for value in node.results))
+    number = {value: index for index, value in enumerate(values)}.__getitem__
+    nodes = tuple((node.signature, *map(number, node.operands)) for node in segment.nodes)
+    return nodes, tuple(map(number, segment.results))
+
+
+def _as_fx(segment: Segment, place: torch.device) -> torch.fx.Graph:
+    graph = torch.fx.Graph()
+    made = {value: graph.placeholder(f"operand{index}") for index, value in enumerate(segment.operands)}
+    for node in segment.nodes:
+        call = graph.call_function(
+            node.op, *node.on_device(place).bind(made[value] for value in node.operands)
+        )
+        if len(node.op._schema.returns) == 1:
+            made[node.result] = call
+        else:
+            made |= {value: graph.call_function(getitem, (call, at)) for at, value in enumerate(node.results)}
+    graph.output(tuple(made[value] for value in segment.results))
+    return graph

@@ -1,0 +1,82 @@
+"""Transfers between devices whose programs run in one process, in step with each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from shardwise.lowering.program import Program, Transfer
+from shardwise.runtime.streams import Lane
+from shardwise.runtime.transport import Channel, assemble
+
+
+@dataclass
+class _Exchange:
+    """One transfer of one group, while it is under way."""
+
+    channels: dict[int, "_Channel"] = field(default_factory=dict)
+    sources: dict[int, Tensor] = field(default_factory=dict)
+    results: dict[int, Tensor] = field(default_factory=dict)
+    ready: dict[int, torch.Event] = field(default_factory=dict)
+    done: dict[int, torch.Event] = field(default_factory=dict)
+
+
+class InProcess:
+    """With `lanes`, copies run on each receiver's transfer stream."""
+
+    def __init__(self, places: Mapping[int, torch.device], lanes: Mapping[int, Lane]) -> None:
+        self.places, self.lanes = places, lanes
+        self.exchanges: dict[tuple[int, tuple[int, ...]], _Exchange] = {}
+        self.lent: dict[int, tuple[Tensor, list[torch.Event]]] = {}
+
+    def channels(self, program: Program) -> list[Channel]:
+        return [_Channel(self, program.device, transfer) for transfer in program.transfers]
+
+    def finish(self) -> None:
+        self.exchanges.clear()
+        self.lent.clear()
+
+
+class _Channel:
+    def __init__(self, transport: InProcess, device: int, transfer: Transfer) -> None:
+        self.transport, self.device, self.transfer = transport, device, transfer
+        self.lane = transport.lanes.get(device)
+        self.key = transfer.number, transfer.group
+
+    def start(self, source: Tensor) -> None:
+        exchange = self.transport.exchanges.setdefault(self.key, _Exchange())
+        value, place = self.transfer.result, self.transport.places[self.device]
+        exchange.channels[self.device], exchange.sources[self.device] = self, source
+        exchange.results[self.device] = torch.empty(value.shape, dtype=value.dtype, device=place)
+        if self.lane:
+            exchange.ready[self.device] = self.lane.compute.record_event()
+        if len(exchange.sources) == len(self.transfer.group):
+            for channel in exchange.channels.values():
+                channel.receive(exchange)
+
+    def receive(self, exchange: _Exchange) -> None:
+        if self.lane is None:
+            assemble(self.transfer, exchange.sources, exchange.results[self.device])
+            return
+        for peer in {self.device, *(move.peer for move in self.transfer.receives)}:
+            self.lane.transfer.wait_event(exchange.ready[peer])
+        with torch.cuda.stream(self.lane.transfer):
+            assemble(self.transfer, exchange.sources, exchange.results[self.device])
+        exchange.done[self.device] = self.lane.transfer.record_event()
+
+    def wait(self, source: Tensor) -> Tensor:
+        exchange = self.transport.exchanges[self.key]
+        if self.lane:
+            # A source's memory may be reused only after its readers are done. By the next wait they long are.
+            _, readers = self.transport.lent.get(self.device, (None, []))
+            for event in (*readers, exchange.done[self.device]):
+                self.lane.compute.wait_event(event)
+            self.transport.lent[self.device] = (
+                source,
+                [exchange.done[move.peer] for move in self.transfer.sends],
+            )
+        result = exchange.results.pop(self.device)
+        if not exchange.results:
+            del self.transport.exchanges[self.key]
+        return result

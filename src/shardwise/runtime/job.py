@@ -1,0 +1,161 @@
+"""Run the routines of a process's devices in step. On one GPU, record them as a CUDA graph and replay it."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import Error, describe
+from shardwise.hardware.cluster import Device
+from shardwise.lowering.program import Program
+from shardwise.runtime.codegen import Routine
+from shardwise.runtime.streams import Lane
+from shardwise.runtime.transport import Transport
+from shardwise.sharding.shards import take
+
+Shards = list[Sequence[Tensor]]  # for each program, its part of each argument or output
+
+# Engines on one GPU share streams, and a stream that is being recorded must get no other work.
+_LAUNCHING = threading.RLock()
+
+
+class Job:
+    def __init__(
+        self,
+        programs: Sequence[Program],
+        routines: Sequence[Routine],
+        devices: Mapping[int, Device],
+        transport: Transport,
+    ) -> None:
+        self.programs, self.routines, self.devices, self.transport = programs, routines, devices, transport
+
+    def run(self, arguments: Sequence[Tensor]) -> Shards:
+        """The shards of the outputs. They are valid until the engine's next run."""
+        return self.execute(self.filled(self.new_inputs(), arguments))
+
+    def new_inputs(self) -> Shards:
+        return [
+            [
+                torch.empty(value.shape, dtype=value.dtype, device=self.devices[program.device].place)
+                for value, _ in program.arguments
+            ]
+            for program in self.programs
+        ]
+
+    def filled(self, inputs: Shards, arguments: Sequence[Tensor]) -> Shards:
+        for program, tensors in zip(self.programs, inputs, strict=True):
+            for (_, shard), whole, tensor in zip(program.arguments, arguments, tensors, strict=True):
+                take(whole, shard, tensor)
+        return inputs
+
+    def switch_to(self, device: int) -> None:
+        pass
+
+    def execute(self, inputs: Shards) -> Shards:
+        """Every device is taken to its next wait in turn, so whatever it waits for has been started."""
+        runs = [routine.start(*each) for routine, each in zip(self.routines, inputs, strict=True)]
+        outputs: Shards = []
+        while len(outputs) < len(runs):
+            for program, routine, run in zip(self.programs, self.routines, runs, strict=True):
+                self.switch_to(program.device)
+                try:
+                    next(run)
+                except StopIteration as end:
+                    outputs.append(end.value)
+                except Exception as error:
+                    name = self.devices[program.device].name
+                    raise Error(f"{routine.culprit(error)} failed on {name}: {describe(error)}") from error
+        self.transport.finish()
+        return outputs
+
+
+class CudaJob(Job):
+    """The first run compiles and warms up; the second is recorded; from then on the host launches one graph."""
+
+    def __init__(
+        self,
+        programs: Sequence[Program],
+        routines: Sequence[Routine],
+        devices: Mapping[int, Device],
+        transport: Transport,
+        lanes: Mapping[int, Lane],
+        pool: "GraphPool",
+    ) -> None:
+        super().__init__(programs, routines, devices, transport)
+        self.lanes, self.pool = lanes, pool
+        self.has_run = False
+        # A user's op may do work on the host, which a replay would skip.
+        self.is_recordable = not any(node.is_custom for program in programs for node in program.nodes)
+        self.recording: tuple[torch.cuda.CUDAGraph, Shards, Shards] | None = None
+
+    def run(self, arguments: Sequence[Tensor]) -> Shards:
+        with _LAUNCHING:
+            if not self.is_recordable:
+                return super().run(arguments)
+            if not self.has_run:
+                inputs = self.filled(self.new_inputs(), arguments)
+                with _host_waits() as waits:
+                    outputs = self.execute(inputs)
+                self.has_run, self.is_recordable = True, not waits
+                return outputs
+            if self.recording is None:
+                graph, inputs = torch.cuda.CUDAGraph(), self.new_inputs()
+                with self.pool.recording(graph):
+                    self.recording = graph, inputs, self.execute(inputs)
+            graph, inputs, outputs = self.recording
+            self.filled(inputs, arguments)
+            graph.replay()
+            return outputs
+
+    def switch_to(self, device: int) -> None:
+        torch.cuda.set_stream(self.lanes[device].compute)
+
+    def execute(self, inputs: Shards) -> Shards:
+        caller = torch.cuda.current_stream()
+        streams = [self.lanes[program.device].compute for program in self.programs]
+        for stream in streams:
+            stream.wait_stream(caller)
+        try:
+            return super().execute(inputs)
+        finally:
+            torch.cuda.set_stream(caller)
+            for stream in streams:
+                caller.wait_stream(stream)
+
+
+class GraphPool:
+    """An engine's graphs never run at once, so they share their working memory."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.stream = torch.cuda.Stream(place)
+        self.latest: torch.cuda.CUDAGraph | None = None  # a pool lives only as long as one of its graphs
+
+    @contextlib.contextmanager
+    def recording(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        pool = self.latest.pool() if self.latest else None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            with torch.cuda.graph(graph, pool, self.stream, capture_error_mode="thread_local"):
+                yield
+        self.latest = graph
+
+
+@contextlib.contextmanager
+def _host_waits() -> Iterator[list[warnings.WarningMessage]]:
+    """Afterwards the list has the ops that made the host wait for the GPU. Those cannot be recorded."""
+    mode, waits = torch.cuda.get_sync_debug_mode(), list[warnings.WarningMessage]()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    waits += [
+        each
+        for each in caught
+        if "called a synchronizing" in str(each.message) and "_inductor" not in each.filename
+    ]

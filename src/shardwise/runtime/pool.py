@@ -1,0 +1,153 @@
+"""An engine whose devices are worker processes."""
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import Error, describe
+from shardwise.graph.ir import Value
+from shardwise.hardware.cluster import Cluster
+from shardwise.kernels.portable import dumps
+from shardwise.lowering.program import Program
+from shardwise.runtime import shared_memory
+from shardwise.runtime.engine import Resident
+from shardwise.runtime.heap import Heap, for_caller
+from shardwise.runtime.processes import Processes
+from shardwise.runtime.worker import Settings, Setup
+
+HAS_SHARED_SEMAPHORES = sys.platform == "linux"
+# Starting, reading weights and compiling may take this long, however short `timeout` is.
+SECONDS_TO_PREPARE = 1800.0
+BYTES_STAGED_AT_ONCE = 2**27
+# A caller that stops listening waits for at most this many steps of a loop.
+STEPS_AT_ONCE = 32
+
+
+class Pool:
+    """It has the methods of `Engine`. After any failure or interruption its workers are ended."""
+
+    def __init__(self, cluster: Cluster, timeout: float) -> None:
+        self.count, self.timeout, self.patience = (
+            len(cluster.devices),
+            timeout,
+            max(timeout, SECONDS_TO_PREPARE),
+        )
+        self.devices_used: dict[int, int] = {}
+        self.uncompiled: set[int] = set()
+        try:
+            self.heap = Heap()
+            shares_memory = cluster.is_cpu and HAS_SHARED_SEMAPHORES
+            self.exchange = shared_memory.make_file(self.count) if shares_memory else None
+            folder = None if shares_memory else tempfile.mkdtemp(prefix="shardwise-")
+            self.files = [self.heap.file, *filter(None, [self.exchange])]
+            self.workers = Processes(cluster.devices, [file.descriptor for file in self.files], folder)
+        except OSError as error:
+            raise Error(f"cannot start {self.count} workers ({describe(error)}); use fewer") from error
+        heap, exchange = self.heap.file.descriptor, self.exchange and self.exchange.descriptor
+        setups = [
+            Setup(index, self.count, each, heap, exchange, folder)
+            for index, each in enumerate(cluster.devices)
+        ]
+        # They start while the caller captures and plans.
+        self.workers.send([("start", setup) for setup in setups], self.patience)
+
+    @property
+    def is_intact(self) -> bool:
+        return self.workers.end.alive
+
+    def place(self, residents: Sequence[Resident]) -> None:
+        pending = list(residents)
+        while pending:
+            batch, size = list[Resident](), 0
+            while pending and size < BYTES_STAGED_AT_ONCE:
+                batch.append(pending.pop())
+                size += batch[-1].source.nbytes if isinstance(batch[-1].source, Tensor) else 0
+            self._place(batch)
+        self.heap.allocate([])
+
+    def _place(self, batch: Sequence[Resident]) -> None:
+        sources = {each.name: each.source for each in batch if isinstance(each.source, Tensor)}
+        values = [Value.like(source) for source in sources.values()]
+        offsets, tensors = self.heap.allocate(values)
+        _copy(list(sources.values()), tensors)
+        bare = [
+            each._replace(source=None if each.name in sources else each.source, borrow=False)
+            for each in batch
+        ]
+        staged = dict(zip(sources, zip(offsets, values, strict=True), strict=True))
+        self._ask([("place", dumps(bare), staged)] * self.count, self.patience)
+
+    def load(self, key: int, programs: Sequence[Program], fuse: bool) -> None:
+        if self.exchange:
+            self.exchange.grow(shared_memory.file_size(self.count, programs[0].slots, programs[0].slot_bytes))
+        settings = Settings.current()
+        self._ask([("load", key, dumps(program), fuse, settings) for program in programs], self.patience)
+        self.devices_used[key] = len(programs)
+        if fuse or not self.exchange:
+            self.uncompiled.add(key)
+
+    def unload(self, keys: Sequence[int], names: Sequence[str] = ()) -> None:
+        self._ask([("unload", keys, names)] * self.count, self.patience)
+        for key in keys:
+            self.devices_used.pop(key, None)
+            self.uncompiled.discard(key)
+
+    def run(
+        self, key: int, arguments: Sequence[Tensor], results: Sequence[Value], place: torch.device
+    ) -> list[Tensor]:
+        values = [*map(Value.like, arguments), *results]
+        offsets, tensors = self.heap.allocate(values)
+        _copy(arguments, tensors)
+        where = [(offset, value.shape, value.dtype) for offset, value in zip(offsets, values, strict=True)]
+        self._ask([("run", key, len(arguments), where)] * self.devices_used[key], self._limit(key))
+        return [for_caller(tensor, place) for tensor in tensors[len(arguments) :]]
+
+    def repeat(self, key: int, count: int) -> Iterator[list[Any]]:
+        for done in range(0, count, STEPS_AT_ONCE):
+            message, limit = ("repeat", key, min(STEPS_AT_ONCE, count - done)), self._limit(key)
+            with self._ending_on_failure():
+                self.workers.send([message] * self.devices_used[key], limit)
+                for outputs in self.workers.replies(limit):
+                    yield outputs
+            if outputs[-1]:
+                return
+
+    def close(self) -> None:
+        self.workers.end()
+        while self.files:
+            self.files.pop().close()
+
+    def _limit(self, key: int) -> float:
+        limit = self.patience if key in self.uncompiled else self.timeout
+        self.uncompiled.discard(key)
+        return limit
+
+    def _ask(self, messages: Sequence[tuple[Any, ...]], timeout: float) -> None:
+        with self._ending_on_failure():
+            # A loop that the caller left early is heard out first.
+            for _ in self.workers.replies(self.patience):
+                pass
+            self.workers.send(messages, timeout)
+            for _ in self.workers.replies(timeout):
+                pass
+
+    @contextlib.contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        """The peers of a worker that failed would wait for it forever."""
+        try:
+            yield
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self.close()
+            raise
+
+
+def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    for source, target in zip(sources, targets, strict=False):
+        target.copy_(source.detach())

@@ -1,0 +1,167 @@
+"""Start, watch and end the worker processes."""
+
+import contextlib
+import math
+import os
+import pickle
+import selectors
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from shardwise.errors import DeviceLost, Error
+from shardwise.hardware.cluster import Device
+
+# Pinning comes first, so that torch's threads inherit it.
+_BOOT = """
+import os, sys
+cores = [int(core) for core in sys.argv[1].split()]
+if cores and hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, cores)
+from shardwise.runtime.worker import main
+main(*sys.argv[2:])
+"""
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+_PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+# After a failure, how long to look for a peer whose death was its cause.
+SECONDS_TO_FIND_CAUSE = 0.2
+
+
+class Processes:
+    """Replies are `("step", item)` any number of times, and then `("done", None)` or `("failed", texts)`."""
+
+    def __init__(self, devices: Sequence[Device], descriptors: Sequence[int], folder: str | None) -> None:
+        self.devices = devices
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self.connections: list[Connection] = []
+        self.selector = selectors.PollSelector()
+        self.unanswered = [0] * len(devices)
+        self.end = weakref.finalize(self, _end, os.getpid(), self.processes, self.connections, folder)
+        for index, device in enumerate(devices):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self.connections.append(Connection(ours.detach()))
+                arguments = (
+                    " ".join(map(str, device.cores)),
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                    folder or "",
+                )
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOT, *arguments],
+                    stdin=subprocess.DEVNULL,
+                    env=_environment(devices, index),
+                    pass_fds=[theirs.fileno(), *descriptors],
+                    start_new_session=True,  # Ctrl-C is the caller's to handle
+                )
+            self.processes.append(process)
+            self.selector.register(self.connections[-1], selectors.EVENT_READ, index)
+
+    def send(self, messages: Sequence[tuple[Any, ...]], timeout: float) -> None:
+        """Give the first workers a message each."""
+        pickled: dict[int, bytes] = {}
+        for index, message in enumerate(messages):
+            if id(message) not in pickled:
+                pickled[id(message)] = pickle.dumps(message)
+            self.unanswered[index] += 1
+            with self._talking_to(index, timeout if len(pickled[id(message)]) > 2**15 else None):
+                self.connections[index].send_bytes(pickled[id(message)])
+
+    def replies(self, timeout: float) -> Iterator[Any]:
+        """The steps that workers report, until all have answered every message."""
+        while any(self.unanswered):
+            ready = self.selector.select(timeout)
+            if not ready:
+                raise self._silent([index for index, count in enumerate(self.unanswered) if count], timeout)
+            for key, _ in ready:
+                with self._talking_to(key.data):
+                    kind, item = self.connections[key.data].recv()
+                if kind == "step":
+                    yield item
+                elif kind == "done":
+                    self.unanswered[key.data] -= 1
+                else:
+                    raise self._failed(key.data, *item)
+
+    @contextlib.contextmanager
+    def _talking_to(self, index: int, timeout: float | None = None) -> Iterator[None]:
+        if timeout is not None:  # a message that outgrows the pipe blocks until the worker reads it
+            limit = struct.pack("ll", math.ceil(timeout), 0)
+            with socket.socket(fileno=os.dup(self.connections[index].fileno())) as pipe:
+                pipe.setblocking(True)
+                pipe.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+        try:
+            yield
+        except BlockingIOError:
+            raise self._silent([index], timeout or 0) from None
+        except (EOFError, OSError):
+            raise self._died(index) from None
+
+    def _silent(self, indices: Sequence[int], timeout: float) -> DeviceLost:
+        names = ", ".join(self.devices[index].name for index in indices)
+        return DeviceLost(
+            f"no answer from {names} for {timeout:g} s; if the work takes longer, raise `timeout`"
+        )
+
+    def _died(self, index: int) -> DeviceLost:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.processes[index].wait(2)
+        code = self.processes[index].returncode or 0
+        fate = (
+            f"was killed (signal {-code}, {signal.strsignal(-code)})"
+            if code < 0
+            else f"exited with status {code}"
+        )
+        hint = "it may have run out of memory; " if code == -signal.SIGKILL else ""
+        return DeviceLost(f"the worker of {self.devices[index].name} {fate}; {hint}start again")
+
+    def _failed(self, index: int, message: str, trace: str) -> Error:
+        time.sleep(SECONDS_TO_FIND_CAUSE)
+        for other, process in enumerate(self.processes):
+            if process.poll() is not None:
+                return self._died(other)
+        name = self.devices[index].name
+        error = Error(message if name in message else f"{name}: {message}")
+        error.__cause__ = RuntimeError(f"in the worker of {name}:\n{trace}")
+        return error
+
+
+def _environment(devices: Sequence[Device], index: int) -> dict[str, str]:
+    inherited = {name: text for name, text in os.environ.items() if not name.startswith(_LAUNCHER_VARIABLES)}
+    # glibc would hand each large tensor back to the system, and fault its pages in again at the next call.
+    defaults = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+    own = {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in (*sys.path, _PACKAGE_ROOT)),
+        "OMP_NUM_THREADS": str(devices[index].threads),
+        "MKL_NUM_THREADS": str(devices[index].threads),
+        "GLOO_SOCKET_IFNAME": _LOOPBACK,
+        "NCCL_SOCKET_IFNAME": _LOOPBACK,
+        "NCCL_RAS_ENABLE": "0",
+    }
+    if len({device.place for device in devices}) < len(devices):
+        own["NCCL_HOSTID"] = f"shardwise-{index}"  # NCCL refuses two ranks of one host on one GPU
+    return defaults | inherited | own
+
+
+def _end(
+    owner: int, processes: list["subprocess.Popen[bytes]"], connections: list[Connection], folder: str | None
+) -> None:
+    if os.getpid() != owner:  # a forked child must leave its parent's workers alone
+        return
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.wait()
+    for connection in connections:
+        connection.close()
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)

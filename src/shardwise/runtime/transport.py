@@ -1,0 +1,39 @@
+"""What a program needs of the link between devices."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from torch import Tensor
+
+from shardwise.kernels.summation import add_up
+from shardwise.lowering.program import Program, Transfer
+from shardwise.sharding.shards import view
+
+
+class Channel(Protocol):
+    """One device's end of one transfer. Both calls get the same source, and alternate."""
+
+    def start(self, source: Tensor) -> None: ...
+
+    def wait(self, source: Tensor) -> Tensor: ...
+
+
+class Transport(Protocol):
+    def channels(self, program: Program) -> list[Channel]:
+        """One for each of the program's transfers. All devices ask at the same point."""
+
+    def finish(self) -> None:
+        """Called when a run's last instruction has been issued."""
+
+
+def assemble(transfer: Transfer, sources: Mapping[int, Tensor], result: Tensor) -> Tensor:
+    """Fill `result` from the senders' shards."""
+    if not transfer.sums:
+        for move in transfer.receives:
+            for piece in move.pieces:
+                view(result, piece.target).copy_(view(sources[move.peer], piece.source))
+    elif transfer.receives:
+        for piece in transfer.receives[0].pieces:
+            parts = [view(sources[peer], piece.source).to(result.device) for peer in transfer.group]
+            add_up(parts, view(result, piece.target))
+    return result

@@ -1,0 +1,145 @@
+"""A worker process: one device, which does what its caller's messages say. It never runs the user's script."""
+
+import ctypes
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise.errors import Error, describe
+from shardwise.graph.ir import Value
+from shardwise.hardware.cluster import Device
+from shardwise.runtime.engine import Engine, Resident
+from shardwise.runtime.memory_file import MemoryFile
+from shardwise.runtime.transport import Transport
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`heap` and `exchange` are file descriptors. Without `exchange`, workers meet in `folder`."""
+
+    index: int
+    count: int
+    device: Device
+    heap: int
+    exchange: int | None
+    folder: str | None
+
+
+class Settings(NamedTuple):
+    """The caller's settings of torch that change what an op computes."""
+
+    dtype: torch.dtype
+    matmul_precision: str
+    convolution_precision: str
+
+    @classmethod
+    def current(cls) -> "Settings":
+        backends: Any = torch.backends
+        return cls(
+            torch.get_default_dtype(), backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+        )
+
+    def apply(self) -> None:
+        backends: Any = torch.backends
+        if self != self.current():
+            torch.set_default_dtype(self.dtype)
+            backends.cuda.matmul.fp32_precision = self.matmul_precision
+            backends.cudnn.conv.fp32_precision = self.convolution_precision
+
+
+class Worker:
+    def __init__(self, connection: Connection, setup: Setup) -> None:
+        self.connection, self.index, device = connection, setup.index, setup.device
+        torch.set_num_threads(device.threads)
+        if device.place.type == "cuda":
+            torch.cuda.set_device(device.place)
+        self.heap = MemoryFile(setup.heap)
+        self.engine = Engine({setup.index: device}, _transport(setup))
+
+    def place(self, pickled: bytes, staged: dict[str, tuple[int, Value]]) -> None:
+        residents: list[Resident] = pickle.loads(pickled)
+        sources = {name: self.heap.tensor(*where) for name, where in staged.items()}
+        self.engine.place([each._replace(source=sources.get(each.name, each.source)) for each in residents])
+
+    def load(self, key: int, pickled: bytes, fuse: bool, settings: Settings) -> None:
+        settings.apply()
+        self.engine.load(key, [pickle.loads(pickled)], fuse)
+
+    def unload(self, keys: Sequence[int], names: Sequence[str]) -> None:
+        self.engine.unload(keys, names)
+
+    def run(self, key: int, arguments: int, tensors: Sequence[tuple[int, Any, torch.dtype]]) -> None:
+        shared = [self.heap.tensor(offset, Value(shape, dtype)) for offset, shape, dtype in tensors]
+        self.engine.run_into(key, shared[:arguments], shared[arguments:])
+        if self.engine.latest_stream:
+            self.engine.latest_stream.synchronize()
+
+    def repeat(self, key: int, count: int) -> None:
+        for outputs in self.engine.repeat(key, count):
+            if self.index == 0:
+                self.connection.send(("step", outputs))
+
+
+def _transport(setup: Setup) -> Transport:
+    if setup.exchange is not None:
+        from shardwise.runtime.shared_memory import SharedMemory
+
+        return SharedMemory(MemoryFile(setup.exchange), setup.index, setup.count, bool(setup.device.cores))
+    from shardwise.runtime.collectives import Collectives
+
+    return Collectives(f"{setup.folder}/store", setup.index, setup.count, setup.device.place)
+
+
+def _end(folder: str) -> None:
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)  # a process group's own shutdown may wait for peers that are gone
+
+
+def _end_with(caller: int, folder: str) -> None:
+    """The pipe cannot tell: the caller's forked children hold it open too."""
+    while os.getppid() == caller:
+        time.sleep(0.2)
+    _end(folder)
+
+
+def _trim() -> None:
+    """Give back what reading weights or programs left free in the allocator."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def main(descriptor: str, caller: str, folder: str) -> None:
+    threading.Thread(target=_end_with, args=(int(caller), folder), daemon=True).start()
+    connection = Connection(int(descriptor))
+    try:
+        while True:
+            message = connection.recv_bytes()
+            try:
+                command, *arguments = pickle.loads(message)
+                if command == "start":
+                    worker = Worker(connection, *arguments)
+                else:
+                    getattr(worker, command)(*arguments)
+                if command in ("place", "unload"):
+                    _trim()
+                reply: tuple[str, Any] = "done", None
+            except Exception as error:
+                reply = (
+                    "failed",
+                    (str(error) if isinstance(error, Error) else describe(error), traceback.format_exc()),
+                )
+            sys.stdout.flush()
+            connection.send(reply)
+    except (EOFError, OSError):
+        _end(folder)
