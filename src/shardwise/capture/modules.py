@@ -4,7 +4,7 @@ import copy
 import types
 from collections.abc import Callable, Iterator
 from itertools import chain
-from operator import is_
+from operator import eq, is_
 from typing import Any
 
 import torch
@@ -86,3 +86,21 @@ class Attributes:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Attributes) and self._identities == other._identities
+
+
+class Snapshot:
+    """A model at one moment. A capture serves all snapshots of an equal `key`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors = named_tensors(model)
+        self.revisions = {name: revision(tensor) for name, tensor in self.tensors.items()}
+        self._attributes = Attributes(model)
+        kinds = [(name, tuple(each.shape), each.dtype) for name, each in self.tensors.items()]
+        self.key = self._attributes, repr(kinds)
+        places = (tensor.device for tensor in self.tensors.values() if not tensor.is_meta)
+        self.place = next(places, torch.device("cpu"))
+
+    def is_current(self) -> bool:
+        return self._attributes.are_current() and all(
+            map(eq, map(revision, self.tensors.values()), self.revisions.values())
+        )

@@ -6,6 +6,7 @@ import torch
 
 from shardwise.graph.builder import Builder, Replacement
 from shardwise.graph.ir import Node, Op, Value, aten
+from shardwise.kernels.grouped_matmul import grouped_matmul
 from shardwise.sharding.shards import Shard, overlap, shard_of
 
 # Takes the node on local shapes, the node on whole shapes, and the shard of the first operand.
@@ -41,6 +42,18 @@ def _embedding(builder: Builder, local: Node, whole: Node, shard: Shard) -> Valu
     row = builder.reshape(builder.emit(aten.clamp_min.default, column, torch.int32, row, 0), indices.shape)
     found = builder.emit(aten.embedding.default, result.shape, result.dtype, table, row)
     return builder.emit(aten.masked_fill.Scalar, result.shape, result.dtype, found, absent, 0)
+
+
+def _grouped_matmul(builder: Builder, local: Node, whole: Node, shard: Shard) -> Replacement:
+    """Each group ends after those of its rows that this device holds."""
+    rows, weights, ends = local.operands
+    if not shard.bands[0]:
+        return None
+    held_before = torch.from_numpy(shard.indices(0).searchsorted(range(shard.whole[0] + 1))).to(ends.dtype)
+    ends = builder.emit(
+        aten.index_select.default, ends.shape, ends.dtype, builder.constant(held_before), 0, ends
+    )
+    return builder.add(local.on([rows, weights, ends]))
 
 
 def _convolution(builder: Builder, local: Node, whole: Node, shard: Shard) -> Replacement:
@@ -79,6 +92,7 @@ LOCAL_FORMS: dict[Op, LocalForm] = {
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
     aten.embedding.default: _embedding,
+    grouped_matmul: _grouped_matmul,
     aten.convolution.default: _convolution,
     aten.native_group_norm.default: _group_norm,
     aten.view.dtype: _reinterpret,

@@ -85,7 +85,7 @@ class _Axis:
     def by_batch(self) -> list[Option]:
         graph = self.problem.graph
         state = [value for name, value in graph.residents.items() if name not in self.problem.weights]
-        options = follow_batch(self.units, batch_splits([*graph.arguments, *state], self.shares))
+        options = follow_batch(self.units, batch_splits([*graph.arguments, *state], self.shares), self.shares)
         return [self.given(unit) or option for unit, option in zip(self.units, options, strict=True)]
 
     def by_cost(self, budget: float | None, frugal: bool) -> list[Option] | None:

@@ -7,7 +7,7 @@ from shardwise.graph.work import FLOPS
 from shardwise.kernels.attention import attention
 from shardwise.planner.units import Unit
 from shardwise.sharding.layout import AxisLayout, Split, balanced_cuts
-from shardwise.sharding.rule import Option
+from shardwise.sharding.rule import Cut, Option
 from shardwise.sharding.table import is_registered, rule_for
 
 # Under `tp`, no device takes more than this multiple of its fair part of a weight, if that can be avoided.
@@ -25,10 +25,10 @@ def batch_splits(values: Sequence[Value], shares: Sequence[float]) -> dict[Value
     }
 
 
-def follow_batch(units: Sequence[Unit], splits: dict[Value, Split]) -> list[Option]:
+def follow_batch(units: Sequence[Unit], splits: dict[Value, Split], shares: Sequence[float]) -> list[Option]:
     """Data parallelism: each op keeps its operands' split if it can, and otherwise runs whole."""
     layouts: dict[Value | None, AxisLayout] = {}
-    options = []
+    options, from_batch = [], set[Value | None](splits)
     for unit in units:
         if unit.node is None and unit.results:
             offered: list[tuple[int, AxisLayout | None]] = [(0, splits.get(unit.results[0]))]
@@ -39,9 +39,22 @@ def follow_batch(units: Sequence[Unit], splits: dict[Value, Split]) -> list[Opti
                 for slot in sorted(range(len(sizes)), key=lambda slot: -sizes[slot])
             ]
         following = (unit.rule.following(slot, layout) for slot, layout in offered if layout)
-        options.append(next(filter(None, following), unit.rule.whole()))
+        option = next(filter(None, following), None)
+        if unit.node and not from_batch.isdisjoint(unit.operands):
+            from_batch.update(unit.results)
+            option = option or _by_rows(unit, from_batch, shares)
+        options.append(option or unit.rule.whole())
         layouts.update(zip(unit.results, options[-1].results, strict=False))
     return options
+
+
+def _by_rows(unit: Unit, from_batch: set[Value | None], shares: Sequence[float]) -> Option | None:
+    """A matmul is divided even after the batch was gathered, as it is to sort tokens by expert."""
+    for factor in unit.rule.factors if unit.node and unit.node.op in FLOPS else ():
+        touched = [value for value, place in zip(unit.operands, factor.places, strict=False) if place]
+        if factor.places[-1] and from_batch.issuperset(touched):
+            return unit.rule.divided(factor, Cut(1, balanced_cuts(factor.size, shares)))
+    return None
 
 
 def _takes_weights(node: Node) -> bool:

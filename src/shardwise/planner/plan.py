@@ -41,6 +41,7 @@ class Plan:
     """Where a model's weights lie, and what one call then takes.
 
     `replicated` lists, as (op, module), the matmuls and the ops without a rule that run whole on every device.
+    `model` is a hash of the names and shapes of the model's parameters.
     """
 
     strategy: str
@@ -49,6 +50,7 @@ class Plan:
     mesh: Mesh
     weights: Mapping[str, Weight]
     replicated: tuple[tuple[str, str], ...]
+    model: str = ""
 
     def __str__(self) -> str:
         rows = [("device", "flops", "parameters", "peak memory", "sent")]
@@ -80,6 +82,7 @@ class Plan:
         return {
             "format": FORMAT,
             "version": VERSION,
+            "model": self.model,
             "strategy": self.strategy,
             "predicted_seconds": self.predicted_seconds,
             "devices": [asdict(device) for device in self.devices],
@@ -130,6 +133,7 @@ class Plan:
                 mesh,
                 {name: _weight(name, entry, mesh) for name, entry in data["weights"].items()},
                 tuple((str(op), str(module)) for op, module in data["replicated"]),
+                str(data["model"]),
             )
         except (
             OSError,

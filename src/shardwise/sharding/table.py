@@ -46,7 +46,7 @@ RULES: dict[Op, Family] = {
     ),
     aten.convolution.default: families.convolution,
     aten.embedding.default: line("v d, ... -> ... d"),
-    grouped_matmul: line("_ k, _ k n, _ -> _ n"),
+    grouped_matmul: line("m k, _ k n, _ -> m n"),
     attention: families.attention,
     # Reductions.
     aten.sum.default: linear(summation),

@@ -1,0 +1,88 @@
+"""One call of the model: from Python arguments to a task, and from the task's outputs to the result."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwise.capture.structure import overwrite
+from shardwise.capture.trace import Capture
+from shardwise.errors import Error
+from shardwise.graph.ir import Graph, Node, aten
+from shardwise.placed import MOST_LOADED_PROGRAMS, Task
+
+Item = TypeVar("Item")
+_KEEP_ALL_ELEMENTS = (aten.reshape.default, aten.permute.default, aten.expand.default)
+
+
+class Recent(Generic[Item]):
+    """A cache that keeps the most recently used items."""
+
+    def __init__(self) -> None:
+        self.items: dict[Hashable, Item] = {}
+
+    def get(self, key: Hashable, make: Callable[[], Item], is_valid: Callable[[Item], bool]) -> Item:
+        item = self.items.pop(key, None)
+        self.items[key] = item = item if item is not None and is_valid(item) else make()
+        if len(self.items) > MOST_LOADED_PROGRAMS:
+            del self.items[next(iter(self.items))]
+        return item
+
+
+def autocast_type(place: torch.device) -> torch.dtype | None:
+    enabled = place.type in ("cpu", "cuda") and torch.is_autocast_enabled(place.type)
+    return torch.get_autocast_dtype(place.type) if enabled else None
+
+
+def lookups(graph: Graph) -> list[tuple[int, Node]]:
+    """The embeddings that take a whole argument as their indices, each with that argument's position."""
+    found = []
+    for node in graph.nodes:
+        if node.op is aten.embedding.default:
+            indices = node.operands[1]
+            while (view := graph.producers.get(indices)) and view.op in _KEEP_ALL_ELEMENTS:
+                indices = view.operands[0]
+            if indices in graph.arguments and indices.numel:
+                found.append((graph.arguments.index(indices), node))
+    return found
+
+
+def check_indices(found: Sequence[tuple[int, Node]], arguments: Sequence[Tensor]) -> None:
+    """On a device a bad token costs the workers, or the CUDA context. Reading a GPU's tensor would stall it."""
+    for position, node in found:
+        if arguments[position].is_cpu:
+            rows = node.operands[0].shape[0]
+            for index in map(int, torch.aminmax(arguments[position])):
+                if not 0 <= index < rows:
+                    raise Error(
+                        f"index out of range: {node.module or 'the embedding'} has {rows} rows and was given "
+                        f"{index}; check the inputs and the tokenizer"
+                    )
+
+
+@dataclass(frozen=True)
+class Call:
+    capture: Capture
+    task: Task
+
+    @cached_property
+    def lookups(self) -> list[tuple[int, Node]]:
+        return lookups(self.task.graph)
+
+    def result(
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], named: dict[int | str, Any]
+    ) -> Any:
+        """What the model returns. What it did to its arguments is done to `tensors` and `named`."""
+        capture = self.capture
+        for position, contents in zip(reversed(capture.written), reversed(outputs), strict=False):
+            with torch.inference_mode(tensors[position].is_inference()), torch.no_grad():
+                tensors[position].copy_(contents)
+        returned, changed = capture.result.build(
+            [outputs[source] if source >= 0 else tensors[~source] for source in capture.sources]
+        )
+        for key, item in changed.items():
+            overwrite(named[key], item)
+        return returned

@@ -1,0 +1,172 @@
+"""`generate`: prepare the prompt, start the devices' loop, and collect its tokens."""
+
+import contextlib
+import itertools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.calls import Recent, autocast_type, check_indices, lookups
+from shardwise.capture.modules import Snapshot
+from shardwise.capture.trace import Capture
+from shardwise.errors import Error
+from shardwise.generation.sampling import Sampler, State
+from shardwise.generation.settings import Settings, read_settings
+from shardwise.generation.steps import Decoder, EncoderDecoder
+from shardwise.generation.tasks import Step, decoding_task, prefill_task
+from shardwise.placed import PlacedModel, Task
+
+CPU = torch.device("cpu")
+SHORTEST_PROMPT = 16
+SMALLEST_CACHE = 256
+
+
+class Prepared(NamedTuple):
+    capture: Capture
+    task: Task
+
+
+def generate(
+    placed: PlacedModel, cache: Recent[Prepared], inputs: Tensor | None, arguments: dict[str, Any]
+) -> Tensor:
+    streamer = arguments.pop("streamer", None)
+    try:
+        return _generate(placed, cache, inputs, arguments, streamer)
+    finally:
+        if streamer is not None:  # also after an error, or a thread that reads the stream would wait forever
+            streamer.end()
+
+
+def _generate(
+    placed: PlacedModel,
+    cache: Recent[Prepared],
+    inputs: Tensor | None,
+    arguments: dict[str, Any],
+    streamer: Any,
+) -> Tensor:
+    model: Any = placed.model
+    if not hasattr(model, "config") or not getattr(model, "can_generate", bool)():
+        raise Error(
+            f"{type(model).__name__} cannot generate; use a `transformers` model with a language head"
+        )
+    if inputs is not None and arguments.get("input_ids") is not None:
+        raise Error("`generate` got the prompt twice; pass either `inputs` or `input_ids`")
+    ids, mask = arguments.pop("input_ids", None), arguments.pop("attention_mask", None)
+    ids = inputs if ids is None else ids
+    settings, snapshot = read_settings(model, arguments), placed.snapshot()
+    place = ids.device if isinstance(ids, Tensor) else snapshot.place
+    ids, mask = _read_prompt(ids, mask, settings)
+    context = context_length(model.config)
+
+    prompt = _widened(ids, mask, context)
+    if has_encoder := model.config.is_encoder_decoder:
+        start = (
+            settings.bos_token_id
+            if settings.decoder_start_token_id is None
+            else settings.decoder_start_token_id
+        )
+        if start is None:
+            raise Error("the model's config has no decoder_start_token_id; pass one")
+        if context and ids.shape[1] > context:
+            raise Error(
+                f"the prompt has {ids.shape[1]} tokens, and the model's context holds {context}; shorten it"
+            )
+        ids = prompt["start"] = ids.new_full((len(ids), 1), start)
+    count = settings.most_new_tokens(ids.shape[1], context)
+    capacity = max(
+        SMALLEST_CACHE, _rounded_up(ids.shape[1] + count, 2), 0 if has_encoder else prompt["ids"].shape[1]
+    )
+    sampler, numbers = Sampler.of(settings, ids.shape[1])
+    kind = EncoderDecoder if has_encoder else Decoder
+    decoder = kind(sampler, min(capacity, context or capacity), is_padded=not mask.all())
+    prefill = _prefill(model, snapshot, cache, decoder, prompt, numbers, autocast_type(place))
+    tensors = [*prompt.values(), *numbers.values()]
+    check_indices(lookups(prefill.graph), tensors)
+
+    if streamer is not None:
+        streamer.put(ids)
+    first = [each.tolist() for each in placed.run(prefill, snapshot, tensors, CPU)]
+    assert prefill.leader is not None
+    columns = []
+    with contextlib.closing(placed.repeat(prefill.leader, snapshot, count - 1)) as later:
+        for tokens, _ in itertools.chain([first], () if first[1] or count == 1 else later):
+            columns.append([token for (token,) in tokens])
+            if streamer is not None:
+                streamer.put(torch.tensor(columns[-1], device=CPU))
+    return torch.cat([ids, torch.tensor(columns, device=CPU).T], dim=1).to(place)
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens that the model takes, if its config says."""
+    config = config.get_text_config(decoder=True)
+    length = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") in ("linear", "yarn"):
+        original = rope.get("original_max_position_embeddings") or length
+        length = max(length, int(original * (rope.get("factor") or 1)))
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def _read_prompt(ids: Any, mask: Any, settings: Settings) -> tuple[Tensor, Tensor]:
+    if ids is None and settings.bos_token_id is not None:
+        ids = torch.tensor([[settings.bos_token_id]], device=CPU)
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
+        raise Error(
+            "`input_ids` must be a tensor of token numbers, shaped (rows, length), with at least one token"
+        )
+    ids = ids.to(CPU, torch.int64)
+    if mask is None:
+        is_padding = settings.pad_token_id is not None and settings.pad_token_id not in settings.eos_token_id
+        mask = ids != settings.pad_token_id if is_padding else torch.ones_like(ids)
+    if not isinstance(mask, Tensor) or mask.shape != ids.shape:
+        raise Error(f"`attention_mask` must be a tensor of the shape of `input_ids`, {tuple(ids.shape)}")
+    copies = settings.num_return_sequences
+    return ids.repeat_interleave(copies, 0), (mask != 0).to(CPU, torch.int64).repeat_interleave(copies, 0)
+
+
+def _rounded_up(size: int, steps_per_doubling: int) -> int:
+    """Few sizes occur, so few programs are compiled."""
+    unit = max(1, (1 << size.bit_length() - 1) // steps_per_doubling)
+    return size + -size % unit
+
+
+def _widened(ids: Tensor, mask: Tensor, context: int | None) -> State:
+    """The filler repeats each row's first token, so that a repetition penalty sees nothing new."""
+    length = ids.shape[1]
+    width = max(SHORTEST_PROMPT, _rounded_up(length, 1 if length < 128 else 4))
+    extra = max(0, min(width, context or width) - length)
+    return {
+        "ids": torch.cat([ids, ids[:, :1].expand(-1, extra)], dim=1),
+        "mask": torch.nn.functional.pad(mask, (0, extra)),
+        "length": torch.tensor(length, device=CPU),
+    }
+
+
+def _prefill(
+    model: Any,
+    snapshot: Snapshot,
+    cache: Recent[Prepared],
+    decoder: Decoder,
+    prompt: State,
+    numbers: State,
+    autocast: torch.dtype | None,
+) -> Task:
+    """The task that reads the prompt. Its leader is the task that decodes, which prompts of any length share."""
+
+    def is_current(prepared: Prepared) -> bool:
+        return prepared.capture.is_current
+
+    def new_prefill() -> Prepared:
+        first = Step.of(decoder.prefill, model, autocast, prompt, numbers)
+
+        def new_decoding() -> Prepared:
+            step = Step.of(decoder.decode, model, autocast, first.examples())
+            return Prepared(step.capture, decoding_task(step, list(first.state)))
+
+        key = snapshot.key, autocast, replace(decoder, is_padded=True), repr(first.state)
+        return Prepared(first.capture, prefill_task(first, cache.get(key, new_decoding, is_current).task))
+
+    key = snapshot.key, autocast, decoder, prompt["ids"].shape, numbers["counts"].shape
+    return cache.get(key, new_prefill, is_current).task

@@ -1,0 +1,131 @@
+"""The two functions that are captured: one reads the prompt, and one makes each further token.
+
+Each returns the token, whether all rows are done, and the entries of the state that it sets.
+"""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.cache_utils import EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from shardwise.errors import Error
+from shardwise.generation.cache import contents, count_layers, empty_cache, filled_cache, fixed_cache
+from shardwise.generation.sampling import Sampler, State
+
+Step = tuple[Tensor, Tensor, State]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """`capacity` is the number of tokens that the cache holds. `is_padded` says whether the prompt has a mask."""
+
+    sampler: Sampler
+    capacity: int
+    is_padded: bool
+
+    def prefill(self, model: Any, prompt: State, numbers: State) -> Step:
+        """The prompt is filled up on the right to a standard width. `length` counts the tokens before that."""
+        ids, mask, last = prompt["ids"], prompt["mask"], (prompt["length"] - 1).view(1)
+        cache = empty_cache(count_layers(model.config))
+        positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, 0)
+        logits = _logits(
+            model,
+            cache,
+            # Left out, these let the compiler prove that attention is plainly causal.
+            {"position_ids": positions if self.is_padded else None, "logits_to_keep": last},
+            input_ids=ids,
+            attention_mask=mask if self.is_padded else None,
+        )
+        logits = logits if logits.shape[1] == 1 else logits.index_select(1, last)
+        is_later = torch.arange(self.capacity) > last
+        state = {
+            **self._widened(contents(cache, "own")),
+            "mask": pad(mask, (0, self.capacity - mask.shape[1])).masked_fill(is_later, 1),
+            "position": positions.index_select(1, last) + 1,
+            "cursor": prompt["length"],
+        }
+        return self._first(logits, ids, state | numbers)
+
+    def decode(self, model: Any, state: State) -> Step:
+        cache = fixed_cache(state, "own", count_layers(model.config), self.capacity)
+        optional = {"position_ids": state["position"], "logits_to_keep": 1}
+        logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=state["mask"])
+        return self._next(logits, state, contents(cache, "own") | {"position": state["position"] + 1})
+
+    def _widened(self, cached: State) -> State:
+        if not cached:
+            raise Error(
+                "the model keeps no key-value cache, so `generate` does not support it; call the model"
+            )
+        return {name: pad(each, (0, 0, 0, self.capacity - each.shape[2])) for name, each in cached.items()}
+
+    def _first(self, logits: Tensor, prompt: Tensor, state: State) -> Step:
+        state = state | self.sampler.first_state(prompt, logits.shape[2])
+        return _step(state | self.sampler.advance(logits[:, 0], state, state["made"]))
+
+    def _next(self, logits: Tensor, state: State, changes: State) -> Step:
+        chosen = self.sampler.advance(logits[:, 0], state, state["made"])
+        return _step(changes | chosen | {"cursor": state["cursor"] + 1})
+
+
+class EncoderDecoder(Decoder):
+    """The prompt goes to the encoder, and the decoder starts from the token `start`."""
+
+    def prefill(self, model: Any, prompt: State, numbers: State) -> Step:
+        ids, mask, start = prompt["ids"], prompt["mask"], prompt["start"]
+        layers = count_layers(model.config)
+        cache = EncoderDecoderCache(empty_cache(layers), empty_cache(layers))
+        encoded = model.get_encoder()(input_ids=ids, attention_mask=mask, return_dict=True)
+        logits = _logits(
+            model, cache, {}, encoder_outputs=encoded, attention_mask=mask, decoder_input_ids=start
+        )
+        state = {
+            **self._widened(contents(cache.self_attention_cache, "own")),
+            **contents(cache.cross_attention_cache, "cross"),
+            "encoded": encoded.last_hidden_state,
+            "mask": mask,
+            "cursor": torch.ones((), dtype=torch.int64),
+        }
+        return self._first(logits, start, state | numbers)
+
+    def decode(self, model: Any, state: State) -> Step:
+        layers = count_layers(model.config)
+        own = fixed_cache(state, "own", layers, self.capacity)
+        logits = _logits(
+            model,
+            EncoderDecoderCache(own, filled_cache(state, "cross", layers)),
+            {},
+            encoder_outputs=BaseModelOutput(last_hidden_state=state["encoded"]),
+            attention_mask=state["mask"],
+            decoder_input_ids=_fed(state),
+            decoder_attention_mask=torch.ones(state["mask"].shape[0], self.capacity, dtype=torch.int64),
+        )
+        return self._next(logits, state, contents(own, "own"))
+
+
+def _fed(state: State) -> Tensor:
+    """A finished row's padding need not be a token that the model knows."""
+    return state["token"].masked_fill(state["done"], 0)
+
+
+def _step(changes: State) -> Step:
+    return changes["token"], (~changes["done"]).sum() == 0, changes
+
+
+def _logits(model: Any, cache: Any, optional: dict[str, Any], **arguments: Any) -> Tensor:
+    """Call the model, with those of the `optional` arguments that it takes."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # adapters pass all on
+    taken = inspect.signature(inner.forward).parameters
+    name = next((each for each in ("cache", "past_key_values") if each in taken), None)
+    if name is None:
+        raise Error("the model takes no key-value cache, so `generate` does not support it; call the model")
+    arguments |= {key: value for key, value in optional.items() if key in taken and value is not None}
+    output = model(**arguments, **{name: cache}, use_cache=True, return_dict=True)
+    if not hasattr(output, "logits"):
+        raise Error("the model returns no logits; `generate` needs one with a language modelling head")
+    return output.logits

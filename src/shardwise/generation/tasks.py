@@ -1,0 +1,76 @@
+"""Capture the steps of decoding, and keep their state on the devices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.capture.structure import flatten
+from shardwise.capture.trace import Capture, Function, capture
+from shardwise.compiler import STATE
+from shardwise.errors import Error
+from shardwise.generation.sampling import State
+from shardwise.graph.builder import prune
+from shardwise.graph.ir import Graph, Value
+from shardwise.placed import Task
+
+
+@dataclass(frozen=True)
+class Step:
+    """A captured step. `state` has the value that it gives each entry."""
+
+    capture: Capture
+    outputs: tuple[Value, ...]
+    state: Mapping[str, Value]
+
+    @classmethod
+    def of(
+        cls, function: Function, model: nn.Module, autocast: torch.dtype | None, *arguments: State
+    ) -> "Step":
+        captured = capture(model, *flatten((arguments, {}), "the prompt"), function, autocast)
+        if captured.needs_seed:
+            raise Error(
+                "the model draws random numbers, as dropout does; call `model.eval()` before `generate`"
+            )
+        graph = captured.graph
+        values: list[Any] = [
+            graph.outputs[each] if each >= 0 else graph.arguments[~each] for each in captured.sources
+        ]
+        (*outputs, state), _ = captured.result.build(values)
+        return cls(captured, tuple(outputs), state)
+
+    def examples(self) -> dict[str, Tensor]:
+        return {
+            name: torch.empty(each.shape, dtype=each.dtype, device="meta")
+            for name, each in self.state.items()
+        }
+
+
+def decoding_task(step: Step, names: list[str]) -> Task:
+    """The step took the whole state, in the order of `names`, as its arguments."""
+    graph = step.capture.graph
+    state = dict(zip(names, graph.arguments, strict=True))
+    return Task(_keeping(replace(graph, arguments=()), step, state), replicate_outputs=True)
+
+
+def prefill_task(step: Step, decoding: Task) -> Task:
+    """Decoding runs far more often, so it is planned first and prefill adopts its layouts."""
+    kept = [name for name in step.state if STATE + name in decoding.graph.residents]
+    return Task(
+        _keeping(step.capture.graph, step, {name: Value.like(step.state[name]) for name in kept}), decoding
+    )
+
+
+def _keeping(graph: Graph, step: Step, state: Mapping[str, Value]) -> Graph:
+    residents = {STATE + name: value for name, value in state.items()}
+    updates = {STATE + name: value for name, value in step.state.items() if name in state}
+    return prune(
+        replace(
+            graph,
+            residents={**graph.residents, **residents},
+            outputs=step.outputs,
+            updates={**graph.updates, **updates},
+        )
+    )

@@ -1,0 +1,89 @@
+"""The options that all entry points share, checked before any work starts."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.errors import Error
+from shardwise.hardware.cluster import Cluster
+from shardwise.hardware.parse import Devices, parse_cluster
+from shardwise.kernels.inductor import has_compiler
+from shardwise.planner.plan import Plan
+from shardwise.planner.strategy import Strategy, parse_strategy
+
+DEFAULT_TIMEOUT = 600.0
+_PLANNED_OPTIONS = ("pin", "digits", "transfer_dtype")
+
+
+@dataclass(frozen=True)
+class Options:
+    """`compile` is None for "auto"."""
+
+    cluster: Cluster
+    strategy: Strategy
+    plan: Plan | None
+    compile: bool | None
+    inline: bool
+    timeout: float
+
+
+def read_options(
+    devices: Devices,
+    must_exist: bool,
+    /,
+    *,
+    strategy: str = "auto",
+    numerics: str = "fast",
+    memory: str | int | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    compile: bool | str = "auto",
+    inline: bool = False,
+    timeout: float | None = None,
+    **others: Any,
+) -> Options:
+    for name, value in others.items():
+        if name not in _PLANNED_OPTIONS:
+            known = "strategy, numerics, memory, plan, compile, inline and timeout"
+            raise Error(f"unknown option {name!r}; the options are {known}")
+        if value is not None:
+            raise Error(f"the option {name!r} is not supported yet; leave it out")
+    if numerics != "fast":
+        fault = "is not supported yet" if numerics in ("repeatable", "exact") else "is unknown"
+        raise Error(f"numerics={numerics!r} {fault}; use 'fast'")
+    if compile not in (True, False, "auto"):
+        raise Error(f"compile={compile!r} is unknown; use True, False or 'auto'")
+    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+    if not isinstance(timeout, (int, float)) or not 0 < timeout <= math.inf:
+        raise Error(f"timeout={timeout!r} is not a time; give a number of seconds above zero")
+    cluster = parse_cluster(devices, memory, must_exist=must_exist)
+    if compile is True and must_exist and not all(has_compiler(each.place) for each in cluster.devices):
+        raise Error("compile=True needs a C++ compiler, and on a GPU Triton; install them or use 'auto'")
+    parsed = parse_strategy(strategy, len(cluster.devices))
+    return Options(
+        cluster,
+        parsed,
+        None if plan is None else _fitting_plan(plan, cluster, strategy, parsed),
+        None if compile == "auto" else bool(compile),
+        inline,
+        min(timeout, 1e6),  # the longest wait that `poll` takes
+    )
+
+
+def _fitting_plan(plan: Any, cluster: Cluster, text: str, strategy: Strategy) -> Plan:
+    if isinstance(plan, (str, os.PathLike)):
+        plan = Plan.load(plan)
+    if not isinstance(plan, Plan):
+        raise Error(f"`plan` must be a Plan or the path of one, not a {type(plan).__name__}")
+    if len(plan.devices) != len(cluster.devices):
+        raise Error(
+            f"the plan is for {len(plan.devices)} devices, not {len(cluster.devices)}; "
+            "plan again for these devices"
+        )
+    named = [
+        ",".join(f"{word}={size}" for word, size in choice if size > 1) or "dp=1"
+        for choice in strategy.choices
+    ]
+    if named and "auto" not in text and plan.strategy not in named:
+        raise Error(f"the plan is {plan.strategy}, which contradicts the strategy {text!r}; give only one")
+    return plan

@@ -1,0 +1,150 @@
+"""The object that `parallelize` and `from_pretrained` return."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.calls import Call, Recent, autocast_type, check_indices
+from shardwise.capture.structure import flatten
+from shardwise.capture.trace import capture
+from shardwise.errors import Error
+from shardwise.kernels.hashing import draw_seed
+from shardwise.options import Options
+from shardwise.placed import PlacedModel, Task
+from shardwise.planner.plan import Plan
+from shardwise.runtime.stored import Stored
+
+
+class Parallel:
+    """A model on its devices. Call it as you would the model; calls from several threads take turns."""
+
+    def __init__(
+        self, model: nn.Module, options: Options, stored: Mapping[str, Stored] | None = None
+    ) -> None:
+        self.model = model
+        self._placed = PlacedModel(model, options, stored or {})
+        self._calls = Recent[Call]()
+        self._generations = Recent[Any]()
+        self._capturing, self._running = threading.RLock(), threading.RLock()
+        self._is_generating = False
+        self._background = ThreadPoolExecutor(1, "shardwise")
+        self._submitted: Future[Any] | None = None
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of the latest call."""
+        plan = self._placed.plan or self._placed.options.plan
+        if plan is None:
+            raise Error("there is no plan before the first call; call the model, or use `sw.plan`")
+        return plan
+
+    @property
+    def config(self) -> Any:
+        """The `config` of a Hugging Face model."""
+        return self.model.config
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What `model(*args, **kwargs)` returns under `torch.no_grad()`."""
+        finish = self._begin(args, kwargs, copy=False)
+        self._await_submitted()
+        return finish()
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        """Start the call and return its future. Calls run in order, and the arguments may be reused at once."""
+        self._placed.check_open()
+        try:
+            finish = self._begin(args, kwargs, copy=True)
+        except Error as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+        def in_background() -> Any:
+            with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+                return finish()
+
+        future = self._submitted = self._background.submit(in_background)
+        return future
+
+    def generate(self, inputs: Tensor | None = None, **arguments: Any) -> Tensor:
+        """Greedy or sampled decoding, with the arguments of `transformers` and a `seed`."""
+        from shardwise.generation.loop import generate
+
+        self._await_submitted()
+        with self._running:
+            self._placed.check_open()
+            if self._is_generating:
+                raise Error("`generate` was called again from its own streamer; call it afterwards")
+            self._is_generating = True
+            try:
+                return generate(self._placed, self._generations, inputs, arguments)
+            finally:
+                self._is_generating = False
+
+    def close(self) -> None:
+        """Finish the submitted calls, end the workers, and free the devices' memory."""
+        try:
+            self._await_submitted()
+        finally:
+            self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._stop()
+
+    def __repr__(self) -> str:
+        names = ", ".join(device.name for device in self._placed.options.cluster.devices)
+        return f"<{type(self.model).__name__} on {names}>"
+
+    def _stop(self) -> None:
+        self._background.shutdown(wait=False, cancel_futures=True)
+        self._placed.close()
+
+    def _await_submitted(self) -> None:
+        if self._submitted and not threading.current_thread().name.startswith("shardwise"):
+            wait([self._submitted])
+
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], copy: bool) -> Callable[[], Any]:
+        """Do what depends on the caller's thread and on this moment. The returned function does the rest."""
+        self._placed.check_open()
+        tensors, structure = flatten((args, kwargs), "the arguments")
+        if any(tensor.is_meta for tensor in tensors):
+            raise Error("an argument is on the meta device, so it has no values; `sw.plan` takes those")
+        with self._capturing:
+            snapshot = self._placed.snapshot()
+            place = max(tensors, key=lambda each: each.ndim > 0).device if tensors else snapshot.place
+            autocast = autocast_type(place)
+
+            def new_call() -> Call:
+                captured = capture(self.model, tensors, structure, autocast=autocast)
+                return Call(captured, Task(captured.graph))
+
+            kinds = tuple(
+                (each.shape, each.dtype, each.layout == torch.strided and each.stride()) for each in tensors
+            )
+            key = snapshot.key, structure, kinds, autocast
+            call = self._calls.get(key, new_call, lambda call: call.capture.is_current)
+        check_indices(call.lookups, tensors)
+        arguments = [each.detach().clone() for each in tensors] if copy else list(tensors)
+        if call.capture.needs_seed:
+            arguments.append(torch.tensor(draw_seed(), device="cpu"))
+
+        def finish() -> Any:
+            with self._running:
+                if self._is_generating:
+                    raise Error("the model was called from the streamer of `generate`; call it afterwards")
+                outputs = self._placed.run(call.task, snapshot, arguments, place)
+            return call.result(outputs, tensors, {**dict(enumerate(args)), **kwargs})
+
+        return finish

@@ -1,0 +1,57 @@
+"""Forward results of real architectures equal eager."""
+
+import pytest
+import torch
+
+import shardwise as sw
+from models import BUILDERS, build, inputs_for, text
+from parity import assert_divided, assert_same, eager
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize(
+    ("devices", "strategy"), [("cpu/2", "tp"), ("cpu/3", "dp"), ("cpu/4", "dp=2,tp=2"), ("cpu/7", "tp")]
+)
+def test_float32(name, devices, strategy):
+    model, inputs = build(name), inputs_for(name)
+    with sw.parallelize(model, devices, strategy=strategy, inline=True) as parallel:
+        assert_same(parallel(**inputs), eager(model, **inputs))
+        assert_divided(parallel.plan, model, **inputs)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_bfloat16_is_as_near_to_float32_as_eager_is(name):
+    model, inputs = build(name, torch.bfloat16), inputs_for(name, torch.bfloat16)
+    with sw.parallelize(model, "cpu/3", strategy="tp", inline=True) as parallel:
+        found, expected = (next(iter(each.values())) for each in (parallel(**inputs), eager(model, **inputs)))
+        assert_divided(parallel.plan, model, **inputs)
+    widened = {key: each.float() if each.is_floating_point() else each for key, each in inputs.items()}
+    truth = next(iter(eager(model.float(), **widened).values()))
+    assert found.dtype == expected.dtype == torch.bfloat16
+    assert (found - truth).abs().median() <= 2 * (expected - truth).abs().median()
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_auto(name):
+    model, inputs = build(name), inputs_for(name)
+    with sw.parallelize(model, "cpu/5", inline=True) as parallel:
+        assert_same(parallel(**inputs), eager(model, **inputs))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral"])
+def test_a_returned_cache_can_be_passed_back(name):
+    model, prompt, more = build(name), text(2, 6)["input_ids"], text(2, 1)["input_ids"]
+    expected_cache = eager(model, prompt).past_key_values
+    expected = eager(model, more, past_key_values=expected_cache)
+    with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
+        cache = parallel(prompt).past_key_values
+        assert_same(parallel(more, past_key_values=cache), expected)
+    assert cache.get_seq_length() == 7
+    assert_same(cache, expected_cache)
+
+
+def test_left_padding_and_labels():
+    model, inputs = build("llama"), text(side="left")
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    with sw.parallelize(model, "cpu/4", strategy="dp=2,tp=2", inline=True) as parallel:
+        assert_same(parallel(**inputs, labels=labels), eager(model, **inputs, labels=labels))
