@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from models import VOCABULARY, build, text
 
 import shardwise as sw
-from models import VOCABULARY, build, text
 
 
 def on(model, devices="cpu/2", strategy="tp"):
@@ -32,11 +32,21 @@ def llama():
 )
 def test_greedy_padded_batch(name, devices, strategy):
     model, inputs = build(name), text(side="right" if name == "t5" else "left")
+    ids = inputs["input_ids"]
+    inputs["input_ids"] = ids.where(
+        inputs["attention_mask"] == 1, ids[:, -1:]
+    )  # older releases penalize padding
     # The penalty keeps a random model from repeating one token, which would hide a wrong cache.
     settings = {"max_new_tokens": 14, "repetition_penalty": 3.0}
     with on(model, devices, strategy) as parallel:
         assert torch.equal(parallel.generate(**inputs, **settings), model.generate(**inputs, **settings))
         assert strategy == "auto" or sum(device.flops > 0 for device in parallel.plan.devices) > 1
+
+
+def test_a_padded_row_gives_what_it_gives_alone(llama):
+    inputs, settings = text(side="left"), {"max_new_tokens": 14, "repetition_penalty": 3.0}
+    alone = llama.generate(inputs["input_ids"][2:, 4:], **settings)
+    assert torch.equal(llama.generate(**inputs, **settings)[2:, 4:], alone)
 
 
 def test_the_cache_is_split():

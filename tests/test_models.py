@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-
-import shardwise as sw
 from models import BUILDERS, build, inputs_for, text
 from parity import assert_divided, assert_same, eager
+
+import shardwise as sw
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -14,6 +14,7 @@ from shardwise.errors import Error
 from shardwise.hardware.parse import Devices
 from shardwise.options import read_options
 from shardwise.parallel import Parallel
+from shardwise.placed import PlacedModel, start_engine
 from shardwise.planner.plan import Plan
 
 
@@ -41,7 +42,7 @@ def parallelize(
         inline=inline,
         **options,
     )
-    return Parallel(_plain(model), chosen)
+    return Parallel(PlacedModel(_plain(model), chosen, {}))
 
 
 def from_pretrained(
@@ -55,10 +56,15 @@ def from_pretrained(
 ) -> Parallel:
     """Put a Hugging Face checkpoint on `devices`, each of which reads only its own part of the weights."""
     chosen = read_options(devices, True, **options)
-    from shardwise.pretrained.model import open_pretrained
+    engine = start_engine(chosen)  # workers start while `transformers` is imported
+    try:
+        from shardwise.pretrained.model import open_pretrained
 
-    model, stored = open_pretrained(name_or_folder, dtype, revision, model_class)
-    return Parallel(model, chosen, stored)
+        model, stored = open_pretrained(name_or_folder, dtype, revision, model_class)
+        return Parallel(PlacedModel(model, chosen, stored, engine))
+    except BaseException:
+        engine.close()
+        raise
 
 
 def plan(

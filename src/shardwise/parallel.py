@@ -2,32 +2,27 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise.calls import Call, Recent, autocast_type, check_indices
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
 from shardwise.errors import Error
 from shardwise.kernels.hashing import draw_seed
-from shardwise.options import Options
 from shardwise.placed import PlacedModel, Task
 from shardwise.planner.plan import Plan
-from shardwise.runtime.stored import Stored
 
 
 class Parallel:
     """A model on its devices. Call it as you would the model; calls from several threads take turns."""
 
-    def __init__(
-        self, model: nn.Module, options: Options, stored: Mapping[str, Stored] | None = None
-    ) -> None:
-        self.model = model
-        self._placed = PlacedModel(model, options, stored or {})
+    def __init__(self, placed: PlacedModel) -> None:
+        self.model, self._placed = placed.model, placed
         self._calls = Recent[Call]()
         self._generations = Recent[Any]()
         self._capturing, self._running = threading.RLock(), threading.RLock()

@@ -49,10 +49,23 @@ class _Held:
     is_borrowed: bool = field(compare=False)
 
 
+def start_engine(options: Options) -> Engine | Pool:
+    cluster = options.cluster
+    if len(cluster.devices) > 1 and (cluster.is_cpu or cluster.is_whole_gpus) and not options.inline:
+        return Pool(cluster, options.timeout)
+    return Engine(dict(enumerate(cluster.devices)))
+
+
 class PlacedModel:
     """Not thread-safe, except for `snapshot`. `stored` supplies the weights that are on the meta device."""
 
-    def __init__(self, model: nn.Module, options: Options, stored: Mapping[str, Stored]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        stored: Mapping[str, Stored],
+        engine: Engine | Pool | None = None,
+    ) -> None:
         self.model, self.options, self.stored = model, options, stored
         self.compiler = Compiler(model, options)
         self.plan: Plan | None = None
@@ -61,16 +74,10 @@ class PlacedModel:
             if isinstance(tensor, nn.Parameter):
                 self._source(name, tensor)
         self._refusal: Error | None = None
-        self._start()
+        self._adopt(engine or start_engine(options))
 
-    def _start(self) -> None:
-        cluster = self.options.cluster
-        has_workers = len(cluster.devices) > 1 and (cluster.is_cpu or cluster.is_whole_gpus)
-        self.engine = (
-            Pool(cluster, self.options.timeout)
-            if has_workers and not self.options.inline
-            else Engine(dict(enumerate(cluster.devices)))
-        )
+    def _adopt(self, engine: Engine | Pool) -> None:
+        self.engine = engine
         self._held: dict[str, _Held] = {}
         self._written: set[str] = set()  # the model's residents that a call has changed
         self._loaded: dict[Task, Snapshot] = {}  # least recently used first
@@ -126,7 +133,7 @@ class PlacedModel:
                 f"an earlier failure ended the workers, and their changes to {min(self._written)} are lost; "
                 "call `sw.parallelize` again"
             )
-        self._start()
+        self._adopt(start_engine(self.options))
 
     def _compiled(self, task: Task) -> Executable:
         if task.executable is None:

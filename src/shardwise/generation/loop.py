@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from shardwise.calls import Recent, autocast_type, check_indices, lookups
 from shardwise.capture.modules import Snapshot
@@ -133,13 +134,12 @@ def _rounded_up(size: int, steps_per_doubling: int) -> int:
 
 
 def _widened(ids: Tensor, mask: Tensor, context: int | None) -> State:
-    """The filler repeats each row's first token, so that a repetition penalty sees nothing new."""
     length = ids.shape[1]
     width = max(SHORTEST_PROMPT, _rounded_up(length, 1 if length < 128 else 4))
     extra = max(0, min(width, context or width) - length)
     return {
-        "ids": torch.cat([ids, ids[:, :1].expand(-1, extra)], dim=1),
-        "mask": torch.nn.functional.pad(mask, (0, extra)),
+        "ids": pad(ids, (0, extra)),
+        "mask": pad(mask, (0, extra)),
         "length": torch.tensor(length, device=CPU),
     }
 

@@ -41,10 +41,13 @@ class Sampler:
         }
 
     def first_state(self, prompt: Tensor, vocabulary: int) -> State:
+        """Padding in `prompt` is marked by -1, and counts for no penalty."""
         rows = prompt.shape[0]
         state = {"done": torch.zeros(rows, 1, dtype=torch.bool), "made": torch.zeros((), dtype=torch.int64)}
         if self.penalizes:
-            state["seen"] = torch.zeros(rows, vocabulary, dtype=torch.bool).scatter(1, prompt, True)
+            columns = prompt.masked_fill(prompt < 0, vocabulary).clamp(max=vocabulary)
+            seen = torch.zeros(rows, vocabulary + 1, dtype=torch.bool).scatter(1, columns, True)
+            state["seen"] = seen[:, :vocabulary]
         return state
 
     def advance(self, logits: Tensor, state: State, position: Tensor) -> State:

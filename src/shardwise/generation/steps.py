@@ -49,7 +49,7 @@ class Decoder:
             "position": positions.index_select(1, last) + 1,
             "cursor": prompt["length"],
         }
-        return self._first(logits, ids, state | numbers)
+        return self._first(logits, ids.masked_fill(mask == 0, -1), state | numbers)
 
     def decode(self, model: Any, state: State) -> Step:
         cache = fixed_cache(state, "own", count_layers(model.config), self.capacity)

@@ -99,7 +99,7 @@ def balanced_cuts(size: int, shares: Sequence[float]) -> tuple[int, ...]:
     """Cut `size` in proportion to `shares`. The first part is never empty: a bias is added there."""
     # Matmul kernels are fastest on aligned widths, which is worth a slight imbalance.
     unit = next(
-        unit for unit in (64, 16, 8, 1) if unit == 1 or size % unit == 0 and size >= 32 * unit * len(shares)
+        unit for unit in (64, 16, 8, 1) if unit == 1 or (size % unit == 0 and size >= 32 * unit * len(shares))
     )
     count, total = size // unit, sum(shares)
     parts = [int(count * share / total) for share in shares]

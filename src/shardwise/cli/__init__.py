@@ -1,0 +1,30 @@
+"""The `shardwise` command. Results go to standard output, and progress to standard error."""
+
+import os
+import sys
+
+import typer
+
+from shardwise.cli.check import check
+from shardwise.cli.generate import generate
+from shardwise.cli.plan import plan
+from shardwise.errors import Error
+
+app = typer.Typer(
+    help="Run an unmodified PyTorch model on whatever devices you have.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (generate, plan, check):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        app(prog_name="shardwise")
+    except Error as error:
+        print("error:", *str(error).split(), file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,57 @@
+"""`shardwise check`."""
+
+import json
+import math
+import sys
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from shardwise.cli import flags
+
+
+def check(
+    model: flags.Model,
+    devices: flags.Devices = "auto",
+    strategy: flags.Strategy = "auto",
+    numerics: flags.Numerics = "fast",
+    memory: flags.Memory = None,
+    plan: flags.PlanFile = None,
+    dtype: flags.Dtype = "auto",
+    revision: flags.Revision = None,
+    batch: flags.Batch = 4,
+    length: flags.Length = 16,
+    tolerance: Annotated[
+        float | None, Option(min=0, help="The largest relative difference. By default it follows the type.")
+    ] = None,
+    compile: flags.Compile = None,
+    inline: flags.Inline = False,
+    timeout: flags.Timeout = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Compare a forward pass with eager PyTorch on one device, and name the first module that differs."""
+    from shardwise.check import compare
+    from shardwise.options import read_options
+    from shardwise.pretrained.inputs import random_inputs
+    from shardwise.pretrained.model import load_reference
+
+    options: dict[str, Any] = {"strategy": strategy, "numerics": numerics, "memory": memory, "plan": plan}
+    options |= {"inline": inline, "compile": "auto" if compile is None else compile, "timeout": timeout}
+    read_options(devices, True, **options)  # a mistake is reported before the model is read
+    reference = load_reference(model, dtype, revision)
+    found = compare(reference, random_inputs(reference, batch, length), devices, tolerance, **options)
+    figures = f"relative difference {found.difference:.1e}, tolerance {found.tolerance:.0e}"
+    if as_json:
+        summary = {
+            "equal": found.module is None,
+            "difference": found.difference if math.isfinite(found.difference) else None,
+            "tolerance": found.tolerance,
+            "first_differing_module": found.module,
+        }
+        print(json.dumps({**summary, "plan": found.plan.to_dict()}))
+    else:
+        print(found.plan, file=sys.stderr)
+        verdict = "OK: equals one device" if found.module is None else f"MISMATCH: first in {found.module}"
+        print(f"{verdict} ({figures})")
+    if found.module is not None:
+        raise Exit(1)

@@ -1,0 +1,20 @@
+"""The flags that the commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(help="A Hugging Face model's name, or a folder.", show_default=False)]
+Devices = Annotated[str, Option(help="Such as cpu/4, cuda:0-3 or cuda:0/4.")]
+Strategy = Annotated[str, Option(help="auto, tp, dp, or a list such as dp=2,tp=2.")]
+Numerics = Annotated[str, Option(help="fast: equal to one device up to rounding.")]
+Memory = Annotated[str | None, Option(help="A cap for each device, such as 20GiB.")]
+PlanFile = Annotated[str | None, Option(help="A saved plan to follow.")]
+Dtype = Annotated[str, Option(help="float32, bfloat16, float16, or auto for the checkpoint's own.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+Compile = Annotated[bool | None, Option(help="Fuse ops with Inductor. By default where it pays.")]
+Inline = Annotated[bool, Option("--inline", help="Run all devices in this process, for debugging.")]
+Timeout = Annotated[float | None, Option(help="Seconds before a silent device is an error.")]
+Json = Annotated[bool, Option("--json", help="Print JSON for programs.")]
+Batch = Annotated[int, Option(min=1, help="Rows in the example batch.")]
+Length = Annotated[int, Option(min=1, help="Tokens in each row.")]

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints, opened without reading their weights."""

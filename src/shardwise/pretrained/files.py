@@ -1,0 +1,104 @@
+"""Find a checkpoint's files, and list the tensors in them."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers.utils import cached_file
+
+from shardwise.errors import Error, describe
+from shardwise.graph.ir import Value
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class Entry(NamedTuple):
+    value: Value
+    path: str
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`name` is a folder or a model on the Hub, of which only the files that are asked for are fetched."""
+
+    name: str
+    revision: str | None
+
+    def find(self, file: str) -> str | None:
+        if os.path.isdir(self.name):
+            path = os.path.abspath(os.path.join(self.name, file))
+            return path if os.path.isfile(path) else None
+        if os.path.exists(self.name):
+            raise Error(f"{self.name} is a file; give the folder that holds the checkpoint")
+        if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
+            raise Error(f"there is no folder {self.name}; check the path")
+        try:
+            return cached_file(
+                self.name, file, revision=self.revision, _raise_exceptions_for_missing_entries=False
+            )
+        except Exception as error:
+            raise Error(
+                f"{self.name} is neither a folder nor a model that the Hub gives out ({describe(error)}); "
+                "check the name, the revision and the network"
+            ) from error
+
+    def tensors(self) -> dict[str, Entry]:
+        if path := self.find(WEIGHTS):
+            return _entries(path)
+        index = self.find(INDEX)
+        if index is None:
+            raise Error(
+                f"{self.name} has no {WEIGHTS}; pickled weights are never read, so save it again with "
+                "`save_pretrained`"
+            )
+        homes, found = _read_index(index), {}
+        for file in sorted(set(homes.values())):
+            path = self.find(file)
+            if path is None:
+                raise Error(f"{self.name} lacks {file}, which its index names; restore the file")
+            found |= {key: entry for key, entry in _entries(path).items() if homes.get(key, file) == file}
+        return found
+
+
+def _read_index(path: str) -> dict[str, str]:
+    try:
+        homes = dict(json.loads(Path(path).read_bytes())["weight_map"])
+        outside = [
+            file for file in homes.values() if PurePath(file).is_absolute() or ".." in PurePath(file).parts
+        ]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise Error(f"cannot read {path} ({describe(error)}); restore the file") from error
+    if outside:
+        raise Error(f"{path} names {outside[0]}, which is outside its folder; use a sound checkpoint")
+    return homes
+
+
+def _entries(path: str) -> dict[str, Entry]:
+    try:
+        with safe_open(path, "pt", backend="pread") as file:
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            kinds = {key: (tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
+    except (OSError, SafetensorError) as error:
+        raise Error(f"{path} is truncated or damaged ({describe(error)}); fetch it again") from error
+    for key, (_, kind) in kinds.items():
+        if kind not in _TYPES:
+            raise Error(
+                f"{path} is quantized ({key} is {kind}), which is not supported; use the full weights"
+            )
+    return {key: Entry(Value(shape, _TYPES[kind]), path) for key, (shape, kind) in kinds.items()}

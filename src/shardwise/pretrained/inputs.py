@@ -1,0 +1,59 @@
+"""Inputs for a checkpoint's model: prompts as tokens, and random examples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from shardwise.errors import Error, describe
+
+
+def open_tokenizer(name: str, revision: str | None) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+    except Exception as error:
+        raise Error(f"cannot load the tokenizer of {name} ({describe(error)}); add its files") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what `transformers` makes when there are no files
+        raise Error(f"{name} has no tokenizer; add its files")
+    return tokenizer
+
+
+def encode(tokenizer: Any, prompts: Sequence[str], system: str | None, chat: bool) -> dict[str, Tensor]:
+    """A batch that is padded on the left. With `chat`, each prompt is a user's turn in the model's template."""
+    if chat:
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        turns = [[*opening, {"role": "user", "content": prompt}] for prompt in prompts]
+        try:
+            prompts = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        except Exception as error:
+            raise Error(f"the chat template failed ({describe(error)}); pass --no-chat") from error
+    start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+    rows = [row or start for row in tokenizer(list(prompts), add_special_tokens=not chat)["input_ids"]]
+    if not all(rows):
+        raise Error("a prompt is empty; give some text")
+    width = max(map(len, rows))
+    return {
+        "input_ids": torch.tensor([[0] * (width - len(row)) + row for row in rows]),
+        "attention_mask": torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows]),
+    }
+
+
+def random_inputs(model: Any, rows: int, length: int) -> dict[str, Tensor]:
+    """A seeded batch of images, or of tokens with some padding."""
+    config, generator = model.config, torch.Generator().manual_seed(0)
+    if model.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", None) or 224
+        shape = (rows, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+        return {"pixel_values": torch.randn(shape, generator=generator).to(model.dtype)}
+    if model.main_input_name != "input_ids":
+        raise Error(
+            f"cannot make up {model.main_input_name} for this model; use `sw.parallelize` with your own"
+        )
+    ids = torch.randint(config.get_text_config().vocab_size, (rows, length), generator=generator)
+    mask = torch.arange(length) < length - torch.arange(rows).unsqueeze(1) % length
+    inputs = {"input_ids": ids, "attention_mask": mask.long()}
+    return inputs | ({"decoder_input_ids": ids.flip(1)} if config.is_encoder_decoder else {})

@@ -1,0 +1,153 @@
+"""Build a checkpoint's model with its parameters on the meta device."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from shardwise.errors import Error, describe
+from shardwise.pretrained.files import Checkpoint, Entry
+from shardwise.pretrained.recipes import recipes
+from shardwise.runtime.stored import Stored
+from shardwise.sharding.shards import shard_of
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def open_pretrained(
+    name: str | os.PathLike[str], dtype: torch.dtype | str, revision: str | None, model_class: Any
+) -> tuple[nn.Module, dict[str, Stored]]:
+    """The model in eval mode with its buffers filled, and where each of its parameters is stored."""
+    if not isinstance(name, (str, os.PathLike)):
+        raise Error(f"a checkpoint is a name or a folder, not a {type(name).__name__}; use `sw.parallelize`")
+    checkpoint = Checkpoint(os.fspath(name), revision)
+    config = _read_config(checkpoint)
+    entries = checkpoint.tensors()
+    chosen = _chosen_type(dtype, config, entries)
+    try:
+        with _parameters_on_meta():
+            model = _build(model_class or _named_class(config), config, chosen).eval()
+        if model.can_generate() and (path := checkpoint.find("generation_config.json")):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(os.path.dirname(path))
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"cannot build the model of {name} ({describe(error)}); check its JSON files") from error
+    for pattern, kept in model._get_dtype_plan(chosen).items():
+        for key, parameter in model.named_parameters():
+            if re.search(pattern.replace("*", ".*"), key):
+                parameter.data = parameter.data.to(kept)
+    return model, _assigned(model, recipes(model, entries), checkpoint.name)
+
+
+def load_reference(name: str, dtype: str, revision: str | None) -> Any:
+    """The whole model as `transformers` loads it, once its files have passed the checks here."""
+    empty: Any = open_pretrained(name, dtype, revision, None)[0]
+    transformers.utils.logging.disable_progress_bar()
+    return type(empty).from_pretrained(
+        name, config=empty.config, dtype=empty.config.dtype, revision=revision, use_safetensors=True
+    )
+
+
+def _read_config(checkpoint: Checkpoint) -> Any:
+    path = checkpoint.find("config.json")
+    if path is None:
+        raise Error(f"{checkpoint.name} has no config.json; give a checkpoint that `save_pretrained` wrote")
+    try:
+        config = transformers.AutoConfig.from_pretrained(os.path.dirname(path), trust_remote_code=False)
+    except Exception as error:
+        raise Error(
+            f"cannot read {path} ({describe(error)}); restore it, or upgrade `transformers`"
+        ) from error
+    if quantization := getattr(config, "quantization_config", None):
+        method = quantization.get("quant_method", "unknown") if isinstance(quantization, dict) else "unknown"
+        raise Error(
+            f"{checkpoint.name} is quantized ({method}), which is not supported; use the full weights"
+        )
+    # A config may name kernels on the Hub, which would be fetched and run.
+    if config._attn_implementation != "eager":
+        config._attn_implementation = None
+    config._experts_implementation = None
+    config.name_or_path = checkpoint.name
+    return config
+
+
+def _chosen_type(dtype: torch.dtype | str, config: Any, entries: Mapping[str, Entry]) -> torch.dtype:
+    if dtype == "auto":
+        stored = (entry.value.dtype for entry in entries.values() if entry.value.dtype.is_floating_point)
+        dtype = config.dtype or next(stored, torch.float32)
+    chosen = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if chosen not in _FLOATS:
+        raise Error(f"dtype={dtype!r} is not supported; use 'auto', 'float32', 'bfloat16' or 'float16'")
+    assert isinstance(chosen, torch.dtype)
+    return chosen
+
+
+def _named_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        found = getattr(transformers, str(name), None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel
+
+
+def _build(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    if hasattr(model_class, "_from_config"):
+        return model_class._from_config(config, dtype=dtype)
+    return model_class.from_config(config, dtype=dtype, trust_remote_code=False)
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Buffers stay real, because some, such as rotary tables, are in no checkpoint."""
+    thread = threading.current_thread()
+
+    def emptied(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta or threading.current_thread() is not thread:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(emptied)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            yield
+    finally:
+        hook.remove()
+
+
+def _assigned(model: Any, found: Mapping[str, Stored], checkpoint: str) -> dict[str, Stored]:
+    """Check that the checkpoint has everything. Tied parameters that are stored separately are untied."""
+    names: dict[Tensor, list[str]] = {}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, []).append(key)
+    optional = [*(model._keys_to_ignore_on_load_missing or ()), "num_batches_tracked$"]
+    stored: dict[str, Stored] = {}
+    for tensor, keys in names.items():
+        present = [key for key in keys if key in found]
+        if not present and (tensor.is_meta or not any(re.search(each, keys[0]) for each in optional)):
+            raise Error(f"{checkpoint} lacks {keys[0]}; restore its files, or pass the right `model_class`")
+        for key in present:
+            value = found[key].recipe.outputs[0]
+            if tensor.is_floating_point() and not value.dtype.is_floating_point and tensor.is_meta:
+                raise Error(f"{checkpoint} is quantized ({key} is {value.dtype}), which is not supported")
+            if value.shape != tensor.shape:
+                raise Error(
+                    f"{key} has the shape {value.shape} in {checkpoint}, and {tuple(tensor.shape)} by its "
+                    "config.json; restore the files"
+                )
+        if not isinstance(tensor, nn.Parameter) and present:
+            found[present[0]].read(shard_of(tuple(tensor.shape)), tensor)
+        elif present:
+            stored |= {key: found.get(key, found[present[0]]) for key in keys}
+            for key in present[1:]:
+                path, _, name = key.rpartition(".")
+                setattr(model.get_submodule(path), name, nn.Parameter(torch.empty_like(tensor)))
+    return stored
