@@ -28,3 +28,14 @@ def assert_divided(plan, model, *args, **kwargs):
     work = [device.flops for device in plan.devices]
     assert sum(work) >= whole > 0
     assert max(work) <= 0.75 * whole, plan
+
+
+class Apply(torch.nn.Module):
+    """A function as a module. It gets the given children as keyword arguments."""
+
+    def __init__(self, function, **children):
+        super().__init__()
+        self.function, self.parts = function, torch.nn.ModuleDict(children)
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs, **self.parts)

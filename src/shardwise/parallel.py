@@ -125,9 +125,7 @@ class Parallel:
                 captured = capture(self.model, tensors, structure, autocast=autocast)
                 return Call(captured, Task(captured.graph))
 
-            kinds = tuple(
-                (each.shape, each.dtype, each.layout == torch.strided and each.stride()) for each in tensors
-            )
+            kinds = tuple((each.shape, each.dtype, each.stride()) for each in tensors)
             key = snapshot.key, structure, kinds, autocast
             call = self._calls.get(key, new_call, lambda call: call.capture.is_current)
         check_indices(call.lookups, tensors)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.capture.structure import require_dense
+
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters, buffers and plain tensor attributes, without those of children."""
@@ -23,6 +25,7 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     found: dict[int, tuple[str, Tensor]] = {}
     for path, module in model.named_modules():
         for name, tensor in own_tensors(module):
+            require_dense(tensor)
             found.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
     return dict(found.values())
 

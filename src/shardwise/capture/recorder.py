@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTenso
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardwise.capture.folding import known_contents
+from shardwise.capture.structure import require_dense
 from shardwise.capture.substitutes import SUBSTITUTES
 from shardwise.errors import Error
 from shardwise.graph.ir import Node, Op, Value, aten, leaves, map_leaves
@@ -59,8 +60,7 @@ class Recorder(TorchDispatchMode):
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """A new input, with the shape and strides of `tensor`, that replaces it wherever it is used."""
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise Error("sparse, nested and quantized tensors are not supported; use dense ones")
+        require_dense(tensor)
         fake = self.placeholder(Value.like(tensor), tensor.stride())
         if isinstance(tensor, torch.nn.Parameter):
             with torch.inference_mode(False):

@@ -27,6 +27,11 @@ class Structure:
         return _Builder(self, tensors).load()
 
 
+def require_dense(tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Error("sparse, nested and quantized tensors are not supported; use dense ones")
+
+
 class _Flattener(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -35,6 +40,7 @@ class _Flattener(pickle.Pickler):
 
     def persistent_id(self, item: Any) -> int | None:
         if isinstance(item, torch.Tensor):
+            require_dense(item)
             return self.tensors.setdefault(id(item), (len(self.tensors), item))[0]
         if type(item) is str or isinstance(item, _ATOMS):
             return self.atoms.setdefault(item, -1 - len(self.atoms))
@@ -60,6 +66,8 @@ def flatten(item: Any, what: str) -> tuple[list[torch.Tensor], Structure]:
     flattener = _Flattener(file)
     try:
         flattener.dump(item)
+    except Error:
+        raise
     except Exception as error:
         raise Error(
             f"cannot capture {what} ({describe(error)}); use tensors, numbers, and objects that hold them"

@@ -12,6 +12,7 @@ from shardwise.lowering.schedule import Begin, End, schedule
 from shardwise.lowering.steps import Convert, Step, Steps
 from shardwise.sharding.layout import PARTIAL, REPLICATED, Layout, Mesh
 from shardwise.sharding.shards import Shard, overlap, shard_of
+from shardwise.sharding.table import rule_for
 
 
 def localize(lowered: Steps, devices: Iterable[int]) -> list[Program]:
@@ -87,6 +88,9 @@ class _Device:
         builder = self.builder
         builder.module = node.module
         local = node.on((self.local[value] for value in node.operands), [*map(self.new_value, node.results)])
+        if rule_for(node).bias is not None and local.result.numel:
+            # This device's part of the bias counts even if it has no terms to add it to.
+            local = local.on(each if each.numel else self.one_zero_term(each) for each in local.operands)
         pairs = zip((*node.operands, *node.results), (*local.operands, *local.results), strict=True)
         if any(whole.numel and not part.numel for whole, part in pairs) or (
             node.op in LOCAL_FORMS and not local.result.numel
@@ -99,6 +103,9 @@ class _Device:
         else:
             new = list(builder.add(local))
         self.local.update(zip(node.results, new, strict=True))
+
+    def one_zero_term(self, empty: Value) -> Value:
+        return self.builder.full(Value(tuple(size or 1 for size in empty.shape), empty.dtype), 0)
 
     def convert(self, step: Convert) -> None:
         """A replicated value takes any other layout without a transfer."""

@@ -61,6 +61,17 @@ def assign(
     )
 
 
+def fits(option: Option, earlier: Placement) -> bool:
+    """Whether the option cuts no factor that an earlier axis has cut."""
+    return not any(
+        isinstance(new, Split) and isinstance(old, Split) and new.overlaps(old)
+        for other in earlier
+        for new, old in zip(
+            (*option.operands, *option.results), (*other.operands, *other.results), strict=True
+        )
+    )
+
+
 class _Axis:
     def __init__(
         self, problem: Problem, mesh: Mesh, index: int, units: list[Unit], earlier: list[Placement]
@@ -107,7 +118,7 @@ class _Axis:
             options = (
                 [seeds[kind]]
                 if kind in seeds
-                else [each for each in options if self.fits(each, self.earlier[first])]
+                else [each for each in options if fits(each, self.earlier[first])]
             )
             if (slot := demands[first]) is not None:
                 options = splitting(options, slot, self.shares)
@@ -148,16 +159,6 @@ class _Axis:
             demands.get(unit.node or unit.results[0]) if unit.node or unit.results else None
             for unit in self.units
         ]
-
-    @staticmethod
-    def fits(option: Option, earlier: Placement) -> bool:
-        return not any(
-            isinstance(new, Split) and isinstance(old, Split) and new.overlaps(old)
-            for other in earlier
-            for new, old in zip(
-                (*option.operands, *option.results), (*other.operands, *other.results), strict=True
-            )
-        )
 
     def priced(self, index: int, option: Option, count: int, frugal: bool) -> Choice:
         unit, placement = self.units[index], (*self.earlier[index], option)

@@ -15,7 +15,10 @@ Dims = str | Callable[[Node], Iterable[int]]  # an argument's name, or a functio
 
 
 def _rule(node: Node, factors: Iterable[Factor] = ()) -> Rule:
-    return Rule(len(node.operands), len(node.results), tuple(each for each in factors if each.size > 1))
+    has_work = all(operand.numel for operand in node.operands)
+    return Rule(
+        len(node.operands), len(node.results), tuple(each for each in factors if has_work and each.size > 1)
+    )
 
 
 def _tensors(node: Node) -> tuple[Value, ...]:

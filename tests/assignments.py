@@ -1,0 +1,95 @@
+"""Running a graph under any legal assignment, not only the planner's."""
+
+import torch
+
+from shardwise.capture.structure import flatten
+from shardwise.capture.trace import capture
+from shardwise.graph.evaluate import evaluate
+from shardwise.hardware.parse import parse_cluster
+from shardwise.lowering.check import check_transfers
+from shardwise.lowering.localize import localize
+from shardwise.lowering.steps import lower
+from shardwise.planner.assign import fits
+from shardwise.planner.units import units_of
+from shardwise.runtime.engine import Engine, Resident
+from shardwise.sharding.assignment import Assignment
+from shardwise.sharding.layout import PARTIAL, Axis, Mesh
+from shardwise.sharding.rule import Cut, operand_layout, result_layout
+from shardwise.sharding.shards import shard_of
+
+
+def mesh_of(*sizes):
+    return Mesh(tuple(Axis("auto", (1.0,) * size) for size in sizes))
+
+
+def captured(function, *args, **kwargs):
+    """The graph of a function, and its arguments."""
+    tensors, structure = flatten((args, kwargs), "the arguments")
+    graph = capture(torch.nn.Module(), tensors, structure, lambda _, *a, **k: function(*a, **k)).graph
+    return graph, tensors
+
+
+def unsplit(graph, arguments, weights=None):
+    """The contents of every value."""
+    known = dict(zip(graph.arguments, arguments, strict=True)) | dict(graph.constants)
+    return evaluate(
+        graph.nodes, known | {value: weights[name].detach() for name, value in graph.residents.items()}
+    )
+
+
+def random_cut(size, devices, rng):
+    """Any cut: uneven, with empty parts, or inside each block of the factor."""
+    outer = rng.choice([each for each in range(1, size) if size % each == 0] + [1] * 3)
+    extent = size // outer
+    return Cut(outer, (0, *sorted(rng.randint(1, extent) for _ in range(devices - 1)), extent))
+
+
+def random_assignment(graph, mesh, rng):
+    layouts, placements = {}, []
+    for unit in units_of(graph):
+        placement = ()
+        for index, axis in enumerate(mesh.axes):
+            rule = unit.rule
+            options = [rule.divided(each, random_cut(each.size, axis.size, rng)) for each in rule.factors]
+            # Keeping what an operand has makes long runs of splits and partial sums.
+            for slot, value in enumerate(unit.operands):
+                have = layouts[value][index] if value in layouts else None
+                sums = [each for each in rule.on_partial_sums() if have == PARTIAL == each.operands[slot]]
+                options += 3 * [*sums, *filter(None, [have and rule.following(slot, have)])]
+            options += [rule.whole(), *rule.on_partial_sums()]
+            if unit.results and unit.results[0] in graph.constants:
+                options = [rule.whole()]
+            placement += (rng.choice([each for each in options if fits(each, placement)]),)
+        layouts.update({value: result_layout(placement, slot) for slot, value in enumerate(unit.results)})
+        placements.append(placement)
+    first, last = len(graph.inputs), len(graph.inputs) + len(graph.nodes)
+    return Assignment(
+        graph,
+        mesh,
+        {value: layouts[value] for value in graph.inputs},
+        dict(zip(graph.nodes, placements[first:last], strict=True)),
+        tuple(operand_layout(each, 0) for each in placements[last:]),
+    )
+
+
+def run(assignment, arguments, weights=None, engine=None, cluster=None):
+    graph, mesh = assignment.graph, assignment.mesh
+    cluster = cluster or parse_cluster(f"cpu/{mesh.size}")
+    programs = localize(lower(assignment, cluster), range(mesh.size))
+    check_transfers(programs)
+    engine = engine or Engine(dict(enumerate(cluster.devices)))
+    engine.place(
+        [
+            Resident(
+                name,
+                value.dtype,
+                [shard_of(value.shape, assignment.inputs[value], at) for at in mesh.coordinates],
+                weights[name],
+            )
+            for name, value in graph.residents.items()
+        ]
+    )
+    engine.load(0, programs, False)
+    outputs = engine.run(0, arguments, graph.outputs, torch.device("cpu"))
+    engine.unload([0], list(graph.residents))
+    return outputs

@@ -1,0 +1,259 @@
+"""What a call accepts, notices and refuses."""
+
+import copy
+import dataclasses
+import threading
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise as sw
+from models import build, randomized, text
+from parity import Apply, assert_same, eager
+
+
+def on(model, **options):
+    return sw.parallelize(model, "cpu/2", **{"strategy": "tp", "inline": True, **options})
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.gain = nn.Linear(6, 4), 1.0
+
+    def forward(self, x, times=1):
+        return self.layer(x) * times * self.gain + self.training
+
+
+class Pair(NamedTuple):
+    left: torch.Tensor
+    label: str
+
+
+@dataclasses.dataclass
+class Box:
+    items: dict
+
+
+def test_nested_arguments_and_results():
+    def function(pair, *, box, layer):
+        return Box({"sum": layer(pair.left) + box.items["x"][1], "same": pair, "none": None})
+
+    model = Apply(function, layer=nn.Linear(3, 3))
+    args, kwargs = (Pair(torch.randn(2, 3), "a"),), {"box": Box({"x": [7, torch.randn(3)]})}
+    with on(model) as parallel:
+        assert_same(parallel(*args, **kwargs), eager(model, *args, **kwargs))
+
+
+def test_each_change_is_noticed():
+    model, x = Scaled(), torch.randn(3, 6)
+    changes = [
+        model.eval,
+        model.train,
+        lambda: setattr(model, "gain", 2.5),
+        lambda: nn.init.normal_(model.layer.weight),
+        lambda: model.load_state_dict(Scaled().state_dict()),
+        lambda: setattr(model, "layer", nn.Linear(6, 9)),
+        lambda: model.layer.register_forward_hook(lambda module, args, output: -output),
+        lambda: model.requires_grad_(False),
+    ]
+    with on(model) as parallel:
+        for times in (1, 2, 3, 2.0, True):
+            assert_same(parallel(x, times), eager(model, x, times))
+        for change in changes:
+            change()
+            assert_same(parallel(x), eager(model, x))
+        for rows in (1, 0, 8):
+            x = torch.randn(rows, 6)
+            assert_same(parallel(x), eager(model, x))
+        model.double()
+        assert_same(parallel(x.double()), eager(model, x.double()))
+
+
+def test_python_runs_once_for_each_kind_of_call_and_weights_stay():
+    runs = []
+    model = Apply(lambda x, layer: runs.append(x.shape) or layer(x), layer=nn.Linear(64, 64))
+    with on(model) as parallel:
+        parallel(torch.randn(1, 64))
+        held = dict(parallel._placed.engine.residents[1])
+        for rows in (500, 1, 500):
+            parallel(torch.randn(rows, 64))
+        assert all(parallel._placed.engine.residents[1][name] is each for name, each in held.items())
+    assert runs == [(1, 64), (500, 64)]
+
+
+def test_the_number_of_programs_is_bounded():
+    with on(Scaled()) as parallel:
+        for rows in range(1, 40):
+            parallel(torch.randn(rows, 6))
+        assert len(parallel._placed.engine.jobs) == len(parallel._calls.items) == 32
+
+
+def test_the_model_is_left_as_it_was():
+    model = build("resnet").train()
+    before = copy.deepcopy(model.state_dict())
+    with on(model) as parallel:
+        parallel(torch.randn(2, 3, 16, 16))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_results_outlive_later_calls():
+    model, inputs = Scaled(), torch.randn(3, 2, 6)
+    with on(model) as parallel:
+        results = [parallel(x) for x in inputs]
+    assert_same(torch.stack(results), eager(model, inputs))
+
+
+def test_a_write_to_an_argument_reaches_the_caller():
+    x = torch.tensor([[-1.0, 2], [3, -4]])
+    with on(nn.ReLU(inplace=True), strategy="dp") as parallel:
+        parallel(x)
+    assert x.tolist() == [[0, 2], [3, 0]]
+
+
+def test_state_in_a_buffer_carries_over():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        def forward(self, x):
+            self.total = self.total + x.sum(0)
+            return self.total
+
+    with on(Total(), strategy="dp") as parallel:
+        assert [int(parallel(torch.ones(2, 3))[0]) for _ in range(3)] == [2, 4, 6]
+
+
+def test_autocast_and_inference_mode():
+    model, x = Scaled(), torch.randn(3, 6)
+    with on(model) as parallel:
+        with torch.autocast("cpu", torch.bfloat16):
+            assert_same(parallel(x), eager(model, x), 2e-2)
+        with torch.inference_mode():
+            assert_same(parallel(x.clone()), eager(model, x))
+
+
+def test_submit_returns_before_the_call_ends_and_copies_its_inputs():
+    release = threading.Event()
+
+    @torch.library.custom_op("test_calls::gate", mutates_args=())
+    def gate(x: torch.Tensor) -> torch.Tensor:
+        assert release.wait(60)
+        return x + 1
+
+    gate.register_fake(torch.empty_like)
+    x = torch.zeros(2)
+    with on(Apply(gate)) as parallel:
+        futures = [parallel.submit(x.add_(1)) for _ in range(3)]
+        assert not any(future.done() for future in futures)
+        release.set()
+    assert [float(future.result()[0]) for future in futures] == [2, 3, 4]
+
+
+def test_calls_from_several_threads():
+    model, inputs, results = Scaled(), [torch.randn(1 + index % 3, 6) for index in range(8)], {}
+    with on(model) as parallel:
+        threads = [threading.Thread(target=lambda x=x: results.update({x: parallel(x)})) for x in inputs]
+        for action in (threading.Thread.start, threading.Thread.join):
+            for thread in threads:
+                action(thread)
+    assert_same([results[x] for x in inputs], [eager(model, x) for x in inputs])
+
+
+@torch.library.custom_op("test_calls::product", mutates_args=())
+def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return left @ right
+
+
+product.register_fake(lambda left, right: left.new_empty(len(left), right.shape[1]))
+
+
+def test_an_op_is_right_without_a_rule_and_divided_with_one():
+    model, x = Apply(lambda x, layer: product(x, layer.weight), layer=nn.Linear(10, 6)), torch.randn(3, 6)
+    with on(model) as parallel:
+        assert_same(parallel(x), eager(model, x))
+        assert "replicated: test_calls.product" in str(parallel.plan)
+    sw.register_rule(product, "m k, k n -> m n")
+    with on(model) as parallel:
+        assert_same(parallel(x), eager(model, x))
+        assert [device.parameter_bytes for device in parallel.plan.devices] == [120, 120]
+    sw.register_rule(product, "m k, k n, n -> m n")
+    with on(model) as parallel, pytest.raises(sw.Error, match="does not fit"):
+        parallel(x)
+
+
+def test_fused_programs_equal_eager():
+    model = randomized(nn.Sequential(nn.Linear(8, 12), nn.SiLU(), nn.Tanh(), nn.Linear(12, 4)))
+    x = torch.randn(3, 8)
+    with on(model, compile=True) as parallel:
+        assert_same(parallel(x), eager(model, x))
+        assert any("fused" in line for line in parallel._placed.engine.jobs.popitem()[1].routines[0].lines)
+
+
+def branching(x):
+    if x.sum() > 0:
+        return x
+    return -x
+
+
+def test_data_dependent_control_flow_names_its_line():
+    line = branching.__code__.co_firstlineno + 1
+    with on(Apply(branching)) as parallel:
+        with pytest.raises(sw.Error, match=rf"test_calls.py:{line} .*data-dependent"):
+            parallel(torch.ones(2))
+        assert isinstance(parallel.submit(torch.ones(2)).exception(), sw.Error)
+
+
+def test_bad_inputs_leave_the_model_usable():
+    model = build("gpt2")
+    with on(model) as parallel:
+        with pytest.raises(sw.Error, match=r"out of range: transformer.wte has 101 rows and was given 101"):
+            parallel(torch.tensor([[1, 101]]))
+        with pytest.raises(sw.Error, match=r"transformer.wpe.*out of range"):
+            parallel(torch.ones(1, 129, dtype=torch.int64))
+        with pytest.raises(sw.Error, match="sparse"):
+            parallel(torch.eye(2).to_sparse())
+        assert_same(parallel(**text()), eager(model, **text()))
+    with pytest.raises(sw.Error, match="closed"):
+        parallel(**text())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"devices": "tpu"}, "unknown device 'tpu'"),
+        ({"devices": "cuda:99"}, "no cuda:99"),
+        ({"devices": "cpu/0"}, "between 1 and"),
+        ({"devices": "cpu/100000000"}, "between 1 and"),
+        ({"devices": []}, "unknown device"),
+        ({"strategy": "dp=2,tp=2"}, "does not fit 3 devices"),
+        ({"strategy": "tensor"}, "unknown strategy 'tensor'"),
+        ({"strategy": "pp"}, "'pp' is not supported yet"),
+        ({"numerics": "exact"}, "not supported yet"),
+        ({"memory": "lots"}, "memory size 'lots'"),
+        ({"compile": "yes"}, "compile='yes'"),
+        ({"timeout": -1}, "timeout=-1"),
+        ({"stratgy": "tp"}, "unknown option 'stratgy'"),
+        ({"plan": "absent.json"}, "cannot read the plan absent.json"),
+        ({"model": "gpt2"}, "from_pretrained"),
+        ({"model": nn.Linear(2, 2, device="meta")}, "weight is on the meta device"),
+        ({"model": nn.LazyLinear(2)}, "lazy module"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_bad_options_are_refused_at_once(options, message):
+    with pytest.raises(sw.Error, match=message):
+        sw.parallelize(**{"model": Scaled(), "devices": "cpu/3", **options})
+
+
+def test_debug_prints_each_stage(monkeypatch, capsys):
+    monkeypatch.setenv("SHARDWISE_DEBUG", "1")
+    with on(Scaled()) as parallel:
+        parallel(torch.ones(1, 6))
+    printed = capsys.readouterr().err
+    for part in ("--- graph ---", "addmm(", "Plan tp=2", "layer.weight: split(", "device 0:", "device 1:"):
+        assert part in printed
