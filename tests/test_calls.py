@@ -213,7 +213,7 @@ def test_bad_inputs_leave_the_model_usable():
     with on(model) as parallel:
         with pytest.raises(sw.Error, match=r"out of range: transformer.wte has 101 rows and was given 101"):
             parallel(torch.tensor([[1, 101]]))
-        with pytest.raises(sw.Error, match=r"transformer.wpe.*out of range"):
+        with pytest.raises(sw.Error, match=r"transformer.wpe has 128 rows.*context"):
             parallel(torch.ones(1, 129, dtype=torch.int64))
         with pytest.raises(sw.Error, match="sparse"):
             parallel(torch.eye(2).to_sparse())

@@ -33,9 +33,8 @@ def llama():
 def test_greedy_padded_batch(name, devices, strategy):
     model, inputs = build(name), text(side="right" if name == "t5" else "left")
     ids = inputs["input_ids"]
-    inputs["input_ids"] = ids.where(
-        inputs["attention_mask"] == 1, ids[:, -1:]
-    )  # older releases penalize padding
+    # Older releases of transformers penalize the padding too, so it repeats a token of the row.
+    inputs["input_ids"] = ids.where(inputs["attention_mask"] == 1, ids[:, -1:])
     # The penalty keeps a random model from repeating one token, which would hide a wrong cache.
     settings = {"max_new_tokens": 14, "repetition_penalty": 3.0}
     with on(model, devices, strategy) as parallel:

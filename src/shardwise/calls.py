@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise.capture.structure import overwrite
 from shardwise.capture.trace import Capture
 from shardwise.errors import Error
+from shardwise.graph.evaluate import constant_contents
 from shardwise.graph.ir import Graph, Node, aten
 from shardwise.placed import MOST_LOADED_PROGRAMS, Task
 
@@ -38,29 +39,36 @@ def autocast_type(place: torch.device) -> torch.dtype | None:
 
 
 def lookups(graph: Graph) -> list[tuple[int, Node]]:
-    """The embeddings that take a whole argument as their indices, each with that argument's position."""
+    """The embeddings that take a whole argument as their indices, each with that argument's position.
+
+    Indices that are the same in every call, as positions often are, are checked here and now.
+    """
     found = []
     for node in graph.nodes:
         if node.op is aten.embedding.default:
             indices = node.operands[1]
             while (view := graph.producers.get(indices)) and view.op in _KEEP_ALL_ELEMENTS:
                 indices = view.operands[0]
-            if indices in graph.arguments and indices.numel:
+            if indices in graph.arguments:
                 found.append((graph.arguments.index(indices), node))
+            elif (contents := constant_contents(graph.nodes, graph.constants, indices)) is not None:
+                _check(node, contents, "the input may be longer than the model's context")
     return found
 
 
 def check_indices(found: Sequence[tuple[int, Node]], arguments: Sequence[Tensor]) -> None:
-    """On a device a bad token costs the workers, or the CUDA context. Reading a GPU's tensor would stall it."""
+    """On a device a bad token costs the workers or the CUDA context. Reading a GPU's would stall it."""
     for position, node in found:
         if arguments[position].is_cpu:
-            rows = node.operands[0].shape[0]
-            for index in map(int, torch.aminmax(arguments[position])):
-                if not 0 <= index < rows:
-                    raise Error(
-                        f"index out of range: {node.module or 'the embedding'} has {rows} rows and was given "
-                        f"{index}; check the inputs and the tokenizer"
-                    )
+            _check(node, arguments[position], "check the inputs and the tokenizer")
+
+
+def _check(lookup: Node, indices: Tensor, remedy: str) -> None:
+    rows = lookup.operands[0].shape[0]
+    for index in map(int, torch.aminmax(indices) if indices.numel() else ()):
+        if not 0 <= index < rows:
+            where = lookup.module or "the embedding"
+            raise Error(f"index out of range: {where} has {rows} rows and was given {index}; {remedy}")
 
 
 @dataclass(frozen=True)

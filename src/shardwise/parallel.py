@@ -128,7 +128,12 @@ class Parallel:
             kinds = tuple((each.shape, each.dtype, each.stride()) for each in tensors)
             key = snapshot.key, structure, kinds, autocast
             call = self._calls.get(key, new_call, lambda call: call.capture.is_current)
-        check_indices(call.lookups, tensors)
+        if self._placed.has_workers:  # their inputs pass through the host anyway
+            check_indices(
+                call.lookups, [each if each.is_floating_point() else each.cpu() for each in tensors]
+            )
+        else:
+            check_indices(call.lookups, tensors)
         arguments = [each.detach().clone() for each in tensors] if copy else list(tensors)
         if call.capture.needs_seed:
             arguments.append(torch.tensor(draw_seed(), device="cpu"))

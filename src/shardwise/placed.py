@@ -82,6 +82,10 @@ class PlacedModel:
         self._written: set[str] = set()  # the model's residents that a call has changed
         self._loaded: dict[Task, Snapshot] = {}  # least recently used first
 
+    @property
+    def has_workers(self) -> bool:
+        return isinstance(self.engine, Pool)
+
     def snapshot(self) -> Snapshot:
         """The model as it is now."""
         if not self._snapshot.is_current():
@@ -154,7 +158,7 @@ class PlacedModel:
                 value.dtype,
                 executable.layouts[name],
                 snapshot.revisions.get(name),
-                is_borrowed=not is_written and isinstance(self.engine, Engine),
+                is_borrowed=not is_written and not self.has_workers,
             )
             if self._held.get(name) != held or (is_written and self._held[name].is_borrowed):
                 new[name] = held

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 from shardwise.graph.builder import Builder, Replacement, rewrite
-from shardwise.graph.evaluate import evaluate
-from shardwise.graph.ir import Graph, Node, Value, ancestors, aten
+from shardwise.graph.evaluate import constant_contents
+from shardwise.graph.ir import Graph, Node, Value, aten
 from shardwise.kernels.attention import attention
 
 LARGEST_INSPECTED_MASK = 2**26
@@ -56,13 +56,10 @@ def _unrepeated(builder: Builder, heads: Value) -> Value:
 
 def _pattern(builder: Builder, mask: Value) -> str:
     """`open` or `causal` if the mask is provably that in every call, else `other`."""
-    nodes = ancestors(builder.nodes, [mask])
-    sources = {mask, *(operand for node in nodes for operand in node.operands)} - builder.producers.keys()
-    if mask.numel > LARGEST_INSPECTED_MASK or not sources <= builder.constants.keys():
+    is_small = mask.numel <= LARGEST_INSPECTED_MASK
+    tensor = constant_contents(builder.nodes, builder.constants, mask) if is_small else None
+    if tensor is None:
         return "other"
-    if any(node.is_custom for node in nodes):
-        return "other"
-    tensor = evaluate(nodes, dict(builder.constants))[mask]
     visible = tensor if tensor.dtype == torch.bool else tensor == 0
     if visible.all():
         return "open"

@@ -1,5 +1,6 @@
 """Turn a program into a Python generator, which pauses before each wait."""
 
+import contextlib
 import math
 import traceback
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -92,9 +93,10 @@ def _fold_constants(
         is_constant = isinstance(each, Node) and not each.is_custom and known.keys() >= set(each.operands)
         if is_constant and all(value.nbytes <= LARGEST_FOLDED_CONSTANT for value in writes(each)):
             assert isinstance(each, Node)
-            evaluate([each.on_device(place)], known)
-        else:
-            rest.append(each)
+            with contextlib.suppress(Exception):  # it fails again in the run, which names its module
+                evaluate([each.on_device(place)], known)
+                continue
+        rest.append(each)
     return rest
 
 

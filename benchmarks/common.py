@@ -1,0 +1,79 @@
+"""Models, timing and tables for the benchmarks."""
+
+import platform
+import re
+import statistics
+import time
+from pathlib import Path
+
+import torch
+import transformers
+
+SHAPES = {
+    "small": {
+        "hidden_size": 1024,
+        "intermediate_size": 2816,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 16,
+        "vocab_size": 32000,
+    },
+    "llama-3-8b": {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "max_position_embeddings": 8192,
+    },
+}
+
+
+def llama(shape, dtype=torch.float32, device="cpu", **changes):
+    """Seeded random weights."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SHAPES[shape] | changes, eos_token_id=None)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def tokens(length):
+    return torch.randint(32000, (1, length), generator=torch.Generator().manual_seed(length))
+
+
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+    return time.perf_counter() - start
+
+
+def medians(contenders, repeats, rounds=3, warm_up=3):
+    """The median time of each function. They take turns, so that a drift in the machine's speed hits all."""
+    times = {name: [] for name in contenders}
+    for turn in range(rounds):
+        for name, function in contenders.items():
+            skipped = 1 if turn else warm_up
+            times[name] += [seconds(function) for _ in range(skipped + repeats)][skipped:]
+            time.sleep(0.1)  # idle threads spin for a while
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def difference(found, expected):
+    return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
+def print_machine():
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{names[0] if names else platform.machine()}{gpu}, {versions}", flush=True)
+
+
+def print_times(title, times, ours):
+    print(f"\n{title}")
+    for name, each in times.items():
+        ratio = "" if name == ours else f"  ({ours} is {each / times[ours]:.2f}x as fast)"
+        print(f"  {name:<32}{each * 1e3:9.2f} ms{ratio}", flush=True)

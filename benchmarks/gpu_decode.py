@@ -1,0 +1,50 @@
+"""Decoding at batch 1 on one whole GPU, against `transformers` with a static cache and `torch.compile`."""
+
+import argparse
+
+import torch
+from common import llama, medians, print_machine, print_times, seconds, tokens
+
+import shardwise as sw
+
+FEW, MANY = 16, 144
+
+
+def worst_shortfall(model, sequence, prompt_length):
+    """How far a chosen token's logit lies below the best, by eager PyTorch, in standard deviations.
+
+    Random weights give near ties, so two correct runs soon part. Each is checked on its own tokens.
+    """
+    with torch.no_grad():
+        logits = model(sequence[:, :-1], logits_to_keep=sequence.shape[1] - prompt_length).logits[0].float()
+    chosen = logits.gather(1, sequence[0, prompt_length:, None])[:, 0]
+    return float(((logits.amax(1) - chosen) / logits.std(1)).max())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompt-length", type=int, default=100)
+    length = parser.parse_args().prompt_length
+    print_machine()
+    model, ids = llama("llama-3-8b", torch.bfloat16, "cuda"), tokens(length).cuda()
+    with sw.parallelize(model, "cuda:0") as parallel:
+        runs = {
+            "Shardwise": lambda count: parallel.generate(ids, max_new_tokens=count),
+            "transformers, static, compiled": lambda count: model.generate(
+                ids, max_new_tokens=count, cache_implementation="static", max_cache_len=length + MANY
+            ),
+        }
+        for name, run in runs.items():
+            first = seconds(lambda run=run: run(MANY))
+            shortfall = worst_shortfall(model, run(MANY), length)
+            print(f"{name}: first call {first:.0f} s, worst shortfall {shortfall:.2f}", flush=True)
+            assert shortfall < 0.5
+        cases = {(name, n): lambda run=run, n=n: run(n) for name, run in runs.items() for n in (FEW, MANY)}
+        times = medians(cases, repeats=1, warm_up=1)
+    steps = {name: (times[name, MANY] - times[name, FEW]) / (MANY - FEW) for name in runs}
+    print_times(f"One token, after a prompt of {length}", steps, "Shardwise")
+    print_times(f"The whole call, {MANY} tokens", {name: times[name, MANY] for name in runs}, "Shardwise")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""A 4,096-token prefill, tensor-parallel on slices of a GPU, against the whole GPU unsplit."""
+
+import argparse
+import copy
+
+import torch
+from common import difference, llama, medians, print_machine, print_times, tokens
+
+import shardwise as sw
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--slices", type=int, default=4)
+    devices = f"cuda:0/{parser.parse_args().slices}"
+    print_machine()
+    model, ids = llama("llama-3-8b", torch.bfloat16, "cuda"), tokens(4096).cuda()
+    # A shallow copy has the same weights, and compiling one layer's code serves all layers.
+    compiled = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+    for layer in compiled.model.layers:
+        layer.compile(dynamic=False)
+    with (
+        torch.no_grad(),
+        sw.parallelize(model, devices, strategy="tp") as sliced,
+        sw.parallelize(model, "cuda:0") as whole,
+    ):
+        ours = f"Shardwise, {devices}"
+        models = {ours: sliced, "Shardwise, whole GPU": whole, "eager": model, "torch.compile": compiled}
+        runs = {
+            name: lambda each=each: each(ids, use_cache=False, logits_to_keep=1).logits
+            for name, each in models.items()
+        }
+        times = medians(runs, repeats=4)
+        for name, run in runs.items():
+            error = difference(run(), runs["eager"]())
+            print(f"{name}: differs from eager by {error:.3f}")
+            assert error < 0.15
+    print_times("4,096 tokens", times, ours)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""The CUDA paths. With one GPU, naming it twice gives real NCCL ranks that take turns on it."""
+
+import contextlib
+import time
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import shardwise as sw
+from models import BUILDERS, build, inputs_for, randomized, text
+from parity import Apply, assert_divided, assert_same, eager
+from shardwise.hardware.parse import parse_cluster
+from shardwise.runtime.engine import Engine
+from shardwise.runtime.pool import Pool
+from test_processes import are_gone, fails_within, rows, troubled_model, workers
+from test_random_plans import check_random_graph
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+
+
+def ranks(count):
+    return ",".join(f"cuda:{index % torch.cuda.device_count()}" for index in range(count))
+
+
+def on_gpu(inputs):
+    return {name: each.cuda() for name, each in inputs.items()}
+
+
+def varied(inputs, turn):
+    return {name: each.roll(turn, 0) for name, each in on_gpu(inputs).items()}
+
+
+def check_calls(parallel, model, inputs, tolerance=1e-4):
+    """The first call runs op by op, the second records a graph, and the third replays it."""
+    results = [parallel(**varied(inputs, turn)) for turn in range(3)]
+    assert_same(results, [eager(model, **varied(inputs, turn)) for turn in range(3)], tolerance)
+
+
+def check_generate(parallel, model):
+    for length in (7, 4):
+        prompt = {**on_gpu(text(3, length, "left")), "max_new_tokens": 12}
+        assert torch.equal(parallel.generate(**prompt), model.generate(**prompt))
+
+
+def are_recorded(parallel):
+    return all(job.recording for job in parallel._placed.engine.jobs.values())
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_models_on_slices(name):
+    model, inputs = build(name).cuda(), inputs_for(name)
+    with sw.parallelize(model, "cuda:0/3", strategy="tp") as parallel:
+        check_calls(parallel, model, inputs)
+        assert_divided(parallel.plan, model, **inputs)
+        assert are_recorded(parallel)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral", "t5", "vit"])
+def test_bfloat16(name):
+    model, inputs = build(name, torch.bfloat16).cuda(), on_gpu(inputs_for(name, torch.bfloat16))
+    with sw.parallelize(model, "cuda:0/4", strategy="dp=2,tp=2") as parallel:
+        found = [parallel(**inputs).logits for _ in range(3)][-1]
+        assert are_recorded(parallel)
+    expected = eager(model, **inputs).logits
+    assert (found - expected).abs().median() < 0.02 * expected.std()
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "options"),
+    [
+        ("llama", "cuda:0", {"compile": True}),
+        ("gpt2", "cuda:0/2", {"compile": True}),
+        ("mistral", "cuda:0/3+1", {}),
+        ("t5", "cuda:0/2", {}),
+        ("mixtral", "cuda:0,cuda:0", {"inline": True}),
+        ("qwen2", "cuda:0,cpu", {}),
+    ],
+)
+def test_generate_in_one_process(name, devices, options):
+    model = build(name).cuda()
+    with sw.parallelize(model, devices, strategy="tp", **options) as parallel:
+        check_generate(parallel, model)
+        assert "cpu" in devices or are_recorded(parallel)
+
+
+def test_sampling_gives_the_tokens_of_the_cpu():
+    model = build("llama")
+    prompt = {**text(side="left"), "do_sample": True, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 1}
+    with sw.parallelize(model, "cpu") as reference, sw.parallelize(model, "cuda:0", compile=True) as parallel:
+        assert torch.equal(parallel.generate(**prompt), reference.generate(**prompt))
+
+
+def test_the_host_never_waits_inside_a_step():
+    model, inputs = build("llama").cuda(), on_gpu(text())
+    with sw.parallelize(model, "cuda:0/2", strategy="tp") as parallel:
+        check_calls(parallel, model, inputs)
+        torch.cuda._sleep(4 * 10**9)
+        busy = torch.cuda.current_stream().record_event()
+        result = parallel(**inputs)
+        assert not busy.query()
+        assert_same(result, eager(model, **inputs), 1e-4)
+
+
+def test_large_transfers_between_slices_on_any_stream():
+    layers = [each for _ in range(4) for each in (nn.Linear(1024, 2048), nn.GELU(), nn.Linear(2048, 1024))]
+    model = randomized(nn.Sequential(*layers)).cuda()
+    with sw.parallelize(model, "cuda:0/4", strategy="tp") as parallel:
+        for turn in range(6):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                x = torch.randn(2048 + 8 * (turn % 2), 1024, device="cuda")
+                assert_same(parallel.submit(x).result(), eager(model, x), 1e-4)
+
+
+def test_random_plans_on_slices():
+    cluster = parse_cluster("cuda:0/4")
+    with contextlib.closing(Engine(dict(enumerate(cluster.devices)))) as engine:
+        for seed in range(20):
+            check_random_graph(seed, [(4,), (2, 2)][seed % 2], engine=engine, cluster=cluster)
+
+
+def test_an_op_that_waits_for_the_host_is_not_recorded():
+    model = Apply(lambda x: torch.linalg.inv(x) * 2)
+    with sw.parallelize(model, "cuda:0") as parallel:
+        check_calls(parallel, model, {"x": torch.randn(3, 4, 4) + 4 * torch.eye(4)})
+
+
+@pytest.mark.parametrize(("count", "options"), [(2, {"compile": True}), (3, {})])
+def test_nccl(count, options):
+    model = build("llama").cuda()
+    with sw.parallelize(model, ranks(count), strategy="tp", **options) as parallel:
+        check_calls(parallel, model, text())
+        assert_divided(parallel.plan, model, **text())
+        check_generate(parallel, model)
+        processes = workers(parallel)
+        for process in [psutil.Process(), *processes]:
+            listening = [each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"]
+            assert all(address.endswith(("127.0.0.1", "::1")) for address in listening)
+    assert are_gone(processes, 0)
+
+
+@pytest.mark.parametrize("sizes", [(3,), (2, 2)], ids=str)
+def test_random_plans_on_nccl(sizes):
+    cluster = parse_cluster(ranks(torch.Size(sizes).numel()))
+    with contextlib.closing(Pool(cluster, 60)) as engine:
+        for seed in range(10):
+            check_random_graph(seed, sizes, engine=engine, cluster=cluster)
+
+
+def test_a_checkpoint_on_nccl_and_a_bad_token(tmp_path):
+    model = build("mixtral")
+    model.save_pretrained(tmp_path)
+    with sw.from_pretrained(tmp_path, ranks(2), strategy="tp") as parallel:
+        check_calls(parallel, model.cuda(), text())
+        with fails_within(5, sw.Error, "out of range"):
+            parallel(**on_gpu({**text(), "input_ids": text()["input_ids"] + 50}))
+
+
+def test_an_nccl_rank_that_raises_or_is_killed():
+    model = troubled_model()
+    with sw.parallelize(model, ranks(2), strategy="dp") as parallel:
+        assert_same(parallel(rows(3)), eager(model, rows(3)))
+        with fails_within(5, sw.Error, "a bad row"):
+            parallel(rows(-1))
+        parallel(rows(3))
+        workers(parallel)[1].kill()
+        time.sleep(0.1)
+        with fails_within(5, sw.DeviceLost, "was killed"):
+            parallel(rows(3))
