@@ -22,8 +22,9 @@ def dtensor_rank(rank, count, store, cores, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(store, count), rank=rank, world_size=count)
-    plan = {f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
-    plan |= {f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
+    columns = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
+    plan = {f"model.layers.*.{name}_proj": ColwiseParallel() for name in columns}
+    plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
     plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
     model = parallelize_module(
         llama("small"), dist.init_device_mesh("cpu", (count,)), plan, src_data_rank=None
