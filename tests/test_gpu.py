@@ -6,16 +6,17 @@ import time
 import psutil
 import pytest
 import torch
+from models import BUILDERS, build, inputs_for, randomized, text
+from parity import Apply, assert_divided, assert_same, eager
+from test_processes import are_gone, fails_within, rows, troubled_model, workers
+from test_random_plans import check_random_graph
 from torch import nn
 
 import shardwise as sw
-from models import BUILDERS, build, inputs_for, randomized, text
-from parity import Apply, assert_divided, assert_same, eager
 from shardwise.hardware.parse import parse_cluster
+from shardwise.kernels.attention import attention
 from shardwise.runtime.engine import Engine
 from shardwise.runtime.pool import Pool
-from test_processes import are_gone, fails_within, rows, troubled_model, workers
-from test_random_plans import check_random_graph
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -126,9 +127,28 @@ def test_random_plans_on_slices():
 
 
 def test_an_op_that_waits_for_the_host_is_not_recorded():
-    model = Apply(lambda x: torch.linalg.inv(x) * 2)
-    with sw.parallelize(model, "cuda:0") as parallel:
-        check_calls(parallel, model, {"x": torch.randn(3, 4, 4) + 4 * torch.eye(4)})
+    for function in (lambda x: torch.linalg.inv(x), lambda x: x.index_put((x[..., 0] > 1,), x[0, 0])):
+        with sw.parallelize(Apply(function), "cuda:0") as parallel:
+            check_calls(parallel, parallel.model, {"x": torch.randn(3, 4, 4) + 4 * torch.eye(4)})
+            assert not are_recorded(parallel)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "groups", "length", "keys", "width"),
+    [
+        (torch.float32, 6, 2, 1, 1000, 40),
+        (torch.bfloat16, 32, 8, 1, 5000, 128),
+        (torch.float16, 3, 3, 5, 77, 256),
+    ],
+)
+def test_attention_of_few_queries(dtype, heads, groups, length, keys, width):
+    query = torch.randn(3, heads, length, width, dtype=dtype)
+    key, value = torch.randn(2, 3, groups, keys, width, dtype=dtype)
+    hidden = torch.arange(keys) >= torch.tensor([keys, keys // 3, 0]).view(3, 1, 1, 1)
+    mask = torch.randn(3, heads, length, keys, dtype=dtype).masked_fill(hidden, -torch.inf)
+    expected = attention(*(each.double() for each in (query, key, value, mask)), False, 0.2)
+    found = attention(*(each.cuda() for each in (query, key, value, mask)), False, 0.2)
+    assert_same(found.cpu().double(), expected, 1e-5 if dtype == torch.float32 else 1e-2)
 
 
 @pytest.mark.parametrize(("count", "options"), [(2, {"compile": True}), (3, {})])

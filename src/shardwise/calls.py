@@ -75,6 +75,7 @@ def _check(lookup: Node, indices: Tensor, remedy: str) -> None:
 class Call:
     capture: Capture
     task: Task
+    place: torch.device  # where the results go
 
     @cached_property
     def lookups(self) -> list[tuple[int, Node]]:
@@ -88,7 +89,7 @@ class Call:
         for position, contents in zip(reversed(capture.written), reversed(outputs), strict=False):
             with torch.inference_mode(tensors[position].is_inference()), torch.no_grad():
                 tensors[position].copy_(contents)
-        returned, changed = capture.result.build(
+        returned, changed = capture.result.on(self.place).build(
             [outputs[source] if source >= 0 else tensors[~source] for source in capture.sources]
         )
         for key, item in changed.items():

@@ -123,10 +123,10 @@ class Parallel:
 
             def new_call() -> Call:
                 captured = capture(self.model, tensors, structure, autocast=autocast)
-                return Call(captured, Task(captured.graph))
+                return Call(captured, Task(captured.graph), place)
 
             kinds = tuple((each.shape, each.dtype, each.stride()) for each in tensors)
-            key = snapshot.key, structure, kinds, autocast
+            key = snapshot.key, structure, kinds, autocast, place
             call = self._calls.get(key, new_call, lambda call: call.capture.is_current)
         if self._placed.has_workers:  # their inputs pass through the host anyway
             check_indices(

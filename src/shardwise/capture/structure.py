@@ -13,7 +13,7 @@ from shardwise.errors import Error, describe
 
 # Kept by reference, so they need not be importable. So is text: the memo of pickle goes by identity,
 # which would give equal structures different bytes.
-_ATOMS = (type, types.FunctionType, types.ModuleType, torch.nn.Module, torch.dtype)
+_ATOMS = (type, types.FunctionType, types.ModuleType, torch.nn.Module, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,13 @@ class Structure:
 
     def build(self, tensors: Sequence[torch.Tensor]) -> Any:
         return _Builder(self, tensors).load()
+
+    def on(self, place: torch.device) -> "Structure":
+        """The model saw every tensor on the CPU. What it noted of that is corrected to `place`."""
+        atoms = (
+            place if isinstance(each, torch.device) and each.type == "cpu" else each for each in self.atoms
+        )
+        return Structure(self.pickled, tuple(atoms))
 
 
 def require_dense(tensor: torch.Tensor) -> None:

@@ -31,7 +31,7 @@ class Link:
     bandwidth: float
 
 
-SHARED_MEMORY = Link(latency=4e-5, bandwidth=4e9)
+SHARED_MEMORY = Link(latency=8e-5, bandwidth=4e9)
 BETWEEN_SLICES = Link(latency=1e-5, bandwidth=3e11)
 BETWEEN_GPUS = Link(latency=1.5e-5, bandwidth=1.5e11)
 HOST_TO_GPU = Link(latency=5e-5, bandwidth=1e10)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from shardwise.kernels.library import define
+from shardwise.kernels.library import define, has_triton
 
 # Below this many keys, finding the visible ones costs more than attending to all.
 FEWEST_KEYS_TO_TRIM = 256
+MOST_FEW_QUERIES = 16
 
 
 def _run(
@@ -30,6 +31,11 @@ def _run(
     fused_width = max(width, value_width)
     fused_width += -fused_width % 8 if query.is_cuda else 0
     query, key, value = (_widened(operand, fused_width) for operand in (query, key, value))
+    is_few = length <= MOST_FEW_QUERIES and groups == heads and fused_width <= 256 and query.itemsize <= 4
+    if query.is_cuda and is_few and mask is not None and mask.is_floating_point() and has_triton():
+        from shardwise.kernels.triton_attention import few_queries
+
+        return few_queries(query, key, value, mask, scale)[..., :value_width]
     if query.is_cuda:
         if groups != heads and (mask is not None or query.dtype.itemsize > 2):
             key, value = (operand.repeat_interleave(heads // groups, dim=1) for operand in (key, value))

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.kernels.summation import has_triton
+from shardwise.kernels.library import has_triton
 
 
 def has_compiler(place: torch.device) -> bool:
     if place.type == "cuda":
-        return has_triton() and any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang")))
+        return has_triton()
     return shutil.which(os.environ.get("CXX", "g++")) is not None
 
 

@@ -1,5 +1,9 @@
-"""The `shardwise` namespace of `torch.ops`."""
+"""The `shardwise` namespace of `torch.ops`, and what its kernels can build on."""
 
+import functools
+import importlib.util
+import os
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -19,3 +23,10 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     op = getattr(torch.ops.shardwise, name).default
     KERNELS[op] = kernel
     return op
+
+
+@functools.cache
+def has_triton() -> bool:
+    """Triton builds its launchers with a C compiler."""
+    compilers = (os.environ.get("CC", "gcc"), "clang")
+    return importlib.util.find_spec("triton") is not None and any(map(shutil.which, compilers))

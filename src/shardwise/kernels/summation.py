@@ -1,16 +1,11 @@
 """The sum of what several devices hold, rounded once."""
 
-import functools
-import importlib.util
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-
-@functools.cache
-def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+from shardwise.kernels.library import has_triton
 
 
 def add_up(parts: Sequence[Tensor], out: Tensor) -> None:

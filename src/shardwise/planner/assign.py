@@ -172,6 +172,10 @@ class _Axis:
             return Choice(option, seconds + (0 if unit.node.is_view else held * byte_price))
         if not unit.results or unit.results[0] not in self.names:
             return Choice(option, held * byte_price)
+        seconds = held * byte_price
         if self.names[unit.results[0]] in self.problem.weights:
-            byte_price += WEIGHT_REREADS / max(speed.bandwidth for speed in self.costs.speeds)
-        return Choice(option, count * held * byte_price, count * held)
+            # All splits count alike here, or a slight imbalance would outweigh a transfer.
+            size = unit.results[0].nbytes * largest_fraction(result_layout(self.earlier[index]))
+            size /= len(self.shares) if option.divides else 1
+            seconds += size * WEIGHT_REREADS / max(speed.bandwidth for speed in self.costs.speeds)
+        return Choice(option, count * seconds, count * held)

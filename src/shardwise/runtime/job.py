@@ -1,6 +1,7 @@
 """Run the routines of a process's devices in step. On one GPU, record them as a CUDA graph and replay it."""
 
 import contextlib
+import re
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from shardwise.errors import Error, describe
 from shardwise.hardware.cluster import Device
+from shardwise.kernels.waits import watching_for_waits
 from shardwise.lowering.program import Program
 from shardwise.runtime.codegen import Routine
 from shardwise.runtime.streams import Lane
@@ -20,6 +22,7 @@ Shards = list[Sequence[Tensor]]  # for each program, its part of each argument o
 
 # Engines on one GPU share streams, and a stream that is being recorded must get no other work.
 _LAUNCHING = threading.RLock()
+_SOLVER = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|solve|geqrf|ormqr")
 
 
 class Job:
@@ -86,20 +89,26 @@ class CudaJob(Job):
     ) -> None:
         super().__init__(programs, routines, devices, transport)
         self.lanes, self.pool = lanes, pool
-        self.has_run = False
-        # A user's op may do work on the host, which a replay would skip.
-        self.is_recordable = not any(node.is_custom for program in programs for node in program.nodes)
+        self.has_run = self.is_ready = False
+        # A user's op may do work on the host, which a replay would skip. Solvers wait without telling.
+        self.is_recordable = not any(
+            node.is_custom or _SOLVER.search(str(node.op)) for program in programs for node in program.nodes
+        )
         self.recording: tuple[torch.cuda.CUDAGraph, Shards, Shards] | None = None
 
     def run(self, arguments: Sequence[Tensor]) -> Shards:
         with _LAUNCHING:
             if not self.is_recordable:
                 return super().run(arguments)
-            if not self.has_run:
+            if not self.is_ready:
                 inputs = self.filled(self.new_inputs(), arguments)
-                with _host_waits() as waits:
-                    outputs = self.execute(inputs)
-                self.has_run, self.is_recordable = True, not waits
+                outputs, waits = watching_for_waits(lambda: self.execute(inputs))
+                # A first run may wait only because it prepares something.
+                self.is_ready, self.is_recordable, self.has_run = (
+                    not waits,
+                    not (waits and self.has_run),
+                    True,
+                )
                 return outputs
             if self.recording is None:
                 graph, inputs = torch.cuda.CUDAGraph(), self.new_inputs()
@@ -141,21 +150,3 @@ class GraphPool:
             with torch.cuda.graph(graph, pool, self.stream, capture_error_mode="thread_local"):
                 yield
         self.latest = graph
-
-
-@contextlib.contextmanager
-def _host_waits() -> Iterator[list[warnings.WarningMessage]]:
-    """Afterwards the list has the ops that made the host wait for the GPU. Those cannot be recorded."""
-    mode, waits = torch.cuda.get_sync_debug_mode(), list[warnings.WarningMessage]()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield waits
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    waits += [
-        each
-        for each in caught
-        if "called a synchronizing" in str(each.message) and "_inductor" not in each.filename
-    ]
