@@ -119,6 +119,17 @@ def test_large_transfers_between_slices_on_any_stream():
                 assert_same(parallel.submit(x).result(), eager(model, x), 1e-4)
 
 
+def test_a_replay_survives_the_graphs_of_torch_compile():
+    model, x = nn.Linear(16384, 1024, bias=False).cuda().bfloat16(), torch.randn(1, 16384).cuda().bfloat16()
+    compiled = torch.compile(torch.mm, backend="cudagraphs")
+    with sw.parallelize(model, "cuda:0") as parallel:
+        expected = [parallel(x) for _ in range(3)][-1]
+        for _ in range(3):
+            compiled(x, model.weight.detach().T)
+        torch.cuda.empty_cache()
+        assert torch.equal(parallel(x), expected)
+
+
 def test_random_plans_on_slices():
     cluster = parse_cluster("cuda:0/4")
     with contextlib.closing(Engine(dict(enumerate(cluster.devices)))) as engine:

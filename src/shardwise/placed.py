@@ -19,6 +19,7 @@ from shardwise.planner.plan import Plan
 from shardwise.runtime.engine import Engine, Resident
 from shardwise.runtime.pool import Pool
 from shardwise.runtime.stored import Stored
+from shardwise.runtime.strides import better_transposed
 from shardwise.sharding.layout import Layout
 from shardwise.sharding.shards import shard_of
 
@@ -162,6 +163,8 @@ class PlacedModel:
             )
             if self._held.get(name) != held or (is_written and self._held[name].is_borrowed):
                 new[name] = held
+        on_cpu_workers = new and self.has_workers and self.options.cluster.is_cpu
+        transposed = [better_transposed(each) for each in executable.programs] if on_cpu_workers else []
         residents = [
             Resident(
                 name,
@@ -169,6 +172,7 @@ class PlacedModel:
                 [shard_of(held.shape, held.layout, coordinates) for coordinates in mesh.coordinates],
                 None if name.startswith(STATE) else self._source(name, snapshot.tensors[name]),
                 held.is_borrowed,
+                tuple(device for device, names in enumerate(transposed) if name in names),
             )
             for name, held in new.items()
         ]

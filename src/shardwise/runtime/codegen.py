@@ -38,6 +38,9 @@ _BINDINGS: dict[Op, Callable[..., Any]] = {
     aten.rsqrt.default: torch.rsqrt,
 }
 
+_ARITHMETIC = (aten.add.Tensor, aten.mul.Tensor)
+_WIDE_FLOATS = (torch.float32, torch.float64)
+
 Run = Generator[None, None, tuple[Tensor, ...]]
 
 
@@ -169,6 +172,14 @@ class _Writer:
         if node.op is aten.slice.Tensor and node.args[4] == 1:
             source, dim, start, *_ = node.args
             return f"{self.names[source]}.narrow({dim}, {start}, {node.result.shape[dim]})"
+        if (
+            node.op in _ARITHMETIC
+            and type(node.args[1]) in (int, float)
+            and node.result.dtype in _WIDE_FLOATS
+        ):
+            # PyTorch would wrap and convert the number at every call. Narrow types keep it unrounded.
+            number = torch.tensor(node.args[1], dtype=node.result.dtype, device="cpu")
+            node = node.with_args(other=number) if node.operands[0].dtype == number.dtype else node
         # A user's kernel may take for granted the dense strides that it met in eager.
         suffix = ".contiguous()" if node.is_custom else ""
         args, kwargs = map_leaves(

@@ -29,6 +29,7 @@ class Resident(NamedTuple):
     shards: Sequence[Shard]
     source: Tensor | Stored | None
     borrow: bool = False
+    transposed_on: tuple[int, ...] = ()  # the devices that keep a matrix by columns
 
 
 class Engine:
@@ -51,7 +52,7 @@ class Engine:
     def place(self, residents: Sequence[Resident]) -> None:
         """Programs that use an earlier resident of the same name must be unloaded first."""
         with self._running():
-            for name, dtype, shards, source, borrow in residents:
+            for name, dtype, shards, source, borrow, transposed_on in residents:
                 for index in self.devices.keys() & range(len(shards)):
                     shard, place = shards[index], self.devices[index].place
                     self.residents[index].pop(name, None)
@@ -59,6 +60,7 @@ class Engine:
                     tensor = view_of(source.detach(), shard) if may_borrow else None  # type: ignore[union-attr]
                     if tensor is None:
                         tensor = torch.empty(shard.shape, dtype=dtype, device=place)
+                        tensor = tensor.view(shard.shape[::-1]).T if index in transposed_on else tensor
                         if isinstance(source, Tensor):
                             take(source, shard, tensor)
                         else:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwise.errors import Error, describe
 from shardwise.hardware.cluster import Device
+from shardwise.kernels.blas import own_workspaces, target_multiprocessors
 from shardwise.kernels.waits import watching_for_waits
 from shardwise.lowering.program import Program
 from shardwise.runtime.codegen import Routine
@@ -120,7 +121,10 @@ class CudaJob(Job):
             return outputs
 
     def switch_to(self, device: int) -> None:
-        torch.cuda.set_stream(self.lanes[device].compute)
+        lane = self.lanes[device]
+        torch.cuda.set_stream(lane.compute)
+        if lane.multiprocessors:
+            target_multiprocessors(lane.multiprocessors)
 
     def execute(self, inputs: Shards) -> Shards:
         caller = torch.cuda.current_stream()
@@ -130,6 +134,8 @@ class CudaJob(Job):
         try:
             return super().execute(inputs)
         finally:
+            if any(lane.multiprocessors for lane in self.lanes.values()):
+                target_multiprocessors(0)
             torch.cuda.set_stream(caller)
             for stream in streams:
                 caller.wait_stream(stream)
@@ -145,7 +151,7 @@ class GraphPool:
     @contextlib.contextmanager
     def recording(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         pool = self.latest.pool() if self.latest else None
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), own_workspaces():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             with torch.cuda.graph(graph, pool, self.stream, capture_error_mode="thread_local"):
                 yield

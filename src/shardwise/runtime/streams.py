@@ -16,6 +16,7 @@ GRANULARITY = 8
 class Lane(NamedTuple):
     compute: torch.cuda.Stream
     transfer: torch.cuda.Stream
+    multiprocessors: int = 0  # of a slice
 
 
 @functools.cache  # PyTorch's allocator remembers streams, so they must live as long as the process
@@ -36,7 +37,8 @@ def lanes(place: torch.device, shares: tuple[float, ...]) -> tuple[Lane, ...]:
             (context,) = _call(driver.cuGreenCtxCreate, description, device, flags)
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             handles = [_call(driver.cuGreenCtxStreamCreate, context, flags, rank)[0] for rank in (0, -1)]
-            found.append(Lane(*(torch.cuda.ExternalStream(int(handle), place) for handle in handles)))
+            compute, transfer = (torch.cuda.ExternalStream(int(handle), place) for handle in handles)
+            found.append(Lane(compute, transfer, sum(group.sm.smCount for group in groups)))
     return tuple(found)
 
 

@@ -172,7 +172,7 @@ def index_select(node: Node) -> Rule:
 def convolution(node: Node) -> Rule:
     space = " _" * (node.result.ndim - 2)
     groups, has_bias = node.arg("groups"), node.arg("bias") is not None
-    source, weight = node.operands[:2]
+    source = node.operands[0]
     if groups > 1:
         channels = (Place(1), Place(0), *[Place(0)] * has_bias, Place(1))
         batch = (Place(0), None, *[None] * has_bias, Place(0))

@@ -1,0 +1,22 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test
+
+demo: $(INSTALLED)
+	$(BIN)/shardwise generate HuggingFaceTB/SmolLM2-135M-Instruct --strategy tp --temperature 0 \
+		--devices "$$($(BIN)/python -c 'import torch; print("cuda:0-1" if torch.cuda.device_count() > 1 else "cpu/2")')" \
+		--prompt "Why is the sky blue?"
+
+test: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,38 @@
+"""The state of cuBLAS that slices and CUDA graphs must manage."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+
+import torch
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")
+    except OSError:
+        return None
+
+
+def target_multiprocessors(count: int) -> None:
+    """Size this thread's matmuls for part of the GPU, or with 0 for all of it.
+
+    cuBLAS starts one block for each multiprocessor of the chip, which on a slice leaves a last wave near empty.
+    """
+    if library := _library():
+        library.cublasSetSmCountTarget(ctypes.c_void_p(torch.cuda.current_blas_handle()), count)
+
+
+@contextlib.contextmanager
+def own_workspaces() -> Iterator[None]:
+    """Make a graph that is being recorded take its workspaces from its own memory.
+
+    The shared ones can be freed at any time, as `torch.compile` does, and a replay would write to freed memory.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
