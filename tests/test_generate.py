@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from models import VOCABULARY, build, text
+import transformers as tf
+from models import TOKENS, VOCABULARY, build, randomized, text
 
 import shardwise as sw
 
@@ -40,6 +41,15 @@ def test_greedy_padded_batch(name, devices, strategy):
     with on(model, devices, strategy) as parallel:
         assert torch.equal(parallel.generate(**inputs, **settings), model.generate(**inputs, **settings))
         assert strategy == "auto" or sum(device.flops > 0 for device in parallel.plan.devices) > 1
+
+
+def test_a_model_that_takes_positions_from_the_length_of_its_cache():
+    sizes = {"hidden_size": 64, "num_layers": 2, "num_heads": 4, "window_size": 4, "vocab_size": VOCABULARY}
+    torch.manual_seed(0)
+    config = tf.GPTNeoConfig(**sizes, **TOKENS, attention_types=[[["global", "local"], 1]])
+    model, inputs = randomized(tf.GPTNeoForCausalLM(config)), {**text(side="left"), "max_new_tokens": 12}
+    with on(model) as parallel:
+        assert torch.equal(parallel.generate(**inputs), model.generate(**inputs))
 
 
 def test_a_padded_row_gives_what_it_gives_alone(llama):

@@ -106,6 +106,6 @@ def _plain(model: Any) -> nn.Module:
         where = path or "the model"
         if isinstance(module, torch.jit.ScriptModule):
             raise Error(f"{where} is a TorchScript module; use the Python module that it was made from")
-        if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+        if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
             raise Error(f"{where} is a lazy module without weights; call the model once first")
     return model

@@ -43,6 +43,11 @@ class Parallel:
         """The `config` of a Hugging Face model."""
         return self.model.config
 
+    @property
+    def generation_config(self) -> Any:
+        """The defaults of `generate`."""
+        return self.model.generation_config
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What `model(*args, **kwargs)` returns under `torch.no_grad()`."""
         finish = self._begin(args, kwargs, copy=False)
@@ -143,6 +148,6 @@ class Parallel:
                 if self._is_generating:
                     raise Error("the model was called from the streamer of `generate`; call it afterwards")
                 outputs = self._placed.run(call.task, snapshot, arguments, place)
-            return call.result(outputs, tensors, {**dict(enumerate(args)), **kwargs})
+            return call.result(outputs, tensors, dict([*enumerate(args), *kwargs.items()]))
 
         return finish

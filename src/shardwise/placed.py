@@ -142,7 +142,7 @@ class PlacedModel:
 
     def _compiled(self, task: Task) -> Executable:
         if task.executable is None:
-            state = task.leader and self._compiled(task.leader).layouts
+            state = self._compiled(task.leader).layouts if task.leader else None
             task.executable = self.compiler.compile(
                 task.graph, state, replicate_outputs=task.replicate_outputs
             )

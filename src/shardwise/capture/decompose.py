@@ -19,7 +19,7 @@ from shardwise.sharding.table import has_rule
 def inline(builder: Builder, node: Node, function: Callable[..., Any]) -> list[Value] | None:
     """Add the ops that `function` runs on the node's arguments, and give its results."""
     expansion = _trace(node, function)
-    return expansion and _splice(builder, expansion, node)
+    return _splice(builder, expansion, node) if expansion else None
 
 
 def _trace(node: Node, function: Callable[..., Any]) -> Graph | None:
@@ -60,7 +60,7 @@ def decompose(graph: Graph) -> Graph:
         if node.signature not in expansions:
             expansions[node.signature] = _useful_expansion(node)
         expansion = expansions[node.signature]
-        return expansion and _splice(builder, expansion, node)
+        return _splice(builder, expansion, node) if expansion else None
 
     return rewrite(graph, step)
 
@@ -112,5 +112,5 @@ def _nll_loss(scores: Tensor, target: Tensor, weight: Tensor | None, reduction: 
 @functools.cache
 def _decompositions() -> dict[Op, Callable[..., Any]]:
     extra = get_decompositions([aten._weight_norm_interface, aten.pixel_shuffle, aten.pixel_unshuffle])
-    ours = {aten.repeat.default: _repeat, aten.nll_loss_forward.default: _nll_loss}
+    ours: dict[Op, Any] = {aten.repeat.default: _repeat, aten.nll_loss_forward.default: _nll_loss}
     return {**_core_aten_decompositions_post_autograd(), **extra, **ours}

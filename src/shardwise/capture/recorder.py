@@ -24,7 +24,10 @@ _NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1
 def model_line(frames: traceback.StackSummary) -> str:
     """The innermost line of the model's own source; for a plain `torch.nn` module, of PyTorch's."""
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_MODEL)]
-    frame = (own or [frame for frame in frames if frame.name == "forward"] or frames)[-1]
+    inner = own or [frame for frame in frames if frame.name == "forward"]
+    if not inner:
+        return "the model"
+    frame = inner[-1]
     return f"{frame.filename}:{frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")
 
 
@@ -102,7 +105,7 @@ class Recorder(TorchDispatchMode):
                 return result
         if op._schema.is_mutable and op.namespace != "aten":
             raise Error(f"the op {op} writes to its arguments; make it return new tensors")
-        symbolic = map_leaves(
+        symbolic: tuple[Any, Any] = map_leaves(
             lambda leaf: self.value(leaf) if isinstance(leaf, Tensor) else leaf, (args, kwargs)
         )
         if torch.Tag.data_dependent_output in op.tags:

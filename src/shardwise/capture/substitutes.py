@@ -48,7 +48,7 @@ def _as_strided(
     source: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> Tensor:
     """A device's strides are not eager's, so the elements are picked by index from the memory's order."""
-    flat = source.permute(sorted(range(source.ndim), key=lambda dim: -source.stride(dim)))
+    flat = source.permute(sorted(range(source.ndim), key=lambda dim: -source.stride()[dim]))
     first = 0 if offset is None else offset - int(source.storage_offset())
     last = first + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
     if not flat.is_contiguous() or first < 0 or last >= source.numel():

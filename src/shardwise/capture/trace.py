@@ -166,7 +166,7 @@ def _follow_modules(model: nn.Module, stack: list[str]) -> None:
         stack.pop()
 
     for path, module in model.named_modules():
-        module.register_forward_pre_hook(lambda *_, path=path: stack.append(path), prepend=True)  # type: ignore[misc]
+        module.register_forward_pre_hook(lambda *_, path=path: stack.append(path), prepend=True)
         module.register_forward_hook(leave, always_call=True)
 
 

@@ -96,7 +96,7 @@ def generate(
         watcher = _Watcher(streams and TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
         tokens = parallel.generate(**inputs, **settings, max_new_tokens=max_new_tokens, streamer=watcher)
 
-    ends = parallel.model.generation_config.eos_token_id  # type: ignore[union-attr]
+    ends = parallel.generation_config.eos_token_id
     rows = [
         _up_to_end(row, ends if isinstance(ends, list) else [ends]) for row in tokens[:, length:].tolist()
     ]

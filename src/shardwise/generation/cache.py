@@ -35,6 +35,13 @@ class _FixedLayer(DynamicLayer):
         return self.capacity
 
 
+def shifting_cache(state: State, prefix: str, layer_count: int) -> Cache:
+    """An ordinary cache whose tokens lie at its end. The first place is given up for the next token."""
+    return filled_cache(
+        {name: each[:, :, 1:] for name, each in state.items() if name.startswith(prefix)}, prefix, layer_count
+    )
+
+
 def count_layers(config: Any) -> int:
     layers = DynamicCache(config=config).layers
     for layer in layers:
@@ -73,7 +80,6 @@ def fixed_cache(state: State, prefix: str, layer_count: int, capacity: int) -> C
 
 
 def filled_cache(state: State, prefix: str, layer_count: int) -> Cache:
-    """For attention to an encoder, which is written once."""
     cache = empty_cache(layer_count)
     for index, layer in enumerate(cache.layers):
         layer.keys, layer.values = _stored(state, prefix, index)

@@ -15,7 +15,7 @@ from shardwise.capture.trace import Capture
 from shardwise.errors import Error
 from shardwise.generation.sampling import Sampler, State
 from shardwise.generation.settings import Settings, read_settings
-from shardwise.generation.steps import Decoder, EncoderDecoder
+from shardwise.generation.steps import Decoder, decoder_kind
 from shardwise.generation.tasks import Step, decoding_task, prefill_task
 from shardwise.placed import PlacedModel, Task
 
@@ -80,8 +80,7 @@ def _generate(
         SMALLEST_CACHE, _rounded_up(ids.shape[1] + count, 2), 0 if has_encoder else prompt["ids"].shape[1]
     )
     sampler, numbers = Sampler.of(settings, ids.shape[1])
-    kind = EncoderDecoder if has_encoder else Decoder
-    decoder = kind(sampler, min(capacity, context or capacity), is_padded=not mask.all())
+    decoder = decoder_kind(model)(sampler, min(capacity, context or capacity), is_padded=not mask.all())
     prefill = _prefill(model, snapshot, cache, decoder, prompt, numbers, autocast_type(place))
     tensors = [*prompt.values(), *numbers.values()]
     check_indices(lookups(prefill.graph), tensors)

@@ -142,11 +142,8 @@ def _checked(merged: dict[str, Any], seed: Any) -> Settings:
         value = merged[name].item() if isinstance(merged[name], torch.Tensor) else merged[name]
         if value is None:
             return default
-        if (
-            not isinstance(value, Integral if whole else Real)
-            or not low <= value <= high
-            or value == math.inf
-        ):
+        kind: Any = Integral if whole else Real
+        if not isinstance(value, kind) or not low <= value <= high or value == math.inf:
             limits = f"from {low:g}" + (f" to {high:g}" if high < math.inf else "")
             raise Error(f"{name}={value!r} is invalid; give a {'whole ' * whole}number {limits}")
         return int(value) if whole else float(value)

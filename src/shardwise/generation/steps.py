@@ -14,10 +14,18 @@ from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from shardwise.errors import Error
-from shardwise.generation.cache import contents, count_layers, empty_cache, filled_cache, fixed_cache
+from shardwise.generation.cache import (
+    contents,
+    count_layers,
+    empty_cache,
+    filled_cache,
+    fixed_cache,
+    shifting_cache,
+)
 from shardwise.generation.sampling import Sampler, State
 
 Step = tuple[Tensor, Tensor, State]
+_CACHE_NAMES = ("cache", "past_key_values")
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,35 @@ class Decoder:
         return _step(changes | chosen | {"cursor": state["cursor"] + 1})
 
 
+class ShiftingDecoder(Decoder):
+    """For a model that takes the last key to be the latest token's. It sees a prompt that is padded on the left."""
+
+    def prefill(self, model: Any, prompt: State, numbers: State) -> Step:
+        token, done, state = super().prefill(model, prompt, numbers)
+        origins = torch.arange(self.capacity) - self.capacity + prompt["length"]
+        shifted = {
+            name: each.index_select(2, origins.clamp(min=0))
+            for name, each in state.items()
+            if name.startswith("own")
+        }
+        return (
+            token,
+            done,
+            state | shifted | {"mask": state["mask"].index_select(1, origins.clamp(min=0)) * (origins >= 0)},
+        )
+
+    def decode(self, model: Any, state: State) -> Step:
+        cache, mask = (
+            shifting_cache(state, "own", count_layers(model.config)),
+            pad(state["mask"][:, 1:], (0, 1), value=1),
+        )
+        optional = {"position_ids": state["position"], "logits_to_keep": 1}
+        logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=mask)
+        return self._next(
+            logits, state, contents(cache, "own") | {"position": state["position"] + 1, "mask": mask}
+        )
+
+
 class EncoderDecoder(Decoder):
     """The prompt goes to the encoder, and the decoder starts from the token `start`."""
 
@@ -108,6 +145,23 @@ class EncoderDecoder(Decoder):
         return self._next(logits, state, contents(own, "own"))
 
 
+def decoder_kind(model: Any) -> type[Decoder]:
+    count_layers(model.config)  # refuses other kinds of cache
+    taken = _parameters(model)
+    if taken.isdisjoint(_CACHE_NAMES):
+        raise Error(f"{type(model).__name__} takes no key-value cache, so `generate` does not support it")
+    if model._can_compile_fullgraph:  # how `transformers` says that a model works with a cache of fixed size
+        return EncoderDecoder if model.config.is_encoder_decoder else Decoder
+    if "position_ids" in taken and not model.config.is_encoder_decoder:
+        return ShiftingDecoder
+    raise Error(f"{type(model).__name__} needs a cache that grows, so `generate` does not support it")
+
+
+def _parameters(model: Any) -> set[str]:
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # adapters pass all on
+    return set(inspect.signature(inner.forward).parameters)
+
+
 def _fed(state: State) -> Tensor:
     """A finished row's padding need not be a token that the model knows."""
     return state["token"].masked_fill(state["done"], 0)
@@ -119,11 +173,8 @@ def _step(changes: State) -> Step:
 
 def _logits(model: Any, cache: Any, optional: dict[str, Any], **arguments: Any) -> Tensor:
     """Call the model, with those of the `optional` arguments that it takes."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # adapters pass all on
-    taken = inspect.signature(inner.forward).parameters
-    name = next((each for each in ("cache", "past_key_values") if each in taken), None)
-    if name is None:
-        raise Error("the model takes no key-value cache, so `generate` does not support it; call the model")
+    taken = _parameters(model)
+    name = next(each for each in _CACHE_NAMES if each in taken)
     arguments |= {key: value for key, value in optional.items() if key in taken and value is not None}
     output = model(**arguments, **{name: cache}, use_cache=True, return_dict=True)
     if not hasattr(output, "logits"):

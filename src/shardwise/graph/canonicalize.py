@@ -115,7 +115,7 @@ _GROUPS: list[tuple[list[Op], Callable[[Builder, Node], Replacement]]] = [
     ([aten.select.int], _select),
     ([aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes, aten.unbind.int], _split),
     ([aten.cat], _cat),
-    ([aten._to_copy], lambda builder, node: builder.cast(node.args[0], node.result.dtype)),
+    ([aten._to_copy, aten.to.dtype], lambda builder, node: builder.cast(node.args[0], node.result.dtype)),
     ([aten.copy.default, aten.fill.Tensor], _copy),
     ([aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero], _fill(0)),
     # Every device must hold the same contents, so even an uninitialized tensor is filled.

@@ -103,5 +103,5 @@ def _define(path: str, schema: str) -> OpOverload:
 def _implement(op: OpOverload, kernels: dict[str | None, Callable[..., Any]]) -> None:
     if library := _LIBRARIES.get(str(op)):
         for kind, key in _DISPATCH_KEYS.items():
-            if kind in kernels and not op.has_kernel_for_dispatch_key(key):
+            if kind in kernels and not op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, key)):
                 library.impl(op, kernels[kind], key)

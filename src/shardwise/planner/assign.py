@@ -91,7 +91,7 @@ class _Axis:
             layout = REPLICATED
         elif unit.node is None and self.names.get(unit.results[0]) in self.problem.fixed:
             layout = self.problem.fixed[self.names[unit.results[0]]][self.index]
-        return layout and Option((layout,), (layout,))
+        return Option((layout,), (layout,)) if layout else None
 
     def by_batch(self) -> list[Option]:
         graph = self.problem.graph

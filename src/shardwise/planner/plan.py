@@ -53,7 +53,7 @@ class Plan:
     model: str = ""
 
     def __str__(self) -> str:
-        rows = [("device", "flops", "parameters", "peak memory", "sent")]
+        rows: list[tuple[str, ...]] = [("device", "flops", "parameters", "peak memory", "sent")]
         rows += [
             (
                 each.name,

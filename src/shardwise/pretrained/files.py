@@ -67,7 +67,7 @@ class Checkpoint:
                 f"{self.name} has no {WEIGHTS}; pickled weights are never read, so save it again with "
                 "`save_pretrained`"
             )
-        homes, found = _read_index(index), {}
+        homes, found = _read_index(index), dict[str, Entry]()
         for file in sorted(set(homes.values())):
             path = self.find(file)
             if path is None:

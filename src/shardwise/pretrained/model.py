@@ -110,7 +110,7 @@ def _parameters_on_meta() -> Iterator[None]:
     """Buffers stay real, because some, such as rotary tables, are in no checkpoint."""
     thread = threading.current_thread()
 
-    def emptied(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def emptied(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         if parameter is None or parameter.is_meta or threading.current_thread() is not thread:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

@@ -119,7 +119,7 @@ class Engine:
                     each.to("cpu", non_blocking=bool(self.gpu), copy=True)
                     for each in self.jobs[key].run(())[0]
                 ]
-                under_way.append((outputs, self.latest_stream and self.latest_stream.record_event()))
+                under_way.append((outputs, self.latest_stream.record_event() if self.latest_stream else None))
             while len(under_way) > (self.gpu is not None and step < count - 1):
                 outputs, event = under_way.popleft()
                 if event:

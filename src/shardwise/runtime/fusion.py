@@ -57,6 +57,8 @@ def _fuses(node: Node, place: torch.device) -> bool:
     indexes = node.op in LOOKUPS or node.op.overloadpacket in _SCATTERS
     if node.op is aten.embedding.default or (indexes and place.type == "cpu"):
         return False
+    if any(value.dtype.is_complex for value in (*node.operands, *node.results)):
+        return False
     return node.op.namespace == "aten" and has_rule(node.op) and not node.op._schema.is_mutable
 
 

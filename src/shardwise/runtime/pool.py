@@ -48,7 +48,7 @@ class Pool:
             self.workers = Processes(cluster.devices, [file.descriptor for file in self.files], folder)
         except OSError as error:
             raise Error(f"cannot start {self.count} workers ({describe(error)}); use fewer") from error
-        heap, exchange = self.heap.file.descriptor, self.exchange and self.exchange.descriptor
+        heap, exchange = self.heap.file.descriptor, self.exchange.descriptor if self.exchange else None
         setups = [
             Setup(index, self.count, each, heap, exchange, folder)
             for index, each in enumerate(cluster.devices)

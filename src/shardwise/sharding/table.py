@@ -22,6 +22,8 @@ RULES: dict[Op, Family] = {
     aten.slice.Tensor: linear(blocks),
     aten.cat.default: linear(blocks),
     aten._to_copy.default: pointwise,
+    aten.view_as_complex.default: line("... _ -> ..."),
+    aten.view_as_real.default: line("... -> ... _"),
     aten.full.default: pointwise,
     aten.arange.default: families.whole,
     aten.arange.start: families.whole,
@@ -33,6 +35,7 @@ RULES: dict[Op, Family] = {
     aten.neg.default: linear(pointwise),
     aten.floor_divide.default: pointwise,
     aten.masked_fill.Tensor: pointwise,
+    aten.polar.default: pointwise,
     aten.hardswish.default: pointwise,
     aten._prelu_kernel.default: pointwise,
     # Products.
