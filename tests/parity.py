@@ -10,7 +10,7 @@ def assert_same(actual, expected, tolerance=2e-5):
     """The same structure, and tensors that differ by at most `tolerance` of their largest element."""
     (found, structure), (wanted, expected_structure) = (flatten(each, "") for each in (actual, expected))
     assert type(actual) is type(expected)
-    assert structure.atoms == expected_structure.atoms
+    assert structure.atoms == expected_structure.atoms, (structure.atoms, expected_structure.atoms)
     for one, other in zip(found, wanted, strict=True):
         finite = other[other.isfinite()]
         scale = float(finite.abs().max()) if other.is_floating_point() and finite.numel() else 0

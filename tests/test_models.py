@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from models import BUILDERS, build, inputs_for, text
+from torch import nn
+from models import BUILDERS, build, inputs_for, randomized, text
 from parity import assert_divided, assert_same, eager
 
 import shardwise as sw
@@ -55,3 +56,42 @@ def test_left_padding_and_labels():
     labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     with sw.parallelize(model, "cpu/4", strategy="dp=2,tp=2", inline=True) as parallel:
         assert_same(parallel(**inputs, labels=labels), eager(model, **inputs, labels=labels))
+
+
+PADDING = torch.arange(6) > torch.tensor([[5], [3], [2]])
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"tgt_mask": torch.ones(6, 6, dtype=torch.bool).triu(1)},
+        {"src_key_padding_mask": PADDING},
+        {"src_key_padding_mask": PADDING.flip(1), "tgt_key_padding_mask": PADDING},
+    ],
+    ids=["causal", "padded at the end", "padded at the start"],
+)
+def test_the_transformer_of_torch_nn(masks):
+    model, args = (
+        randomized(nn.Transformer(24, 6, 2, 1, 40, batch_first=True)),
+        tuple(torch.randn(2, 3, 6, 24)),
+    )
+    with sw.parallelize(model, "cpu/3", strategy="tp", inline=True) as parallel:
+        assert_same(parallel(*args, **masks), eager(model, *args, **masks))
+        assert_divided(parallel.plan, model, *args)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(16, 12, 2, batch_first=True, bidirectional=True),
+        lambda: nn.GRU(16, 12),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(6, 8, 3)),
+        lambda: nn.Sequential(nn.InstanceNorm1d(6, affine=True), nn.ConvTranspose1d(6, 4, 2)),
+    ],
+)
+def test_other_layers_of_torch_nn(make):
+    model, x = randomized(make()), torch.randn(4, 6, 16)
+    with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
+        assert_same(parallel(x), eager(model, x))
+        assert_divided(parallel.plan, model, x)

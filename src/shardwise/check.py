@@ -2,21 +2,21 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.api import parallelize
 from shardwise.capture.structure import flatten
 from shardwise.errors import Error, describe
-from shardwise.hardware.parse import Devices, parse_cluster
+from shardwise.parallel import Parallel
 from shardwise.planner.plan import Plan
 
 # The largest difference that counts as rounding, as a part of a tensor's norm.
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+ROOM_FOR_EAGER = 1.3
 
 
 @dataclass(frozen=True)
@@ -30,51 +30,48 @@ class Comparison:
 
 
 def compare(
-    model: nn.Module,
-    inputs: Mapping[str, Any],
-    devices: Devices,
+    reference: nn.Module,
+    inputs: Mapping[str, Tensor],
+    start: Callable[[], Parallel],
+    place: torch.device,
     tolerance: float | None = None,
-    **options: Any,
 ) -> Comparison:
-    """The model and its inputs are on the CPU. Eager runs on the first of the devices."""
-    if tolerance is None:
-        tolerance = max((TOLERANCES.get(each.dtype, 0) for each in model.parameters()), default=2e-4)
-    place = parse_cluster(devices).devices[0].place
-    with parallelize(model, devices, **options) as parallel:
+    """`start` puts the same model on the devices. `reference` is used up: it runs on `place` if it fits."""
+    with start() as parallel:
         result, plan = parallel(**inputs), parallel.plan
-    with _on(model, place):
-        moved = {name: each.to(place) if isinstance(each, Tensor) else each for name, each in inputs.items()}
-        difference = _difference(result, _eager(model, moved))
-        if difference <= tolerance:
-            return Comparison(plan, difference, tolerance, None)
-        with _tapped(model):
-            _, expected = _eager(model, moved)
-    with _tapped(model), parallelize(model, devices, **{**options, "plan": plan}) as parallel:
-        _, found = parallel(**inputs)
-    differing = (
-        path
-        for (path, one), (_, other) in zip(found, expected, strict=False)
-        if _difference(one, other) > tolerance
-    )
-    return Comparison(plan, difference, tolerance, next(differing, "") or type(model).__name__)
+    size = sum(each.nbytes for each in reference.parameters())
+    if place.type == "cuda" and ROOM_FOR_EAGER * size < torch.cuda.mem_get_info(place)[0]:
+        reference.to(place)
+    with _tapped(reference):
+        expected, expected_taps = _eager(reference, inputs)
+    reference.cpu()
+    difference = _difference(result, expected)
+    if tolerance is None:
+        tolerance = max((TOLERANCES.get(each.dtype, 0) for each in reference.parameters()), default=0)
+        if difference > tolerance > TOLERANCES[torch.float32]:
+            # A deep model amplifies the rounding of a narrow type, in eager too.
+            widened = {
+                name: each.float() if each.is_floating_point() else each for name, each in inputs.items()
+            }
+            tolerance = max(tolerance, 2 * _difference(expected, _eager(reference.float(), widened)))
+    if difference <= tolerance:
+        return Comparison(plan, difference, tolerance, None)
+    with start() as parallel:
+        parallel(**inputs)  # gives the weights the layouts that they had
+        with _tapped(parallel.model):
+            _, taps = parallel(**inputs)
+    pairs = zip(taps, expected_taps, strict=False)
+    differing = (path for (path, one), (_, other) in pairs if _difference(one, other) > tolerance)
+    return Comparison(plan, difference, tolerance, next(differing, "") or type(reference).__name__)
 
 
-def _eager(model: nn.Module, inputs: Mapping[str, Any]) -> Any:
+def _eager(model: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
+    place = next(model.parameters()).device
     try:
         with torch.no_grad():
-            return model(**inputs)
+            return model(**{name: each.to(place) for name, each in inputs.items()})
     except Exception as error:
         raise Error(f"the model fails on one device ({describe(error)}); try smaller inputs") from error
-
-
-@contextlib.contextmanager
-def _on(model: nn.Module, place: torch.device) -> Iterator[None]:
-    """Both copies need not fit the GPU at once."""
-    try:
-        model.to(place)
-        yield
-    finally:
-        model.cpu()
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ class Task:
     graph: Graph
     leader: "Task | None" = None
     replicate_outputs: bool = False
+    is_brief: bool = False  # too little of the time is spent in it for fusion to pay
     executable: Executable | None = None
     key: int = field(default_factory=itertools.count().__next__)
 
@@ -190,7 +191,7 @@ class PlacedModel:
         self.engine.place(residents)
         self._held |= new
         if task not in self._loaded:
-            self.engine.load(task.key, executable.programs, self._fuses(graph))
+            self.engine.load(task.key, executable.programs, self._fuses(task))
 
     def _source(self, name: str, tensor: Tensor) -> Tensor | Stored:
         if not tensor.is_meta:
@@ -203,11 +204,11 @@ class PlacedModel:
             raise Error(f"{name} no longer has the shape that its checkpoint has; give it values")
         return self.stored[name]
 
-    def _fuses(self, graph: Graph) -> bool:
+    def _fuses(self, task: Task) -> bool:
         if self.options.compile is not None:
             return self.options.compile
         places = {device.place for device in self.options.cluster.devices}
-        size = sum(value.nbytes for value in graph.residents.values())
+        size = 0 if task.is_brief else sum(value.nbytes for value in task.graph.residents.values())
         return size >= SMALLEST_FUSED_MODEL and all(
             each.type == "cuda" and has_compiler(each) for each in places
         )

@@ -130,14 +130,9 @@ def _attention(
 
 @contextlib.contextmanager
 def whole_attention() -> Iterator[None]:
-    """Keep attention as one op, and keep `torch.nn`'s transformer layers from becoming one."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
+    """Keep attention as one op."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            yield
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fast_path)
+        yield

@@ -18,6 +18,7 @@ from shardwise.capture.randomness import hash_randomness, is_random
 from shardwise.capture.recorder import Recorder, model_line
 from shardwise.capture.structure import Structure, flatten
 from shardwise.capture.substitutes import whole_attention
+from shardwise.capture.torch_nn import plain_layers, zero_padding_as_eager_does
 from shardwise.errors import Error, describe
 from shardwise.graph.attention import simplify_attention
 from shardwise.graph.canonicalize import canonicalize
@@ -70,6 +71,8 @@ def capture(
     residents = {name: recorder.value(fake) for name, fake in fakes.items()}
     recorder.buffers = {residents[name]: each for name, each in originals.items() if _is_inspectable(each)}
     twin = stand_in(model, lambda tensor: recorder.fake(tensor) if recorder.knows(tensor) else tensor)
+    with _ONE_CAPTURE:
+        zero_padding_as_eager_does(twin)
     _follow_modules(twin, recorder.modules)
     given = [recorder.placeholder(Value.like(tensor), tensor.stride()) for tensor in tensors]
     inputs = tuple(map(recorder.value, given))
@@ -198,7 +201,7 @@ def _tracing(recorder: Recorder, autocast: torch.dtype | None) -> Iterator[None]
     with _ONE_CAPTURE:
         disabled, log.disabled = log.disabled, True
         try:
-            with whole_attention(), casting, recorder.recording():
+            with whole_attention(), plain_layers(), casting, recorder.recording():
                 yield
         except Exception as error:
             cause = (

@@ -3,10 +3,12 @@
 import json
 import math
 import sys
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Exit, Option
 
+import shardwise
 from shardwise.cli import flags
 
 
@@ -37,10 +39,11 @@ def check(
 
     options: dict[str, Any] = {"strategy": strategy, "numerics": numerics, "memory": memory, "plan": plan}
     options |= {"inline": inline, "compile": "auto" if compile is None else compile, "timeout": timeout}
-    read_options(devices, True, **options)  # a mistake is reported before the model is read
+    place = read_options(devices, True, **options).cluster.devices[0].place
     reference = load_reference(model, dtype, revision)
-    found = compare(reference, random_inputs(reference, batch, length), devices, tolerance, **options)
-    figures = f"relative difference {found.difference:.1e}, tolerance {found.tolerance:.0e}"
+    start = partial(shardwise.from_pretrained, model, devices, dtype=dtype, revision=revision, **options)
+    found = compare(reference, random_inputs(reference, batch, length), start, place, tolerance)
+    figures = f"relative difference {found.difference:.1e}, tolerance {found.tolerance:.1e}"
     if as_json:
         summary = {
             "equal": found.module is None,

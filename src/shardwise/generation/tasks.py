@@ -16,6 +16,8 @@ from shardwise.graph.builder import prune
 from shardwise.graph.ir import Graph, Value
 from shardwise.placed import Task
 
+FEWEST_FUSED_TOKENS = 1024
+
 
 @dataclass(frozen=True)
 class Step:
@@ -58,9 +60,8 @@ def decoding_task(step: Step, names: list[str]) -> Task:
 def prefill_task(step: Step, decoding: Task) -> Task:
     """Decoding runs far more often, so it is planned first and prefill adopts its layouts."""
     kept = [name for name in step.state if STATE + name in decoding.graph.residents]
-    return Task(
-        _keeping(step.capture.graph, step, {name: Value.like(step.state[name]) for name in kept}), decoding
-    )
+    graph = _keeping(step.capture.graph, step, {name: Value.like(step.state[name]) for name in kept})
+    return Task(graph, decoding, is_brief=graph.arguments[0].numel < FEWEST_FUSED_TOKENS)
 
 
 def _keeping(graph: Graph, step: Step, state: Mapping[str, Value]) -> Graph:

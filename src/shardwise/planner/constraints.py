@@ -73,9 +73,19 @@ def weights_to_split(graph: Graph, weights: set[Value], *, except_keys: bool) ->
     origins = {weight: weight for weight in weights if weight.ndim > 1}
     exempt = _projections(graph, slice(1, 3)) - _projections(graph, slice(1)) if except_keys else set()
     demands: dict[Node | Value, int] = {}
+    unchanging = {*weights, *graph.constants}
     for node in graph.nodes:
-        if (node.is_view or node.op is aten._to_copy.default) and node.operands[0] in origins:
-            origins.update(dict.fromkeys(node.results, origins[node.operands[0]]))
+        if unchanging.issuperset(node.operands) and not _takes_weights(node):
+            # A view of a weight, a cast or a normalization of it counts as the weight.
+            unchanging.update(node.results)
+            for source in filter(origins.__contains__, node.operands):
+                origins.update(
+                    {
+                        each: origins[source]
+                        for each in node.results
+                        if node.is_view or each.numel >= source.numel
+                    }
+                )
         elif _takes_weights(node) and node not in exempt:
             rule = rule_for(node)
             slots = [

@@ -13,6 +13,8 @@ from shardwise.sharding.rule import Option
 
 SECONDS_TO_SEARCH = 20.0
 RELATIVE_GAP = 2e-3
+# For a small graph, proving the last few percent would take longer than all the calls that gain from it.
+NEGLIGIBLE_SECONDS, LOOSEST_GAP = 1e-4, 0.15
 Price = Callable[[AxisLayout, AxisLayout], float]
 
 
@@ -108,7 +110,8 @@ def _minimize(program: _Program, integers: int) -> np.ndarray | None:
     if relaxed is None or np.allclose(relaxed[:integers], relaxed[:integers].round(), atol=1e-6):
         return relaxed
     integrality = np.arange(len(costs)) < integers
-    limits = {"time_limit": SECONDS_TO_SEARCH, "mip_rel_gap": RELATIVE_GAP}
+    gap = max(RELATIVE_GAP, min(LOOSEST_GAP, NEGLIGIBLE_SECONDS * 1e6 / max(1.0, costs @ relaxed)))
+    limits = {"time_limit": SECONDS_TO_SEARCH, "mip_rel_gap": gap}
     found = milp(**problem, integrality=integrality, options=limits)
     # Any choice of options is a correct plan, and the caller checks that it fits.
     return relaxed if found.x is None and found.status == 1 else found.x
