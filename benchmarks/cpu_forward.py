@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from common import difference, llama, medians, print_machine, print_times, tokens
 
 import shardwise as sw
+from common import difference, llama, medians, print_machine, print_times, tokens
 from shardwise.hardware.cores import usable_cores
 
 

@@ -3,9 +3,9 @@
 import argparse
 
 import torch
-from common import llama, medians, print_machine, print_times, seconds, tokens
 
 import shardwise as sw
+from common import llama, medians, print_machine, print_times, seconds, tokens
 
 FEW, MANY = 16, 144
 

@@ -4,9 +4,9 @@ import argparse
 import copy
 
 import torch
-from common import difference, llama, medians, print_machine, print_times, tokens
 
 import shardwise as sw
+from common import difference, llama, medians, print_machine, print_times, tokens
 
 
 def main():

@@ -8,9 +8,9 @@ import time
 
 import psutil
 import torch
-from common import print_machine
 
 import shardwise as sw
+from common import print_machine
 
 
 def seconds_to_first_token(name, devices):

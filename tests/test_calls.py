@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from models import build, randomized, text
-from parity import Apply, assert_same, eager
 from torch import nn
 
 import shardwise as sw
+from models import build, randomized, text
+from parity import Apply, assert_same, eager
 
 
 def on(model, **options):

@@ -9,9 +9,9 @@ import pytest
 import tokenizers
 import torch
 import transformers as tf
-from models import VOCABULARY, build
 
 import shardwise as sw
+from models import VOCABULARY, build
 from shardwise.cli import main
 from shardwise.runtime import codegen
 

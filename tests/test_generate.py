@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers as tf
-from models import TOKENS, VOCABULARY, build, randomized, text
 
 import shardwise as sw
+from models import TOKENS, VOCABULARY, build, randomized, text
 
 
 def on(model, devices="cpu/2", strategy="tp"):

@@ -6,17 +6,17 @@ import time
 import psutil
 import pytest
 import torch
-from models import BUILDERS, build, inputs_for, randomized, text
-from parity import Apply, assert_divided, assert_same, eager
-from test_processes import are_gone, fails_within, rows, troubled_model, workers
-from test_random_plans import check_random_graph
 from torch import nn
 
 import shardwise as sw
+from models import BUILDERS, build, inputs_for, randomized, text
+from parity import Apply, assert_divided, assert_same, eager
 from shardwise.hardware.parse import parse_cluster
 from shardwise.kernels.attention import attention
 from shardwise.runtime.engine import Engine
 from shardwise.runtime.pool import Pool
+from test_processes import are_gone, fails_within, rows, troubled_model, workers
+from test_random_plans import check_random_graph
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from torch import nn
-from models import BUILDERS, build, inputs_for, randomized, text
-from parity import assert_divided, assert_same, eager
 
 import shardwise as sw
+from models import BUILDERS, build, inputs_for, randomized, text
+from parity import assert_divided, assert_same, eager
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 import transformers as tf
-from models import DECODER, build, randomized, text
-from parity import Apply, assert_divided, assert_same, eager
 from torch import nn
 from torch.nn import functional
 
 import shardwise as sw
+from models import DECODER, build, randomized, text
+from parity import Apply, assert_divided, assert_same, eager
 
 
 def divided(model, *args, devices="cpu/2", strategy="dp", **kwargs):

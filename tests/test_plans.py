@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
-from models import build, text
-from parity import Apply, assert_same, eager
 from torch import nn
 
 import shardwise as sw
+from models import build, text
+from parity import Apply, assert_same, eager
 from shardwise.sharding.layout import REPLICATED
 
 FIXTURE = Path(__file__).parent / "fixtures" / "plan-v1.json"

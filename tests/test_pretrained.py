@@ -6,11 +6,11 @@ import shutil
 import pytest
 import torch
 import transformers as tf
-from models import build, inputs_for, text
-from parity import assert_same, eager
 from safetensors.torch import load_file, save_file
 
 import shardwise as sw
+from models import build, inputs_for, text
+from parity import assert_same, eager
 
 
 def on(folder, devices="cpu/3", **options):

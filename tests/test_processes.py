@@ -13,14 +13,14 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from models import build, text
-from parity import Apply, assert_divided, assert_same, eager
-from test_random_plans import check_random_graph
 from torch import nn
 
 import shardwise as sw
+from models import build, text
+from parity import Apply, assert_divided, assert_same, eager
 from shardwise.hardware.parse import parse_cluster
 from shardwise.runtime import pool
+from test_random_plans import check_random_graph
 
 
 @pytest.fixture(params=["shared memory", "gloo"])

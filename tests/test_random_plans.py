@@ -4,11 +4,11 @@ import random
 
 import pytest
 import torch
+from torch.nn import functional
+
 from assignments import captured, mesh_of, random_assignment, run, unsplit
 from models import BUILDERS, build, inputs_for
 from parity import assert_same
-from torch.nn import functional
-
 from shardwise.capture.modules import named_tensors
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture

@@ -12,10 +12,10 @@ from collections import defaultdict
 
 import pytest
 import torch
-from assignments import captured, mesh_of, random_cut, run, unsplit
-from models import BUILDERS, build, inputs_for
 
 import shardwise as sw
+from assignments import captured, mesh_of, random_cut, run, unsplit
+from models import BUILDERS, build, inputs_for
 from shardwise.capture.modules import named_tensors
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
