@@ -54,7 +54,7 @@ def rare_ops(x):
         x.sort(stable=True),
         x.scatter(1, x.argmax(1, keepdim=True), 7.0),
         torch.view_as_real(
-            torch.view_as_complex(x[..., :2].contiguous()) * torch.polar(x[..., 0], x[..., 1])
+            torch.view_as_complex(x[..., :2].flip(0).cos()) * torch.polar(x[..., 0], x[..., 1])
         ),
         aten._safe_softmax(x, 2),
         torch.nn.functional.interpolate(x, scale_factor=2, mode="bicubic"),
