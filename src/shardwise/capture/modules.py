@@ -75,14 +75,15 @@ class Attributes:
                     containers[id(item)] = item.values() if isinstance(item, dict) else item
                 elif hasattr(item, "__dict__") and not callable(item) and not isinstance(item, torch.Tensor):
                     containers[id(item)] = vars(item).values()  # a configuration
-        self._containers = list(containers.values())
+        self._containers = list(filter(None, containers.values()))
+        self._empty = [each for each in containers.values() if not each]  # most are, and these check faster
         self._items = list(chain.from_iterable(self._containers))
         self._identities = tuple(map(id, self._items))
         self._hash = hash(self._identities)
 
     def are_current(self) -> bool:
         items = list(chain.from_iterable(self._containers))
-        return len(items) == len(self._items) and all(map(is_, items, self._items))
+        return len(items) == len(self._items) and all(map(is_, items, self._items)) and not any(self._empty)
 
     def __hash__(self) -> int:
         return self._hash

@@ -17,10 +17,12 @@ def _library() -> ctypes.CDLL | None:
 
 
 def target_multiprocessors(count: int) -> None:
-    """Size this thread's matmuls for part of the GPU, or with 0 for all of it.
+    """Size this thread's matmuls for a slice of this many multiprocessors, or with 0 for the whole GPU.
 
-    cuBLAS starts one block for each multiprocessor of the chip, which on a slice leaves a last wave near empty.
+    cuBLAS starts one block for each multiprocessor of the chip, which on a slice leaves a last wave nearly empty.
+    It is told a multiple of `count`: for `count` itself it picks larger clusters, which are slower there.
     """
+    count = count and torch.cuda.get_device_properties().multi_processor_count // count * count
     if library := _library():
         library.cublasSetSmCountTarget(ctypes.c_void_p(torch.cuda.current_blas_handle()), count)
 

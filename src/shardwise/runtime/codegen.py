@@ -36,6 +36,7 @@ _BINDINGS: dict[Op, Callable[..., Any]] = {
     aten.pow.Tensor_Scalar: torch.pow,
     aten.reshape.default: torch.reshape,
     aten.rsqrt.default: torch.rsqrt,
+    aten.silu.default: torch.nn.functional.silu,
 }
 
 _ARITHMETIC = (aten.add.Tensor, aten.mul.Tensor)
@@ -169,6 +170,8 @@ class _Writer:
         function = KERNELS.get(node.op) or _BINDINGS.get(node.op) or node.op
         if node.op is aten._to_copy.default:
             return f"{self.names[node.operands[0]]}.to({self.literal(node.result.dtype)})"
+        if node.op is aten.pow.Tensor_Scalar and node.args[1] == 2 and node.operands[0].dtype in _WIDE_FLOATS:
+            return "{0}.mul({0})".format(self.names[node.operands[0]])
         if node.op is aten.slice.Tensor and node.args[4] == 1:
             source, dim, start, *_ = node.args
             return f"{self.names[source]}.narrow({dim}, {start}, {node.result.shape[dim]})"

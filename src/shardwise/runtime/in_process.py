@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from shardwise.lowering.program import Program, Transfer
+from shardwise.graph.ir import Node
+from shardwise.lowering.program import Program, Start, Transfer, Wait
 from shardwise.runtime.streams import Lane
 from shardwise.runtime.transport import Channel, assemble
+from shardwise.sharding.shards import copy_pieces
 
 
 @dataclass
@@ -20,6 +23,7 @@ class _Exchange:
     results: dict[int, Tensor] = field(default_factory=dict)
     ready: dict[int, torch.Event] = field(default_factory=dict)
     done: dict[int, torch.Event] = field(default_factory=dict)
+    shared: tuple[Tensor, torch.Event] | None = None  # one result for all, and when its memory is free
 
 
 class InProcess:
@@ -31,7 +35,20 @@ class InProcess:
         self.lent: dict[int, tuple[Tensor, list[torch.Event]]] = {}
 
     def channels(self, program: Program) -> list[Channel]:
-        return [_Channel(self, program.device, transfer) for transfer in program.transfers]
+        lane, channels = self.lanes.get(program.device), list[Channel]()
+        work = [each for each in program.instructions if not (isinstance(each, Node) and each.is_view)]
+        for start, after in pairwise(work):
+            if isinstance(start, Start):
+                # With nothing to overlap, a second stream would only add the delay of two events.
+                is_alone = isinstance(after, Wait) and after.transfer is start.transfer
+                own = lane._replace(transfer=lane.compute) if lane and is_alone else lane
+                kind = (
+                    _SharedGather
+                    if lane and lane.keeper and start.transfer.kind == "all_gather"
+                    else _Channel
+                )
+                channels.append(kind(self, program.device, start.transfer, own))
+        return channels
 
     def finish(self) -> None:
         self.exchanges.clear()
@@ -39,9 +56,9 @@ class InProcess:
 
 
 class _Channel:
-    def __init__(self, transport: InProcess, device: int, transfer: Transfer) -> None:
+    def __init__(self, transport: InProcess, device: int, transfer: Transfer, lane: Lane | None) -> None:
         self.transport, self.device, self.transfer = transport, device, transfer
-        self.lane = transport.lanes.get(device)
+        self.lane = lane
         self.key = transfer.number, transfer.group
 
     def start(self, source: Tensor) -> None:
@@ -70,7 +87,10 @@ class _Channel:
         if self.lane:
             # A source's memory may be reused only after its readers are done. By the next wait they long are.
             _, readers = self.transport.lent.get(self.device, (None, []))
-            for event in (*readers, exchange.done[self.device]):
+            for event in (
+                *readers,
+                *(exchange.done.values() if exchange.shared else [exchange.done[self.device]]),
+            ):
                 self.lane.compute.wait_event(event)
             self.transport.lent[self.device] = (
                 source,
@@ -80,3 +100,28 @@ class _Channel:
         if not exchange.results:
             del self.transport.exchanges[self.key]
         return result
+
+
+class _SharedGather(_Channel):
+    """Slices share their memory, so each writes its own part of one result that all of them read."""
+
+    def start(self, source: Tensor) -> None:
+        assert self.lane and self.lane.keeper
+        exchange = self.transport.exchanges.setdefault(self.key, _Exchange())
+        if exchange.shared is None:
+            # The allocator reuses memory within a stream. Any slice may have been the last to read it.
+            for lane in self.transport.lanes.values():
+                self.lane.keeper.wait_stream(lane.compute)
+            with torch.cuda.stream(self.lane.keeper):
+                exchange.shared = (
+                    source.new_empty(self.transfer.result.shape),
+                    self.lane.keeper.record_event(),
+                )
+        result, is_free = exchange.shared
+        self.lane.transfer.wait_event(is_free)
+        self.lane.transfer.wait_stream(self.lane.compute)
+        with torch.cuda.stream(self.lane.transfer):
+            for move in self.transfer.receives:
+                if move.peer == self.device:
+                    copy_pieces(source, result, move.pieces)
+        exchange.results[self.device], exchange.done[self.device] = result, self.lane.transfer.record_event()

@@ -38,22 +38,16 @@ class Job:
 
     def run(self, arguments: Sequence[Tensor]) -> Shards:
         """The shards of the outputs. They are valid until the engine's next run."""
-        return self.execute(self.filled(self.new_inputs(), arguments))
+        return self.execute([self.inputs_of(program, arguments) for program in self.programs])
 
-    def new_inputs(self) -> Shards:
+    def inputs_of(self, program: Program, arguments: Sequence[Tensor]) -> list[Tensor]:
+        place = self.devices[program.device].place
         return [
-            [
-                torch.empty(value.shape, dtype=value.dtype, device=self.devices[program.device].place)
-                for value, _ in program.arguments
-            ]
-            for program in self.programs
+            whole
+            if whole.shape == value.shape and whole.is_cpu and whole.device == place and whole.is_contiguous()
+            else take(whole, shard, torch.empty(value.shape, dtype=value.dtype, device=place))
+            for (value, shard), whole in zip(program.arguments, arguments, strict=True)
         ]
-
-    def filled(self, inputs: Shards, arguments: Sequence[Tensor]) -> Shards:
-        for program, tensors in zip(self.programs, inputs, strict=True):
-            for (_, shard), whole, tensor in zip(program.arguments, arguments, tensors, strict=True):
-                take(whole, shard, tensor)
-        return inputs
 
     def switch_to(self, device: int) -> None:
         pass
@@ -100,9 +94,9 @@ class CudaJob(Job):
     def run(self, arguments: Sequence[Tensor]) -> Shards:
         with _LAUNCHING:
             if not self.is_recordable:
-                return super().run(arguments)
+                return _kept_for_caller(super().run(arguments))
             if not self.is_ready:
-                inputs = self.filled(self.new_inputs(), arguments)
+                inputs = [self.inputs_of(program, arguments) for program in self.programs]
                 outputs, waits = watching_for_waits(lambda: self.execute(inputs))
                 # A first run may wait only because it prepares something.
                 self.is_ready, self.is_recordable, self.has_run = (
@@ -110,13 +104,18 @@ class CudaJob(Job):
                     not (waits and self.has_run),
                     True,
                 )
-                return outputs
+                return _kept_for_caller(outputs)
             if self.recording is None:
-                graph, inputs = torch.cuda.CUDAGraph(), self.new_inputs()
+                graph, inputs = (
+                    torch.cuda.CUDAGraph(),
+                    [self.inputs_of(each, arguments) for each in self.programs],
+                )
                 with self.pool.recording(graph):
                     self.recording = graph, inputs, self.execute(inputs)
             graph, inputs, outputs = self.recording
-            self.filled(inputs, arguments)
+            for program, tensors in zip(self.programs, inputs, strict=True):
+                for (_, shard), whole, tensor in zip(program.arguments, arguments, tensors, strict=True):
+                    take(whole, shard, tensor)
             graph.replay()
             return outputs
 
@@ -139,6 +138,15 @@ class CudaJob(Job):
             torch.cuda.set_stream(caller)
             for stream in streams:
                 caller.wait_stream(stream)
+
+
+def _kept_for_caller(outputs: Shards) -> Shards:
+    """Their memory belongs to the lanes, where another engine could reuse it before the caller has read it."""
+    for shards in outputs:
+        for shard in shards:
+            if shard.is_cuda:
+                shard.record_stream(torch.cuda.current_stream())
+    return outputs
 
 
 class GraphPool:

@@ -17,6 +17,9 @@ class Lane(NamedTuple):
     compute: torch.cuda.Stream
     transfer: torch.cuda.Stream
     multiprocessors: int = 0  # of a slice
+    keeper: torch.cuda.Stream | None = (
+        None  # of a slice; it runs nothing, and owns the memory that slices share
+    )
 
 
 @functools.cache  # PyTorch's allocator remembers streams, so they must live as long as the process
@@ -36,9 +39,9 @@ def lanes(place: torch.device, shares: tuple[float, ...]) -> tuple[Lane, ...]:
             flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
             (context,) = _call(driver.cuGreenCtxCreate, description, device, flags)
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-            handles = [_call(driver.cuGreenCtxStreamCreate, context, flags, rank)[0] for rank in (0, -1)]
-            compute, transfer = (torch.cuda.ExternalStream(int(handle), place) for handle in handles)
-            found.append(Lane(compute, transfer, sum(group.sm.smCount for group in groups)))
+            handles = [_call(driver.cuGreenCtxStreamCreate, context, flags, rank)[0] for rank in (0, -1, 0)]
+            compute, transfer, keeper = (torch.cuda.ExternalStream(int(handle), place) for handle in handles)
+            found.append(Lane(compute, transfer, sum(group.sm.smCount for group in groups), keeper))
     return tuple(found)
 
 

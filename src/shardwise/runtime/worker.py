@@ -1,8 +1,10 @@
 """A worker process: one device, which does what its caller's messages say. It never runs the user's script."""
 
+import contextlib
 import ctypes
 import os
 import pickle
+import select
 import shutil
 import sys
 import threading
@@ -21,6 +23,8 @@ from shardwise.hardware.cluster import Device
 from shardwise.runtime.engine import Engine, Resident
 from shardwise.runtime.memory_file import MemoryFile
 from shardwise.runtime.transport import Transport
+
+SECONDS_TO_LINGER = 0.003
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,13 @@ class Settings(NamedTuple):
 class Worker:
     def __init__(self, connection: Connection, setup: Setup) -> None:
         self.connection, self.index, device = connection, setup.index, setup.device
+        self.has_own_cores = bool(device.cores)
         torch.set_num_threads(device.threads)
         if device.place.type == "cuda":
             torch.cuda.set_device(device.place)
         self.heap = MemoryFile(setup.heap)
+        self.latest_tensors: Sequence[Any] = ()
+        self.shared: list[torch.Tensor] = []
         self.engine = Engine({setup.index: device}, _transport(setup))
 
     def place(self, pickled: bytes, staged: dict[str, tuple[int, Value]]) -> None:
@@ -79,8 +86,10 @@ class Worker:
         self.engine.unload(keys, names)
 
     def run(self, key: int, arguments: int, tensors: Sequence[tuple[int, Any, torch.dtype]]) -> None:
-        shared = [self.heap.tensor(offset, Value(shape, dtype)) for offset, shape, dtype in tensors]
-        self.engine.run_into(key, shared[:arguments], shared[arguments:])
+        if tensors != self.latest_tensors:
+            self.latest_tensors = tensors
+            self.shared = [self.heap.tensor(offset, Value(shape, dtype)) for offset, shape, dtype in tensors]
+        self.engine.run_into(key, self.shared[:arguments], self.shared[arguments:])
         if self.engine.latest_stream:
             self.engine.latest_stream.synchronize()
 
@@ -119,9 +128,21 @@ def _trim() -> None:
         trim(0)
 
 
+def _linger(connection: Connection) -> None:
+    """Stay awake for a moment: the next call often follows at once, and a sleeping core is slow to wake."""
+    watcher, deadline = select.poll(), time.monotonic() + SECONDS_TO_LINGER
+    watcher.register(connection, select.POLLIN)
+    while not watcher.poll(0) and time.monotonic() < deadline:
+        os.sched_yield()
+
+
 def main(descriptor: str, caller: str, folder: str) -> None:
     threading.Thread(target=_end_with, args=(int(caller), folder), daemon=True).start()
     connection = Connection(int(descriptor))
+    if hasattr(os, "SCHED_BATCH"):
+        # A woken worker must not take the caller's core before the caller has woken the others.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         while True:
             message = connection.recv_bytes()
@@ -141,5 +162,7 @@ def main(descriptor: str, caller: str, folder: str) -> None:
                 )
             sys.stdout.flush()
             connection.send(reply)
+            if reply[0] == "done" and command in ("run", "repeat") and worker.has_own_cores:
+                _linger(connection)
     except (EOFError, OSError):
         _end(folder)
