@@ -19,7 +19,7 @@ from shardwise.runtime.streams import Lane
 from shardwise.runtime.transport import Transport
 from shardwise.sharding.shards import take
 
-Shards = list[Sequence[Tensor]]  # for each program, its part of each argument or output
+Shards = Sequence[Sequence[Tensor]]  # for each program, its part of each argument or output
 
 # Engines on one GPU share streams, and a stream that is being recorded must get no other work.
 _LAUNCHING = threading.RLock()
@@ -40,7 +40,7 @@ class Job:
         """The shards of the outputs. They are valid until the engine's next run."""
         return self.execute([self.inputs_of(program, arguments) for program in self.programs])
 
-    def inputs_of(self, program: Program, arguments: Sequence[Tensor]) -> list[Tensor]:
+    def inputs_of(self, program: Program, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         place = self.devices[program.device].place
         return [
             whole
@@ -55,7 +55,7 @@ class Job:
     def execute(self, inputs: Shards) -> Shards:
         """Every device is taken to its next wait in turn, so whatever it waits for has been started."""
         runs = [routine.start(*each) for routine, each in zip(self.routines, inputs, strict=True)]
-        outputs: Shards = []
+        outputs: list[Sequence[Tensor]] = []
         while len(outputs) < len(runs):
             for program, routine, run in zip(self.programs, self.routines, runs, strict=True):
                 self.switch_to(program.device)
@@ -112,8 +112,8 @@ class CudaJob(Job):
                 )
                 with self.pool.recording(graph):
                     self.recording = graph, inputs, self.execute(inputs)
-            graph, inputs, outputs = self.recording
-            for program, tensors in zip(self.programs, inputs, strict=True):
+            graph, recorded_inputs, outputs = self.recording
+            for program, tensors in zip(self.programs, recorded_inputs, strict=True):
                 for (_, shard), whole, tensor in zip(program.arguments, arguments, tensors, strict=True):
                     take(whole, shard, tensor)
             graph.replay()
