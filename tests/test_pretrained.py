@@ -127,3 +127,29 @@ def test_code_in_a_checkpoint_is_never_run(folder):
     with pytest.raises(sw.Error, match="custom"):
         on(folder)
     assert not (folder / "ran").exists()
+
+
+def test_older_checkpoints_keep_generation_settings_in_their_config(folder):
+    (folder / "generation_config.json").unlink()
+    configure(repetition_penalty=3.0)(folder)
+    with on(folder) as parallel:
+        assert parallel.generation_config.repetition_penalty == 3
+
+
+def test_the_files_that_were_opened_are_the_ones_read(folder):
+    with on(folder) as kept, on(folder) as overwritten:
+        shutil.copytree(folder, copy := folder.with_name(folder.name + "-copy"))
+        with on(copy) as deleted:
+            shutil.rmtree(copy)
+            assert_same(deleted(**text()), kept(**text()))
+        first_shard(folder).write_bytes(b"other")
+        with pytest.raises(sw.Error, match="has changed since"):
+            overwritten(**text())
+
+
+def test_weights_follow_their_modules(folder):
+    model = build("llama")
+    with on(folder) as parallel:
+        for each in (model, parallel.model):
+            del each.model.layers[0]
+        assert_same(parallel(**text(), use_cache=False), eager(model, **text(), use_cache=False))

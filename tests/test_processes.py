@@ -191,3 +191,23 @@ def test_a_dropped_model_ends_its_workers():
     processes = workers(parallel)
     del parallel
     assert are_gone(processes)
+
+
+def test_writes_that_raise_no_version_reach_the_workers():
+    model, x = nn.Linear(8, 8), torch.randn(2, 8)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)
+    model(x).sum().backward()
+    with sw.parallelize(model, "cpu/2", strategy="tp") as parallel:
+        for change in (list, optimizer.step, lambda: model.weight.data.mul_(2)):
+            change()
+            assert_same(parallel(x), eager(model, x))
+
+        if (child := os.fork()) == 0:
+            try:
+                parallel(x)
+            except sw.Error as error:
+                os._exit("forked" not in str(error))
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert_same(parallel(x), eager(model, x))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise.capture.modes import Autocast
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
 from shardwise.compiler import Compiler
@@ -92,7 +93,8 @@ def plan(
         arguments: Any = (), dict(example)
     else:
         arguments = tuple(example) if isinstance(example, (tuple, list)) else (example,), {}
-    captured = capture(model, *flatten(arguments, "the example"), autocast=autocast)
+    casting = Autocast(compiler.options.cluster.devices[0].place.type, autocast)
+    captured = capture(model, *flatten(arguments, "the example"), autocast=casting)
     return compiler.compile(captured.graph, plan_only=True).plan
 
 

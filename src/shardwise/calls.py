@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from shardwise.capture.effects import refuse_overlap
 from shardwise.capture.structure import overwrite
 from shardwise.capture.trace import Capture
 from shardwise.errors import Error
@@ -33,11 +34,6 @@ class Recent(Generic[Item]):
         return item
 
 
-def autocast_type(place: torch.device) -> torch.dtype | None:
-    enabled = place.type in ("cpu", "cuda") and torch.is_autocast_enabled(place.type)
-    return torch.get_autocast_dtype(place.type) if enabled else None
-
-
 def lookups(graph: Graph) -> list[tuple[int, Node]]:
     """The embeddings that take a whole argument as their indices, each with that argument's position.
 
@@ -56,10 +52,12 @@ def lookups(graph: Graph) -> list[tuple[int, Node]]:
     return found
 
 
-def check_indices(found: Sequence[tuple[int, Node]], arguments: Sequence[Tensor]) -> None:
+def check_indices(
+    found: Sequence[tuple[int, Node]], arguments: Sequence[Tensor], reads_gpu: bool = False
+) -> None:
     """On a device a bad token costs the workers or the CUDA context. Reading a GPU's would stall it."""
     for position, node in found:
-        if arguments[position].is_cpu:
+        if reads_gpu or arguments[position].is_cpu:
             _check(node, arguments[position], "check the inputs and the tokenizer")
 
 
@@ -80,6 +78,15 @@ class Call:
     @cached_property
     def lookups(self) -> list[tuple[int, Node]]:
         return lookups(self.task.graph)
+
+    def check(self, tensors: Sequence[Tensor], reads_gpu: bool) -> None:
+        """Refuse arguments that the graph would treat wrongly or fail on."""
+        if self.capture.written:
+            named = {f"tensor argument {index}": each for index, each in enumerate(tensors)}
+            refuse_overlap(
+                {f"tensor argument {index}": tensors[index] for index in self.capture.written}, named
+            )
+        check_indices(self.lookups, tensors, reads_gpu)
 
     def result(
         self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], named: dict[int | str, Any]

@@ -7,9 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from shardwise.calls import Call, Recent, autocast_type, check_indices
+from shardwise.calls import Call, Recent
+from shardwise.capture.modes import Autocast
+from shardwise.capture.snapshot import Snapshot
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
 from shardwise.errors import Error
@@ -124,21 +126,17 @@ class Parallel:
         with self._capturing:
             snapshot = self._placed.snapshot()
             place = max(tensors, key=lambda each: each.ndim > 0).device if tensors else snapshot.place
-            autocast = autocast_type(place)
+            autocast = Autocast.at(place)
 
             def new_call() -> Call:
                 captured = capture(self.model, tensors, structure, autocast=autocast)
-                return Call(captured, Task(captured.graph), place)
+                return Call(captured, Task(captured.graph, branch=captured.branch), place)
 
             kinds = tuple((each.shape, each.dtype, each.stride()) for each in tensors)
-            key = snapshot.key, structure, kinds, autocast, place
+            modules = tuple(Snapshot(each).key for each in structure.atoms if isinstance(each, nn.Module))
+            key = snapshot.key, modules, structure, kinds, autocast, place
             call = self._calls.get(key, new_call, lambda call: call.capture.is_current)
-        if self._placed.has_workers:  # their inputs pass through the host anyway
-            check_indices(
-                call.lookups, [each if each.is_floating_point() else each.cpu() for each in tensors]
-            )
-        else:
-            check_indices(call.lookups, tensors)
+        call.check(tensors, reads_gpu=self._placed.has_workers)  # their inputs pass through the host anyway
         arguments = [each.detach().clone() for each in tensors] if copy else list(tensors)
         if call.capture.needs_seed:
             arguments.append(torch.tensor(draw_seed(), device="cpu"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.capture.modules import Snapshot
+from shardwise.capture.snapshot import Snapshot
 from shardwise.compiler import STATE, Compiler, Executable
 from shardwise.errors import DeviceLost, Error
 from shardwise.graph.ir import Graph
@@ -36,6 +37,7 @@ class Task:
     leader: "Task | None" = None
     replicate_outputs: bool = False
     is_brief: bool = False  # too little of the time is spent in it for fusion to pay
+    branch: str = ""  # the source line, if any, that read the host's copy of a buffer
     executable: Executable | None = None
     key: int = field(default_factory=itertools.count().__next__)
 
@@ -47,7 +49,7 @@ class _Held:
     shape: tuple[int, ...]
     dtype: torch.dtype
     layout: Layout
-    revision: tuple[int, ...] | None
+    revision: tuple[Any, ...] | None
     is_borrowed: bool = field(compare=False)
 
 
@@ -65,10 +67,12 @@ class PlacedModel:
         self,
         model: nn.Module,
         options: Options,
-        stored: Mapping[str, Stored],
+        stored: Mapping[Tensor, Stored],
         engine: Engine | Pool | None = None,
     ) -> None:
         self.model, self.options, self.stored = model, options, stored
+        self._process = os.getpid()
+        self._versions = {tensor: tensor._version for tensor in stored}
         self.compiler = Compiler(model, options)
         self.plan: Plan | None = None
         self._snapshot = Snapshot(model)
@@ -110,6 +114,8 @@ class PlacedModel:
         self._loaded.clear()
 
     def check_open(self) -> None:
+        if os.getpid() != self._process and self.has_workers:
+            raise Error("the workers belong to the parent of this forked process; call `sw.parallelize` here")
         if self._refusal:
             raise type(self._refusal)(*self._refusal.args)
 
@@ -119,6 +125,11 @@ class PlacedModel:
         try:
             if not self.engine.is_intact:
                 self._restart()
+            if task.branch and self._written:
+                raise Error(
+                    f"data-dependent control flow: {task.branch} reads a buffer, and an earlier call changed "
+                    f"{min(self._written)} on the devices; use `torch.where`"
+                )
             executable = self._compiled(task)
             if self._loaded.get(task) is not snapshot:
                 self._load(task, executable, snapshot)
@@ -129,6 +140,7 @@ class PlacedModel:
                 self._written.update(name for name in task.graph.updates if not name.startswith(STATE))
             yield
         except DeviceLost as error:
+            self.check_open()  # closing from another thread ends the workers too
             self._refusal = DeviceLost(*error.args)
             raise
 
@@ -196,13 +208,16 @@ class PlacedModel:
     def _source(self, name: str, tensor: Tensor) -> Tensor | Stored:
         if not tensor.is_meta:
             return tensor
-        if name not in self.stored:
+        if tensor not in self.stored:
             raise Error(
                 f"{name} is on the meta device, so it has no values; load it, or use `sw.from_pretrained`"
             )
-        if tensor.shape != self.stored[name].recipe.outputs[0].shape:
-            raise Error(f"{name} no longer has the shape that its checkpoint has; give it values")
-        return self.stored[name]
+        if (
+            tensor._version != self._versions[tensor]
+            or tensor.shape != self.stored[tensor].recipe.outputs[0].shape
+        ):
+            raise Error(f"{name} was changed, but its values lie in the checkpoint; assign a new parameter")
+        return self.stored[tensor]
 
     def _fuses(self, task: Task) -> bool:
         if self.options.compile is not None:

@@ -1,10 +1,12 @@
 """Record the ATen ops that Python code runs on fake CPU tensors."""
 
 import contextlib
+import logging
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTenso
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardwise.capture.folding import known_contents
+from shardwise.capture.modes import deferring_interrupts
 from shardwise.capture.structure import require_dense
 from shardwise.capture.substitutes import SUBSTITUTES
 from shardwise.errors import Error
@@ -31,6 +34,10 @@ def model_line(frames: traceback.StackSummary) -> str:
     return f"{frame.filename}:{frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")
 
 
+def _memory(fake: Tensor) -> Any:
+    return (fake.untyped_storage()._cdata, fake.stride()) if fake.layout == torch.strided else None
+
+
 class Recorder(TorchDispatchMode):
     """Nodes are recorded as they come, so they may mutate and alias."""
 
@@ -43,12 +50,21 @@ class Recorder(TorchDispatchMode):
         self.borrowed: dict[Value, Tensor] = {}  # tensors found in globals and closures
         self.modules = [""]
         self._fake_mode = FakeTensorMode(allow_fallback_kernels=False)
-        self._values: dict[int, tuple[Value, Tensor]] = {}
+        self._interrupts: list[bool] = []
+        self._values: dict[int, tuple[Value, Tensor, Any]] = {}
         self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with torch.inference_mode(False), torch.no_grad(), self._fake_mode, self:
+        log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints each exception that it passes on
+        with (
+            deferring_interrupts(self._interrupts),
+            mock.patch.object(log, "disabled", True),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            self._fake_mode,
+            self,
+        ):
             yield
 
     def placeholder(self, value: Value, strides: Sequence[int] | None = None) -> Tensor:
@@ -58,7 +74,7 @@ class Recorder(TorchDispatchMode):
             if strides is not None:
                 meta = torch.empty_strided(value.shape, strides, dtype=value.dtype, device="meta")
             fake = FakeTensor(self._fake_mode, meta, CPU)
-        self._values[id(fake)] = value, fake
+        self._values[id(fake)] = value, fake, _memory(fake)
         return fake
 
     def stand_in(self, tensor: Tensor) -> Tensor:
@@ -89,9 +105,14 @@ class Recorder(TorchDispatchMode):
         return self._fakes[id(tensor)][0]
 
     def value(self, tensor: Tensor) -> Value:
-        return self._values[id(self.fake(tensor))][0]
+        value, fake, memory = self._values[id(self.fake(tensor))]
+        if _memory(fake) != memory:
+            raise Error("the model assigns to a tensor's `.data`, which cannot be captured; use `copy_`")
+        return value
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._interrupts and op.namespace != "prim":
+            raise KeyboardInterrupt
         if op.namespace in ("prim", "profiler"):
             return op(*args, **(kwargs or {}))
         if op is aten.lift_fresh.default:
@@ -118,7 +139,10 @@ class Recorder(TorchDispatchMode):
         if tensors or result is None:
             node = Node(op, *symbolic, tuple(map(Value.like, tensors)), self.modules[-1])
             self._values.update(
-                {id(each): (value, each) for value, each in zip(node.results, tensors, strict=True)}
+                {
+                    id(each): (value, each, _memory(each))
+                    for value, each in zip(node.results, tensors, strict=True)
+                }
             )
             if not node.operands and any(each.name == "dtype" for each in op._schema.arguments):
                 node = node.with_args(dtype=node.result.dtype)  # a worker may have another default type

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from shardwise.errors import Error, describe
 
@@ -37,6 +38,10 @@ class Structure:
 def require_dense(tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise Error("sparse, nested and quantized tensors are not supported; use dense ones")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not isinstance(
+        tensor, FakeTensor
+    ):
+        raise Error(f"tensors of the class {type(tensor).__name__} are not supported; use plain ones")
 
 
 class _Flattener(pickle.Pickler):

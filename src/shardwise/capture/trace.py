@@ -1,21 +1,23 @@
 """Capture one call of a model as a graph."""
 
 import contextlib
-import logging
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from shardwise.capture.attributes import Attributes
 from shardwise.capture.decompose import decompose
+from shardwise.capture.effects import keeping_fakes_out, refuse_overlap, repeats
 from shardwise.capture.functionalize import functionalize
-from shardwise.capture.modules import named_tensors, own_tensors, revision, stand_in
+from shardwise.capture.modes import Autocast
+from shardwise.capture.modules import named_tensors, own_tensors, stand_in
 from shardwise.capture.randomness import hash_randomness, is_random
 from shardwise.capture.recorder import Recorder, model_line
+from shardwise.capture.snapshot import revision
 from shardwise.capture.structure import Structure, flatten
 from shardwise.capture.substitutes import whole_attention
 from shardwise.capture.torch_nn import plain_layers, zero_padding_as_eager_does
@@ -44,9 +46,8 @@ class Capture:
     sources: tuple[int, ...]
     written: tuple[int, ...]
     needs_seed: bool
-    baked: tuple[
-        tuple[Tensor, tuple[int, ...]], ...
-    ]  # tensors whose contents are in the graph, and their revisions
+    baked: tuple[tuple[Tensor, tuple[Any, ...]], ...]  # tensors that are in the graph, with their revisions
+    branch: str  # the source line, if any, where Python read a buffer's contents
 
     @property
     def is_current(self) -> bool:
@@ -62,7 +63,7 @@ def capture(
     tensors: Sequence[Tensor],
     arguments: Structure,
     function: Function = call_forward,
-    autocast: torch.dtype | None = None,
+    autocast: Autocast | None = None,
 ) -> Capture:
     """Trace `function(model, *args, **kwargs)`, where `arguments.build(tensors)` is `(args, kwargs)`."""
     recorder = Recorder()
@@ -79,40 +80,51 @@ def capture(
     strides = {recorder.value(fake): fake.stride() for fake in (*given, *fakes.values())}
     slots = _tensor_slots(twin)
 
-    args, kwargs = arguments.build(given)
-    named = {**dict(enumerate(args)), **kwargs}
-    before = {key: _snapshot(item) for key, item in named.items()}
-    with _tracing(recorder, autocast):
-        returned = function(twin, *args, **kwargs)
-    changed = {key: item for key, item in named.items() if _snapshot(item) != before[key]}
-    results, structure = flatten((returned, changed), "what the model returned")
-    position = {id(fake): ~index for index, fake in enumerate(given)}
-    computed = [tensor for tensor in results if id(tensor) not in position]
-    position.update({id(tensor): index for index, tensor in enumerate(computed)})
+    def call() -> tuple[list[Tensor], Structure]:
+        args, kwargs = arguments.build(given)
+        named = {**dict(enumerate(args)), **kwargs}
+        before = {key: _snapshot(item) for key, item in named.items()}
+        with _tracing(recorder, autocast or Autocast()):
+            returned = function(twin, *args, **kwargs)
+        changed = {key: item for key, item in named.items() if _snapshot(item) != before[key]}
+        return flatten((returned, changed), "what the model returned")
 
-    names = {id(fake): name for name, fake in fakes.items()}
-    reassigned, remembered = {}, {}
-    for path, now in _tensor_slots(twin).items():
-        was = slots.get(path)
-        if was is not None and now is not was and (was.shape, was.dtype) == (now.shape, now.dtype):
-            reassigned[names[id(was)]] = recorder.value(now)
-        elif now is not was:
-            remembered[path] = recorder.value(now)
-    wanted = [*map(recorder.value, computed), *reassigned.values()]
-    recorded = list(recorder.nodes)
-    if remembered:
-        _refuse_memory(recorder, remembered, inputs, lambda: function(twin, *args, **kwargs), autocast)
+    state = Attributes(twin)
+    with keeping_fakes_out(model, state.containers):
+        results, structure = call()
+        recorded, returned = list(recorder.nodes), list(map(recorder.value, results))
+        # What each input holds after the call: its own contents, or those of the tensor that took its place.
+        latest = dict(zip(strides, map(recorder.value, (*given, *fakes.values())), strict=True))
+        reassigned = {name: recorder.value(fake) for name, fake in _reassigned(twin, slots, fakes).items()}
+        if not state.are_current():
+            latest |= {residents[name]: value for name, value in reassigned.items()}
+            again, structure_again = call()
+            if structure_again != structure or not repeats(
+                recorder, len(recorded), inputs, latest, returned, again
+            ):
+                raise Error(
+                    "the model keeps Python state that changes what its next call does; "
+                    "keep such state in a buffer of a fixed shape, or pass it as an argument"
+                )
+    position = {id(fake): ~index for index, fake in enumerate(given)}
+    computed = {
+        id(each): value for each, value in zip(results, returned, strict=True) if id(each) not in position
+    }
+    position.update({key: index for index, key in enumerate(computed)})
+    wanted = [*computed.values(), *reassigned.values()]
 
     strides |= {value: tensor.stride() for value, tensor in recorder.constants.items()}
     nodes, outputs, written = functionalize(recorded, strides, wanted)
     if not written.keys().isdisjoint(recorder.borrowed):
         raise Error("the model writes to a tensor outside it; register that tensor as a buffer")
-    # A reassigned tensor that the call does not read is only a record of the call, and is not kept.
+    # A reassigned tensor that follows from the weights alone, and that the call does not read, is not kept.
     read = {operand for node in nodes for operand in node.operands} | set(outputs)
     updates = {name: written[value] for name, value in residents.items() if value in written}
-    updates |= {
-        n: new for n, new in zip(reassigned, outputs[len(computed) :], strict=True) if residents[n] in read
-    }
+    refuse_overlap({name: originals[name] for name in updates}, originals)
+    for name, new in zip(reassigned, outputs[len(computed) :], strict=True):
+        sources = {new, *(operand for node in ancestors(nodes, [new]) for operand in node.operands)}
+        if residents[name] in read or not sources.isdisjoint(inputs):
+            updates[name] = new
     if updates and recorder.branched_on_buffers:
         raise Error(
             f"data-dependent control flow: {recorder.branched_on_buffers} reads a buffer, and the model "
@@ -133,6 +145,7 @@ def capture(
         mutated,
         needs_seed,
         tuple((tensor, revision(tensor)) for tensor in baked),
+        recorder.branched_on_buffers,
     )
 
 
@@ -173,35 +186,23 @@ def _follow_modules(model: nn.Module, stack: list[str]) -> None:
         module.register_forward_hook(leave, always_call=True)
 
 
-def _refuse_memory(
-    recorder: Recorder,
-    remembered: dict[str, Value],
-    inputs: tuple[Value, ...],
-    call: Callable[[], Any],
-    autocast: torch.dtype | None,
-) -> None:
-    """New tensor attributes are dropped, which is wrong if a later call would read an earlier one's data."""
-    first_call = len(recorder.nodes)
-    with _tracing(recorder, autocast):
-        call()
-    read = {operand for node in recorder.nodes[first_call:] for operand in node.operands}
-    for path, value in remembered.items():
-        sources = {operand for node in ancestors(recorder.nodes, [value]) for operand in node.operands}
-        if value in read and not sources.isdisjoint(inputs):
-            raise Error(
-                f"the model keeps {path} from one call for the next; make it a buffer of a fixed shape"
-            )
+def _reassigned(twin: nn.Module, before: dict[str, Tensor], fakes: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The residents whose place another tensor of their shape and type has taken."""
+    names = {id(fake): name for name, fake in fakes.items()}
+    pairs = ((before[path], now) for path, now in _tensor_slots(twin).items() if path in before)
+    return {
+        names[id(was)]: now
+        for was, now in pairs
+        if now is not was and (was.shape, was.dtype) == (now.shape, now.dtype)
+    }
 
 
 @contextlib.contextmanager
-def _tracing(recorder: Recorder, autocast: torch.dtype | None) -> Iterator[None]:
+def _tracing(recorder: Recorder, autocast: Autocast) -> Iterator[None]:
     """Record, and report any failure with the line of the model that caused it."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints each exception that it passes on
-    casting = torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False)
     with _ONE_CAPTURE:
-        disabled, log.disabled = log.disabled, True
         try:
-            with whole_attention(), plain_layers(), casting, recorder.recording():
+            with whole_attention(), plain_layers(), autocast.applied(), recorder.recording():
                 yield
         except Exception as error:
             cause = (
@@ -210,5 +211,3 @@ def _tracing(recorder: Recorder, autocast: torch.dtype | None) -> Iterator[None]
                 else f"the model failed on these inputs: {describe(error)}"
             )
             raise Error(f"{model_line(traceback.extract_tb(error.__traceback__))}: {cause}") from error
-        finally:
-            log.disabled = disabled

@@ -84,6 +84,8 @@ def generate(
         from shardwise.pretrained.inputs import encode, open_tokenizer
 
         tokenizer, prompts = open_tokenizer(model, revision), prompt or [_piped_prompt()]
+        if any("\ud800" <= letter <= "\udfff" for text in (*prompts, system or "") for letter in text):
+            raise Error("a prompt is not valid UTF-8; convert it first")
         chat = bool(tokenizer.chat_template) if chat is None else chat
         if system is not None and not chat:
             raise Error("--system needs a chat template; leave it out")

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardwise.calls import Recent, autocast_type, check_indices, lookups
-from shardwise.capture.modules import Snapshot
+from shardwise.calls import Recent, check_indices, lookups
+from shardwise.capture.modes import Autocast
+from shardwise.capture.snapshot import Snapshot
 from shardwise.capture.trace import Capture
 from shardwise.errors import Error
 from shardwise.generation.sampling import Sampler, State
@@ -33,6 +34,10 @@ def generate(
     placed: PlacedModel, cache: Recent[Prepared], inputs: Tensor | None, arguments: dict[str, Any]
 ) -> Tensor:
     streamer = arguments.pop("streamer", None)
+    if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+        raise Error(
+            "`streamer` needs the methods `put` and `end`; use one such as `transformers.TextStreamer`"
+        )
     try:
         return _generate(placed, cache, inputs, arguments, streamer)
     finally:
@@ -81,7 +86,7 @@ def _generate(
     )
     sampler, numbers = Sampler.of(settings, ids.shape[1])
     decoder = decoder_kind(model)(sampler, min(capacity, context or capacity), is_padded=not mask.all())
-    prefill = _prefill(model, snapshot, cache, decoder, prompt, numbers, autocast_type(place))
+    prefill = _prefill(model, snapshot, cache, decoder, prompt, numbers, Autocast.at(place))
     tensors = [*prompt.values(), *numbers.values()]
     check_indices(lookups(prefill.graph), tensors)
 
@@ -112,7 +117,13 @@ def context_length(config: Any) -> int | None:
 def _read_prompt(ids: Any, mask: Any, settings: Settings) -> tuple[Tensor, Tensor]:
     if ids is None and settings.bos_token_id is not None:
         ids = torch.tensor([[settings.bos_token_id]], device=CPU)
-    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
+    if (
+        not isinstance(ids, Tensor)
+        or ids.ndim != 2
+        or ids.is_floating_point()
+        or ids.is_meta
+        or not ids.numel()
+    ):
         raise Error(
             "`input_ids` must be a tensor of token numbers, shaped (rows, length), with at least one token"
         )
@@ -150,7 +161,7 @@ def _prefill(
     decoder: Decoder,
     prompt: State,
     numbers: State,
-    autocast: torch.dtype | None,
+    autocast: Autocast,
 ) -> Task:
     """The task that reads the prompt. Its leader is the task that decodes, which prompts of any length share."""
 

@@ -29,6 +29,7 @@ _DEFAULTS: dict[str, Any] = {
     "decoder_start_token_id": None,
 }
 DEFAULT_NEW_TOKENS = 20
+_HIGHEST = 2**62
 # Features that are not supported, with the value that switches each off. Any other is off when it is falsy.
 _OFF = {
     "num_beams": 1,
@@ -105,10 +106,12 @@ class Settings:
 
 def read_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
     given = dict(arguments)
+    if isinstance(given.get("generation_config"), (Mapping, str)):
+        raise Error("`generation_config` must be a `GenerationConfig`; pass single settings as arguments")
     seed, own = given.pop("seed", None), getattr(model, "generation_config", None)
     configs = [config for config in (own, given.pop("generation_config", None)) if config is not None]
     known = {name for config in configs for name in vars(type(config)())} | {*_DEFAULTS, *_ALSO_KNOWN}
-    if unknown := sorted(given.keys() - known):
+    if unknown := sorted(name for name in given.keys() - known if given[name] is not None):
         raise Error(f"`generate` does not support the argument {unknown[0]!r}; leave it out")
     merged = {
         name: value
@@ -117,8 +120,6 @@ def read_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
         if name in known and value is not None
     }
     merged = _DEFAULTS | merged | given
-    if given.get("max_length") is not None and given.get("max_new_tokens") is None:
-        merged["max_new_tokens"] = None
     for name, value in merged.items():
         is_harmless = name in _DEFAULTS or (name in _WITHOUT_EFFECT and value != "quantized")
         if not is_harmless and not _is_off(name, value):
@@ -138,23 +139,23 @@ def _is_off(name: str, value: Any) -> bool:
 
 
 def _checked(merged: dict[str, Any], seed: Any) -> Settings:
-    def number(name: str, default: Any, low: float, high: float = math.inf, *, whole: bool = False) -> Any:
-        value = merged[name].item() if isinstance(merged[name], torch.Tensor) else merged[name]
+    def number(name: str, default: Any, low: float, high: float = _HIGHEST, *, whole: bool = False) -> Any:
+        value = merged[name].squeeze().tolist() if isinstance(merged[name], torch.Tensor) else merged[name]
         if value is None:
             return default
         kind: Any = Integral if whole else Real
-        if not isinstance(value, kind) or not low <= value <= high or value == math.inf:
-            limits = f"from {low:g}" + (f" to {high:g}" if high < math.inf else "")
+        if not isinstance(value, kind) or not low <= value <= high:
+            limits = f"from {low:g}" + (f" to {high:g}" if high < _HIGHEST else "")
             raise Error(f"{name}={value!r} is invalid; give a {'whole ' * whole}number {limits}")
         return int(value) if whole else float(value)
 
     samples = bool(merged["do_sample"])
-    if samples and merged["temperature"] == 0:
+    if samples and number("temperature", 1, 0) == 0:
         raise Error("temperature=0 cannot be sampled from; pass do_sample=False for greedy decoding")
     ends = merged["eos_token_id"]
     ends = ends.tolist() if hasattr(ends, "tolist") else ends
     ends = () if ends is None else tuple(ends) if isinstance(ends, (list, tuple)) else (ends,)
-    if not all(isinstance(each, Integral) for each in ends):
+    if not all(isinstance(each, Integral) and abs(int(each)) <= _HIGHEST for each in ends):
         raise Error(f"eos_token_id={merged['eos_token_id']!r} is invalid; give a token or a list of tokens")
     if seed is not None and not isinstance(seed, Integral):
         raise Error(f"seed={seed!r} is invalid; give a whole number")

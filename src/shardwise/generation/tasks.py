@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.capture.modes import Autocast
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import Capture, Function, capture
 from shardwise.compiler import STATE
@@ -28,9 +29,7 @@ class Step:
     state: Mapping[str, Value]
 
     @classmethod
-    def of(
-        cls, function: Function, model: nn.Module, autocast: torch.dtype | None, *arguments: State
-    ) -> "Step":
+    def of(cls, function: Function, model: nn.Module, autocast: Autocast, *arguments: State) -> "Step":
         captured = capture(model, *flatten((arguments, {}), "the prompt"), function, autocast)
         if captured.needs_seed:
             raise Error(

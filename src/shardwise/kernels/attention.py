@@ -35,7 +35,8 @@ def _run(
     if query.is_cuda and is_few and mask is not None and mask.is_floating_point() and has_triton():
         from shardwise.kernels.triton_attention import few_queries
 
-        return few_queries(query, key, value, mask, scale)[..., :value_width]
+        with torch.cuda.device(query.device):
+            return few_queries(query, key, value, mask, scale)[..., :value_width]
     if query.is_cuda:
         if groups != heads and (mask is not None or query.dtype.itemsize > 2):
             key, value = (operand.repeat_interleave(heads // groups, dim=1) for operand in (key, value))

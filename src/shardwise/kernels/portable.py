@@ -1,6 +1,7 @@
 """Pickle programs for a local worker, with the ops that the user's script defines."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import io
@@ -18,6 +19,7 @@ import shardwise.kernels.grouped_matmul  # noqa: F401
 from shardwise.errors import Error, describe
 
 _LIBRARIES: dict[str, torch.library.Library] = {}
+_KERNELS: dict[tuple[OpOverload, str | None], Callable[..., Any]] = {}
 _DISPATCH_KEYS = {None: "CompositeExplicitAutograd", "cpu": "CPU", "cuda": "CUDA"}
 
 
@@ -101,7 +103,13 @@ def _define(path: str, schema: str) -> OpOverload:
 
 
 def _implement(op: OpOverload, kernels: dict[str | None, Callable[..., Any]]) -> None:
+    """The op may have been defined again, as when a notebook's cell is run twice."""
     if library := _LIBRARIES.get(str(op)):
         for kind, key in _DISPATCH_KEYS.items():
-            if kind in kernels and not op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, key)):
-                library.impl(op, kernels[kind], key)
+            if kind in kernels and (op, kind) not in _KERNELS:
+                library.impl(op, functools.partial(_run_latest, (op, kind)), key)
+        _KERNELS.update({(op, kind): kernel for kind, kernel in kernels.items()})
+
+
+def _run_latest(key: tuple[OpOverload, str | None], /, *args: Any, **kwargs: Any) -> Any:
+    return _KERNELS[key](*args, **kwargs)

@@ -16,7 +16,8 @@ def add_up(parts: Sequence[Tensor], out: Tensor) -> None:
     elif out.is_cuda and is_float and has_triton() and all(each.is_contiguous() for each in (*parts, out)):
         from shardwise.kernels.triton_sum import fused_sum
 
-        fused_sum(parts, out)
+        with torch.cuda.device(out.device):
+            fused_sum(parts, out)
     else:
         total = parts[0].float() if is_float and out.itemsize == 2 else out.copy_(parts[0])
         for part in parts[1:]:

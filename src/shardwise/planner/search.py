@@ -45,7 +45,8 @@ def search(problem: Problem, meshes: Sequence[Mesh]) -> Outcome:
         needs, has = next((a, b) for a, b in pairs if b.memory and a.peak_bytes - b.memory == smallest.excess)
         raise Error(
             f"the smallest plan needs {format_bytes(needs.peak_bytes)} of memory on {has.name}, which has "
-            f"{format_bytes(has.memory or 0)}; add devices, raise `memory`, or use 'tp' or a smaller batch"
+            f"{format_bytes(has.memory or 0)} ({format_bytes(smallest.excess)} too little); "
+            "add devices, raise `memory`, or use 'tp' or a smaller batch"
         )
     return best
 

@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 
 from shardwise.errors import Error, describe
 from shardwise.graph.ir import Value
+from shardwise.runtime.stored import File
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _TYPES = {
@@ -30,7 +31,7 @@ _TYPES = {
 
 class Entry(NamedTuple):
     value: Value
-    path: str
+    file: File
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ def _read_index(path: str) -> dict[str, str]:
 
 def _entries(path: str) -> dict[str, Entry]:
     try:
+        held = File(path)
         with safe_open(path, "pt", backend="pread") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             kinds = {key: (tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
@@ -101,4 +103,4 @@ def _entries(path: str) -> dict[str, Entry]:
             raise Error(
                 f"{path} is quantized ({key} is {kind}), which is not supported; use the full weights"
             )
-    return {key: Entry(Value(shape, _TYPES[kind]), path) for key, (shape, kind) in kinds.items()}
+    return {key: Entry(Value(shape, _TYPES[kind]), held) for key, (shape, kind) in kinds.items()}

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from shardwise.errors import Error, describe
-from shardwise.pretrained.files import Checkpoint, Entry
+from shardwise.pretrained.files import INDEX, WEIGHTS, Checkpoint, Entry
 from shardwise.pretrained.recipes import recipes
 from shardwise.runtime.stored import Stored
 from shardwise.sharding.shards import shard_of
@@ -22,7 +22,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 def open_pretrained(
     name: str | os.PathLike[str], dtype: torch.dtype | str, revision: str | None, model_class: Any
-) -> tuple[nn.Module, dict[str, Stored]]:
+) -> tuple[nn.Module, dict[Tensor, Stored]]:
     """The model in eval mode with its buffers filled, and where each of its parameters is stored."""
     if not isinstance(name, (str, os.PathLike)):
         raise Error(f"a checkpoint is a name or a folder, not a {type(name).__name__}; use `sw.parallelize`")
@@ -33,8 +33,8 @@ def open_pretrained(
     try:
         with _parameters_on_meta():
             model = _build(model_class or _named_class(config), config, chosen).eval()
-        if model.can_generate() and (path := checkpoint.find("generation_config.json")):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(os.path.dirname(path))
+        if model.can_generate():
+            model.generation_config = _read_generation_config(checkpoint)
     except Error:
         raise
     except Exception as error:
@@ -43,7 +43,8 @@ def open_pretrained(
         for key, parameter in model.named_parameters():
             if re.search(pattern.replace("*", ".*"), key):
                 parameter.data = parameter.data.to(kept)
-    return model, _assigned(model, recipes(model, entries), checkpoint.name)
+    stored = _assigned(model, recipes(model, entries), checkpoint.name)
+    return model, {parameter: stored[key] for key, parameter in model.named_parameters() if key in stored}
 
 
 def load_reference(name: str, dtype: str, revision: str | None) -> Any:
@@ -56,6 +57,10 @@ def load_reference(name: str, dtype: str, revision: str | None) -> Any:
 
 
 def _read_config(checkpoint: Checkpoint) -> Any:
+    if checkpoint.find("adapter_config.json"):
+        raise Error(
+            f"{checkpoint.name} holds an adapter; merge it, or load it with `peft` for `sw.parallelize`"
+        )
     path = checkpoint.find("config.json")
     if path is None:
         raise Error(f"{checkpoint.name} has no config.json; give a checkpoint that `save_pretrained` wrote")
@@ -70,6 +75,8 @@ def _read_config(checkpoint: Checkpoint) -> Any:
         raise Error(
             f"{checkpoint.name} is quantized ({method}), which is not supported; use the full weights"
         )
+    if getattr(config, "transformers_weights", WEIGHTS) not in (WEIGHTS, INDEX, None):
+        raise Error(f"{path} sets transformers_weights, which is not supported; name the file {WEIGHTS}")
     # A config may name kernels on the Hub, which would be fetched and run.
     if config._attn_implementation != "eager":
         config._attn_implementation = None
@@ -78,8 +85,17 @@ def _read_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
+def _read_generation_config(checkpoint: Checkpoint) -> Any:
+    """Older checkpoints keep these settings in config.json."""
+    own = checkpoint.find("generation_config.json")
+    folder, file = os.path.split(own or checkpoint.find("config.json") or "")
+    return transformers.GenerationConfig.from_pretrained(
+        folder, file, **{} if own else {"_from_model_config": True}
+    )
+
+
 def _chosen_type(dtype: torch.dtype | str, config: Any, entries: Mapping[str, Entry]) -> torch.dtype:
-    if dtype == "auto":
+    if dtype in ("auto", None):
         stored = (entry.value.dtype for entry in entries.values() if entry.value.dtype.is_floating_point)
         dtype = config.dtype or next(stored, torch.float32)
     chosen = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype

@@ -41,8 +41,8 @@ def recipes(model: Any, entries: Mapping[str, Entry]) -> dict[str, Stored]:
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name in wanted and pattern is None:
-            value, path = entries[key]
-            found[name] = Stored(Graph((), {key: value}, {}, (), (value,)), {key: path})
+            value, file = entries[key]
+            found[name] = Stored(Graph((), {key: value}, {}, (), (value,)), {key: file})
         elif name in wanted:
             groups.setdefault(name, {})[key] = pattern
     for name, patterns in groups.items():
@@ -71,6 +71,6 @@ def _traced(
     nodes, outputs, _ = functionalize(recorder.nodes, strides, results)
     graphs = [canonicalize(Graph((), sources, recorder.constants, tuple(nodes), (each,))) for each in outputs]
     return {
-        target: Stored(graph, {key: entries[key].path for key in graph.residents})
+        target: Stored(graph, {key: entries[key].file for key in graph.residents})
         for target, graph in zip(made, graphs, strict=True)
     }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.errors import Error, describe
+from shardwise.errors import DeviceLost, Error, describe
 from shardwise.graph.ir import Value
 from shardwise.hardware.cluster import Device
 from shardwise.lowering.program import Program
@@ -123,7 +123,8 @@ class Engine:
             while len(under_way) > (self.gpu is not None and step < count - 1):
                 outputs, event = under_way.popleft()
                 if event:
-                    event.synchronize()
+                    with self._running():
+                        event.synchronize()
                 yield [each.tolist() for each in outputs]
                 if outputs[-1]:
                     return
@@ -155,4 +156,8 @@ class Engine:
                     self.transport.finish()
                 if isinstance(error, torch.OutOfMemoryError):
                     raise Error(f"{describe(error)}; add devices, or use a smaller batch") from error
+                if isinstance(error, torch.AcceleratorError):
+                    raise DeviceLost(
+                        f"the GPU failed ({describe(error)}); check the inputs, and restart Python"
+                    ) from error
                 raise

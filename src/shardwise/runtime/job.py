@@ -110,8 +110,10 @@ class CudaJob(Job):
                     torch.cuda.CUDAGraph(),
                     [self.inputs_of(each, arguments) for each in self.programs],
                 )
+                self.is_recordable = False  # if recording fails, later runs go op by op
                 with self.pool.recording(graph):
-                    self.recording = graph, inputs, self.execute(inputs)
+                    outputs = self.execute(inputs)
+                self.is_recordable, self.recording = True, (graph, inputs, outputs)
             graph, recorded_inputs, outputs = self.recording
             for program, tensors in zip(self.programs, recorded_inputs, strict=True):
                 for (_, shard), whole, tensor in zip(program.arguments, arguments, tensors, strict=True):

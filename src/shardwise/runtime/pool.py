@@ -23,6 +23,7 @@ from shardwise.runtime.worker import Settings, Setup
 HAS_SHARED_SEMAPHORES = sys.platform == "linux"
 # Starting, reading weights and compiling may take this long, however short `timeout` is.
 SECONDS_TO_PREPARE = 1800.0
+SECONDS_TO_WARM_UP = 120.0  # a first run on a GPU loads and builds kernels
 BYTES_STAGED_AT_ONCE = 2**27
 # A caller that stops listening waits for at most this many steps of a loop.
 STEPS_AT_ONCE = 32
@@ -38,7 +39,7 @@ class Pool:
             max(timeout, SECONDS_TO_PREPARE),
         )
         self.devices_used: dict[int, int] = {}
-        self.uncompiled: set[int] = set()
+        self.first_limits: dict[int, float] = {}
         try:
             self.heap = Heap()
             shares_memory = cluster.is_cpu and HAS_SHARED_SEMAPHORES
@@ -89,13 +90,13 @@ class Pool:
         self._ask([("load", key, dumps(program), fuse, settings) for program in programs], self.patience)
         self.devices_used[key] = len(programs)
         if fuse or not self.exchange:
-            self.uncompiled.add(key)
+            self.first_limits[key] = self.patience if fuse else max(self.timeout, SECONDS_TO_WARM_UP)
 
     def unload(self, keys: Sequence[int], names: Sequence[str] = ()) -> None:
         self._ask([("unload", keys, names)] * self.count, self.patience)
         for key in keys:
             self.devices_used.pop(key, None)
-            self.uncompiled.discard(key)
+            self.first_limits.pop(key, None)
 
     def run(
         self, key: int, arguments: Sequence[Tensor], results: Sequence[Value], place: torch.device
@@ -123,9 +124,7 @@ class Pool:
             self.files.pop().close()
 
     def _limit(self, key: int) -> float:
-        limit = self.patience if key in self.uncompiled else self.timeout
-        self.uncompiled.discard(key)
-        return limit
+        return self.first_limits.pop(key, self.timeout)
 
     def _ask(self, messages: Sequence[tuple[Any, ...]], timeout: float) -> None:
         with self._ending_on_failure():

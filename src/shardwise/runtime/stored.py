@@ -1,5 +1,8 @@
 """A weight that lies in safetensors files, of which each device reads its own shard."""
 
+import contextlib
+import os
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,12 +19,33 @@ from shardwise.sharding.shards import Shard
 BYTES_PER_READ = 2**21
 
 
+class File:
+    """A file that the caller holds open, so that it can still be read after it was deleted or replaced."""
+
+    def __init__(self, path: str) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        self.path, self._held, self._stamp = path, f"/proc/{os.getpid()}/fd/{descriptor}", _stamp(descriptor)
+
+    def locate(self) -> str:
+        for path in (self.path, self._held):
+            with contextlib.suppress(OSError):
+                if _stamp(path) == self._stamp:
+                    return path
+        raise Error(f"{self.path} has changed since it was opened; call `sw.from_pretrained` again")
+
+
+def _stamp(file: str | int) -> tuple[int, ...]:
+    status = os.stat(file)
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 @dataclass(frozen=True)
 class Stored:
     """`recipe` makes the weight from stored tensors, which are its residents. `files` says where each lies."""
 
     recipe: Graph
-    files: Mapping[str, str]
+    files: Mapping[str, File]
 
     def read(self, shard: Shard, out: Tensor) -> Tensor:
         self._fill(self.recipe.outputs[0], [shard.indices(dim) for dim in range(out.ndim)], out)
@@ -67,7 +91,7 @@ class Stored:
         value = self.recipe.residents[key]
         try:
             # A mapped file's pages would count as this process's memory.
-            with safe_open(self.files[key], "pt", backend="pread") as file:
+            with safe_open(self.files[key].locate(), "pt", backend="pread") as file:
                 if not indices:
                     out.copy_(file.get_tensor(key))
                     return
@@ -81,7 +105,7 @@ class Stored:
                         out[first:last].copy_(_picked(block, [each - each[0] for each in wanted]))
         except (OSError, SafetensorError) as error:
             raise Error(
-                f"cannot read {key} from {self.files[key]} ({describe(error)}); restore the file"
+                f"cannot read {key} from {self.files[key].path} ({describe(error)}); restore the file"
             ) from error
 
 
