@@ -1,7 +1,10 @@
 """The CUDA paths. With one GPU, naming it twice gives real NCCL ranks that take turns on it."""
 
 import contextlib
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -48,6 +51,13 @@ def check_generate(parallel, model):
     for length in (7, 4):
         prompt = {**on_gpu(text(3, length, "left")), "max_new_tokens": 12}
         assert torch.equal(parallel.generate(**prompt), model.generate(**prompt))
+
+
+def python(*arguments):
+    source = Path(sw.__file__).parents[1]
+    return subprocess.run(
+        [sys.executable, *arguments], stdout=subprocess.PIPE, text=True, cwd=source, check=True
+    ).stdout
 
 
 def are_recorded(parallel):
@@ -204,3 +214,34 @@ def test_an_nccl_rank_that_raises_or_is_killed():
         time.sleep(0.1)
         with fails_within(5, sw.DeviceLost, "was killed"):
             parallel(rows(3))
+
+
+def test_autocast():
+    def forward(x, layer):
+        with torch.autocast("cuda", enabled=False):
+            wide = layer(x)
+        return wide, layer(x)
+
+    model, x = Apply(forward, layer=nn.Linear(64, 64)).cuda(), torch.randn(4, 64, device="cuda")
+    with sw.parallelize(model, "cuda:0/2", strategy="tp") as parallel, torch.autocast("cuda"):
+        assert_same(parallel(x), eager(model, x), 5e-3)
+
+
+def test_the_check_command(tmp_path):
+    build("llama", torch.bfloat16).save_pretrained(tmp_path)
+    assert "OK: equals one device" in python(
+        "-m", "shardwise", "check", tmp_path, "--devices", "cuda:0/3", "--strategy", "tp"
+    )
+
+
+def test_a_device_side_assertion_fails_the_next_call():
+    script = """if True:
+        import torch, shardwise as sw
+        with sw.parallelize(torch.nn.Embedding(4, 4), "cuda:0") as parallel:
+            try:
+                parallel(torch.tensor([9]).cuda())
+                parallel(torch.tensor([1]))
+            except sw.Error as error:
+                print(error)
+    """
+    assert "device-side assert" in python("-c", script)

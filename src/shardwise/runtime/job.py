@@ -5,6 +5,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -34,7 +35,9 @@ class Job:
         devices: Mapping[int, Device],
         transport: Transport,
     ) -> None:
-        self.programs, self.routines, self.devices, self.transport = programs, routines, devices, transport
+        # The routines have taken the place of the instructions, which would hold megabytes.
+        self.programs = [replace(each, instructions=(), constants={}) for each in programs]
+        self.routines, self.devices, self.transport = routines, devices, transport
 
     def run(self, arguments: Sequence[Tensor]) -> Shards:
         """The shards of the outputs. They are valid until the engine's next run."""

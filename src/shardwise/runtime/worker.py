@@ -152,7 +152,7 @@ def main(descriptor: str, caller: str, folder: str) -> None:
                     worker = Worker(connection, *arguments)
                 else:
                     getattr(worker, command)(*arguments)
-                if command in ("place", "unload"):
+                if command in ("place", "load", "unload"):
                     _trim()
                 reply: tuple[str, Any] = "done", None
             except Exception as error:
