@@ -12,6 +12,7 @@ from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
 from shardwise.compiler import Compiler
 from shardwise.errors import Error
+from shardwise.garbage import collecting_rarely
 from shardwise.hardware.parse import Devices
 from shardwise.options import read_options
 from shardwise.parallel import Parallel
@@ -46,6 +47,7 @@ def parallelize(
     return Parallel(PlacedModel(_plain(model), chosen, {}))
 
 
+@collecting_rarely()
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     devices: Devices = "auto",

@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwise import debug
 from shardwise.errors import Error
+from shardwise.garbage import collecting_rarely
 from shardwise.graph.ir import Graph
 from shardwise.graph.text import format_graph
 from shardwise.lowering.check import check_transfers
@@ -30,6 +31,7 @@ class Executable:
     layouts: Mapping[str, Layout]  # of the residents
 
 
+@collecting_rarely()
 def compile_graph(problem: Problem, candidates: Sequence[Mesh], *, plan_only: bool = False) -> Executable:
     debug.show("graph", lambda: format_graph(problem.graph))
     outcome = search(problem, candidates)

@@ -22,6 +22,7 @@ from shardwise.capture.structure import Structure, flatten
 from shardwise.capture.substitutes import whole_attention
 from shardwise.capture.torch_nn import plain_layers, zero_padding_as_eager_does
 from shardwise.errors import Error, describe
+from shardwise.garbage import collecting_rarely
 from shardwise.graph.attention import simplify_attention
 from shardwise.graph.canonicalize import canonicalize
 from shardwise.graph.check import check_graph
@@ -58,6 +59,7 @@ def call_forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
 
+@collecting_rarely()
 def capture(
     model: nn.Module,
     tensors: Sequence[Tensor],

@@ -9,6 +9,7 @@ from shardwise.cli.check import check
 from shardwise.cli.generate import generate
 from shardwise.cli.plan import plan
 from shardwise.errors import Error
+from shardwise.garbage import collecting_rarely
 
 app = typer.Typer(
     help="Run an unmodified PyTorch model on whatever devices you have.",
@@ -20,6 +21,7 @@ for command in (generate, plan, check):
     app.command()(command)
 
 
+@collecting_rarely()
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

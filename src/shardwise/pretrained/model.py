@@ -63,7 +63,7 @@ def _read_config(checkpoint: Checkpoint) -> Any:
         )
     path = checkpoint.find("config.json")
     if path is None:
-        raise Error(f"{checkpoint.name} has no config.json; give a checkpoint that `save_pretrained` wrote")
+        raise Error(f"there is no config.json at {checkpoint.name}; check the model's name or folder")
     try:
         config = transformers.AutoConfig.from_pretrained(os.path.dirname(path), trust_remote_code=False)
     except Exception as error:

@@ -26,7 +26,9 @@ import os, sys
 cores = [int(core) for core in sys.argv[1].split()]
 if cores and hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, cores)
-from shardwise.runtime.worker import main
+from shardwise.garbage import collecting_rarely
+with collecting_rarely():
+    from shardwise.runtime.worker import main
 main(*sys.argv[2:])
 """
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
