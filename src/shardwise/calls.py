@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,25 +16,10 @@ from shardwise.graph.evaluate import constant_contents
 from shardwise.graph.ir import Graph, Node, aten
 from shardwise.placed import MOST_LOADED_PROGRAMS, Task
 
-Item = TypeVar("Item")
 _KEEP_ALL_ELEMENTS = (aten.reshape.default, aten.permute.default, aten.expand.default)
 
 
-class Recent(Generic[Item]):
-    """A cache that keeps the most recently used items."""
-
-    def __init__(self) -> None:
-        self.items: dict[Hashable, Item] = {}
-
-    def get(self, key: Hashable, make: Callable[[], Item], is_valid: Callable[[Item], bool]) -> Item:
-        item = self.items.pop(key, None)
-        self.items[key] = item = item if item is not None and is_valid(item) else make()
-        if len(self.items) > MOST_LOADED_PROGRAMS:
-            del self.items[next(iter(self.items))]
-        return item
-
-
-def lookups(graph: Graph) -> list[tuple[int, Node]]:
+def _lookups(graph: Graph) -> list[tuple[int, Node]]:
     """The embeddings that take a whole argument as their indices, each with that argument's position.
 
     Indices that are the same in every call, as positions often are, are checked here and now.
@@ -50,15 +35,6 @@ def lookups(graph: Graph) -> list[tuple[int, Node]]:
             elif (contents := constant_contents(graph.nodes, graph.constants, indices)) is not None:
                 _check(node, contents, "the input may be longer than the model's context")
     return found
-
-
-def check_indices(
-    found: Sequence[tuple[int, Node]], arguments: Sequence[Tensor], reads_gpu: bool = False
-) -> None:
-    """On a device a bad token costs the workers or the CUDA context. Reading a GPU's would stall it."""
-    for position, node in found:
-        if reads_gpu or arguments[position].is_cpu:
-            _check(node, arguments[position], "check the inputs and the tokenizer")
 
 
 def _check(lookup: Node, indices: Tensor, remedy: str) -> None:
@@ -77,7 +53,7 @@ class Call:
 
     @cached_property
     def lookups(self) -> list[tuple[int, Node]]:
-        return lookups(self.task.graph)
+        return _lookups(self.task.graph)
 
     def check(self, tensors: Sequence[Tensor], reads_gpu: bool) -> None:
         """Refuse arguments that the graph would treat wrongly or fail on."""
@@ -86,7 +62,10 @@ class Call:
             refuse_overlap(
                 {f"tensor argument {index}": tensors[index] for index in self.capture.written}, named
             )
-        check_indices(self.lookups, tensors, reads_gpu)
+        # On a device a bad token costs the workers or the CUDA context. Reading a GPU's would stall it.
+        for position, node in self.lookups:
+            if reads_gpu or tensors[position].is_cpu:
+                _check(node, tensors[position], "check the inputs and the tokenizer")
 
     def result(
         self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], named: dict[int | str, Any]
@@ -102,3 +81,19 @@ class Call:
         for key, item in changed.items():
             overwrite(named[key], item)
         return returned
+
+
+class RecentCalls:
+    """The most recently used calls. One whose capture is out of date is made again."""
+
+    def __init__(self) -> None:
+        self.items: dict[Hashable, Call] = {}
+
+    def get(self, key: Hashable, make: Callable[[], Call]) -> Call:
+        call = self.items.pop(key, None)
+        if call is None or not call.capture.is_current:
+            call = make()
+        self.items[key] = call
+        if len(self.items) > MOST_LOADED_PROGRAMS:
+            del self.items[next(iter(self.items))]
+        return call

@@ -37,9 +37,9 @@ def compile_graph(problem: Problem, candidates: Sequence[Mesh], *, plan_only: bo
     outcome = search(problem, candidates)
     plan, steps = outcome.plan, outcome.steps
     debug.show("plan", lambda: _format_plan(plan))
-    programs = localize(steps, range(1 if plan_only else plan.mesh.size))
-    debug.show("programs", lambda: "\n".join(map(format_program, programs)))
-    if not plan_only:
+    programs = [] if plan_only else localize(steps, range(plan.mesh.size))
+    debug.show("programs", lambda: "\n".join(map(format_program, programs or localize(steps, [0]))))
+    if programs:
         check_transfers(programs)
     layouts = {name: steps.layouts[value] for name, value in problem.graph.residents.items()}
     return Executable(plan, programs, layouts)

@@ -10,7 +10,7 @@ from shardwise.hardware.cluster import Cluster
 from shardwise.hardware.parse import Devices, parse_cluster
 from shardwise.kernels.inductor import has_compiler
 from shardwise.planner.plan import Plan
-from shardwise.planner.strategy import Strategy, parse_strategy
+from shardwise.planner.strategy import Strategy, format_strategy, parse_strategy
 
 DEFAULT_TIMEOUT = 600.0
 _PLANNED_OPTIONS = ("pin", "digits", "transfer_dtype")
@@ -80,10 +80,7 @@ def _fitting_plan(plan: Any, cluster: Cluster, text: str, strategy: Strategy) ->
             f"the plan is for {len(plan.devices)} devices, not {len(cluster.devices)}; "
             "plan again for these devices"
         )
-    named = [
-        ",".join(f"{word}={size}" for word, size in choice if size > 1) or "dp=1"
-        for choice in strategy.choices
-    ]
+    named = list(map(format_strategy, strategy.choices))
     if named and "auto" not in text and plan.strategy not in named:
         raise Error(f"the plan is {plan.strategy}, which contradicts the strategy {text!r}; give only one")
     return plan

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from shardwise.calls import Call, Recent
+from shardwise.calls import Call, RecentCalls
 from shardwise.capture.modes import Autocast
 from shardwise.capture.snapshot import Snapshot
 from shardwise.capture.structure import flatten
@@ -25,8 +25,8 @@ class Parallel:
 
     def __init__(self, placed: PlacedModel) -> None:
         self.model, self._placed = placed.model, placed
-        self._calls = Recent[Call]()
-        self._generations = Recent[Any]()
+        self._calls = RecentCalls()
+        self._generations = RecentCalls()
         self._capturing, self._running = threading.RLock(), threading.RLock()
         self._is_generating = False
         self._background = ThreadPoolExecutor(1, "shardwise")
@@ -135,7 +135,7 @@ class Parallel:
             kinds = tuple((each.shape, each.dtype, each.stride()) for each in tensors)
             modules = tuple(Snapshot(each).key for each in structure.atoms if isinstance(each, nn.Module))
             key = snapshot.key, modules, structure, kinds, autocast, place
-            call = self._calls.get(key, new_call, lambda call: call.capture.is_current)
+            call = self._calls.get(key, new_call)
         call.check(tensors, reads_gpu=self._placed.has_workers)  # their inputs pass through the host anyway
         arguments = [each.detach().clone() for each in tensors] if copy else list(tensors)
         if call.capture.needs_seed:

@@ -18,7 +18,7 @@ _COLLECTIONS = (dict, list, set, deque)
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
-def _items(container: Any) -> Iterable[Any]:
+def items_of(container: Any) -> Iterable[Any]:
     return container.values() if isinstance(container, (dict, types.MappingProxyType)) else container
 
 
@@ -34,7 +34,7 @@ class Attributes:
                     self._reach(item, DEEPEST)
         for item in also:
             self._reach(item, DEEPEST)
-        views = [_items(each) for each in self.containers.values()]
+        views = [items_of(each) for each in self.containers.values()]
         self._views = list(filter(None, views))
         self._empty = [each for each in views if not each]  # most are, and these are quicker to check
         self._items = list(chain.from_iterable(self._views))
@@ -52,7 +52,7 @@ class Attributes:
         if len(item) <= LARGEST and id(item) not in self.containers:
             if not isinstance(item, tuple):
                 self.containers[id(item)] = item
-            for part in () if isinstance(item, types.MappingProxyType) else list(_items(item)):
+            for part in () if isinstance(item, types.MappingProxyType) else list(items_of(item)):
                 self._reach(part, depth - 1)
 
     def are_current(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
-from shardwise.capture.attributes import Attributes
+from shardwise.capture.attributes import Attributes, items_of
 from shardwise.capture.randomness import is_random
 from shardwise.capture.recorder import Recorder
 from shardwise.errors import Error
@@ -79,8 +79,7 @@ def keeping_fakes_out(model: nn.Module, shared: Mapping[int, Any]) -> Iterator[N
         yield
     finally:
         for container, contents in reversed(saved):
-            items = container.values() if isinstance(container, dict) else container
-            if any(map(_holds_fake, items)):
+            if any(map(_holds_fake, items_of(container))):
                 container.clear()
                 (container.update if hasattr(container, "update") else container.extend)(contents)
                 escaped |= id(container) not in shared
@@ -90,9 +89,7 @@ def keeping_fakes_out(model: nn.Module, shared: Mapping[int, Any]) -> Iterator[N
 
 def _holds_fake(item: Any, depth: int = 3) -> bool:
     if isinstance(item, (tuple, list, dict)) and depth:
-        return any(
-            _holds_fake(part, depth - 1) for part in (item.values() if isinstance(item, dict) else item)
-        )
+        return any(_holds_fake(part, depth - 1) for part in items_of(item))
     return isinstance(item, FakeTensor)
 
 

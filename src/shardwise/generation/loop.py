@@ -3,35 +3,29 @@
 import contextlib
 import itertools
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardwise.calls import Recent, check_indices, lookups
+from shardwise.calls import Call, RecentCalls
 from shardwise.capture.modes import Autocast
 from shardwise.capture.snapshot import Snapshot
-from shardwise.capture.trace import Capture
 from shardwise.errors import Error
 from shardwise.generation.sampling import Sampler, State
 from shardwise.generation.settings import Settings, read_settings
 from shardwise.generation.steps import Decoder, decoder_kind
 from shardwise.generation.tasks import Step, decoding_task, prefill_task
-from shardwise.placed import PlacedModel, Task
+from shardwise.placed import PlacedModel
 
 CPU = torch.device("cpu")
 SHORTEST_PROMPT = 16
 SMALLEST_CACHE = 256
 
 
-class Prepared(NamedTuple):
-    capture: Capture
-    task: Task
-
-
 def generate(
-    placed: PlacedModel, cache: Recent[Prepared], inputs: Tensor | None, arguments: dict[str, Any]
+    placed: PlacedModel, cache: RecentCalls, inputs: Tensor | None, arguments: dict[str, Any]
 ) -> Tensor:
     streamer = arguments.pop("streamer", None)
     if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
@@ -47,7 +41,7 @@ def generate(
 
 def _generate(
     placed: PlacedModel,
-    cache: Recent[Prepared],
+    cache: RecentCalls,
     inputs: Tensor | None,
     arguments: dict[str, Any],
     streamer: Any,
@@ -88,14 +82,14 @@ def _generate(
     decoder = decoder_kind(model)(sampler, min(capacity, context or capacity), is_padded=not mask.all())
     prefill = _prefill(model, snapshot, cache, decoder, prompt, numbers, Autocast.at(place))
     tensors = [*prompt.values(), *numbers.values()]
-    check_indices(lookups(prefill.graph), tensors)
+    prefill.check(tensors, reads_gpu=False)
 
     if streamer is not None:
         streamer.put(ids)
-    first = [each.tolist() for each in placed.run(prefill, snapshot, tensors, CPU)]
-    assert prefill.leader is not None
+    first = [each.tolist() for each in placed.run(prefill.task, snapshot, tensors, CPU)]
+    assert prefill.task.leader is not None
     columns = []
-    with contextlib.closing(placed.repeat(prefill.leader, snapshot, count - 1)) as later:
+    with contextlib.closing(placed.repeat(prefill.task.leader, snapshot, count - 1)) as later:
         for tokens, _ in itertools.chain([first], () if first[1] or count == 1 else later):
             columns.append([token for (token,) in tokens])
             if streamer is not None:
@@ -157,26 +151,23 @@ def _widened(ids: Tensor, mask: Tensor, context: int | None) -> State:
 def _prefill(
     model: Any,
     snapshot: Snapshot,
-    cache: Recent[Prepared],
+    cache: RecentCalls,
     decoder: Decoder,
     prompt: State,
     numbers: State,
     autocast: Autocast,
-) -> Task:
-    """The task that reads the prompt. Its leader is the task that decodes, which prompts of any length share."""
+) -> Call:
+    """The call that reads the prompt. Its task's leader decodes, and serves prompts of any length."""
 
-    def is_current(prepared: Prepared) -> bool:
-        return prepared.capture.is_current
-
-    def new_prefill() -> Prepared:
+    def new_prefill() -> Call:
         first = Step.of(decoder.prefill, model, autocast, prompt, numbers)
 
-        def new_decoding() -> Prepared:
+        def new_decoding() -> Call:
             step = Step.of(decoder.decode, model, autocast, first.examples())
-            return Prepared(step.capture, decoding_task(step, list(first.state)))
+            return Call(step.capture, decoding_task(step, list(first.state)), CPU)
 
         key = snapshot.key, autocast, replace(decoder, is_padded=True), repr(first.state)
-        return Prepared(first.capture, prefill_task(first, cache.get(key, new_decoding, is_current).task))
+        return Call(first.capture, prefill_task(first, cache.get(key, new_decoding).task), CPU)
 
     key = snapshot.key, autocast, decoder, prompt["ids"].shape, numbers["counts"].shape
-    return cache.get(key, new_prefill, is_current).task
+    return cache.get(key, new_prefill)

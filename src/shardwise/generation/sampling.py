@@ -50,7 +50,7 @@ class Sampler:
             state["seen"] = seen[:, :vocabulary]
         return state
 
-    def advance(self, logits: Tensor, state: State, position: Tensor) -> State:
+    def advance(self, logits: Tensor, state: State) -> State:
         """What the next token changes in the state. `logits` has a row for each sequence."""
         temperature, top_p, min_p, penalty = state["fractions"][0]
         (seed, pad, fewest), ends = state["counts"][0, :3], state["counts"][:, 3:]
@@ -65,7 +65,7 @@ class Sampler:
             scores = self._truncated((scores - scores.amax(1, keepdim=True)) / temperature, top_p, min_p)
             rows = torch.arange(scores.shape[0]).unsqueeze(1)
             # The largest score after adding Gumbel noise is a draw from the softmax.
-            scores = scores - torch.log(-torch.log(uniform(seed, [rows, position, tokens])))
+            scores = scores - torch.log(-torch.log(uniform(seed, [rows, state["made"], tokens])))
         token = torch.where(state["done"], pad, scores.argmax(1, keepdim=True))
         done = state["done"] | (token == ends).any(1, keepdim=True)
         changes = {"token": token, "done": done, "made": state["made"] + 1}

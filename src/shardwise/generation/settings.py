@@ -40,17 +40,23 @@ _OFF = {
 }
 # Settings that change how `transformers` works, or that only an unsupported feature reads.
 _WITHOUT_EFFECT = {
-    *(
-        "use_cache",
-        "cache_implementation",
-        "max_cache_len",
-        "compile_config",
-        "disable_compile",
-        "low_memory",
-    ),
-    *("prefill_chunk_size", "renormalize_logits", "length_penalty", "early_stopping", "num_assistant_tokens"),
-    *("num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind"),
-    *("target_lookbehind", "transformers_version", "_from_model_config"),
+    "use_cache",
+    "cache_implementation",
+    "max_cache_len",
+    "compile_config",
+    "disable_compile",
+    "low_memory",
+    "prefill_chunk_size",
+    "renormalize_logits",
+    "length_penalty",
+    "early_stopping",
+    "num_assistant_tokens",
+    "num_assistant_tokens_schedule",
+    "assistant_confidence_threshold",
+    "assistant_lookbehind",
+    "target_lookbehind",
+    "transformers_version",
+    "_from_model_config",
 }
 _ALSO_KNOWN = (
     "logits_processor",

@@ -74,10 +74,10 @@ class Decoder:
 
     def _first(self, logits: Tensor, prompt: Tensor, state: State) -> Step:
         state = state | self.sampler.first_state(prompt, logits.shape[2])
-        return _step(state | self.sampler.advance(logits[:, 0], state, state["made"]))
+        return _step(state | self.sampler.advance(logits[:, 0], state))
 
     def _next(self, logits: Tensor, state: State, changes: State) -> Step:
-        chosen = self.sampler.advance(logits[:, 0], state, state["made"])
+        chosen = self.sampler.advance(logits[:, 0], state)
         return _step(changes | chosen | {"cursor": state["cursor"] + 1})
 
 

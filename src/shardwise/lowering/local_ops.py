@@ -65,23 +65,21 @@ def _convolution(builder: Builder, local: Node, whole: Node, shard: Shard) -> Re
     )
 
 
-def _group_norm(builder: Builder, local: Node, whole: Node, shard: Shard) -> Replacement:
-    source = local.args[0]
-    # The kernel takes only dense inputs, which `torch.nn.functional` sees to.
-    dense = builder.emit(
-        aten.clone.default, source.shape, source.dtype, source, memory_format=torch.contiguous_format
+def _dense(builder: Builder, value: Value) -> Value:
+    return builder.emit(
+        aten.clone.default, value.shape, value.dtype, value, memory_format=torch.contiguous_format
     )
-    groups = local.results[1].shape[1]
+
+
+def _group_norm(builder: Builder, local: Node, whole: Node, shard: Shard) -> Replacement:
+    # The kernel takes only dense inputs, which `torch.nn.functional` sees to.
+    dense, groups = _dense(builder, local.args[0]), local.results[1].shape[1]
     return builder.add(local.with_args(input=dense, N=shard.shape[0], C=shard.shape[1], group=groups))
 
 
 def _reinterpret(builder: Builder, local: Node, whole: Node, shard: Shard) -> Replacement:
     """Reading memory as another type needs the dense layout that the model's own tensor had."""
-    source = local.args[0]
-    dense = builder.emit(
-        aten.clone.default, source.shape, source.dtype, source, memory_format=torch.contiguous_format
-    )
-    return builder.add(local.on([dense]))
+    return builder.add(local.on([_dense(builder, local.args[0])]))
 
 
 LOCAL_FORMS: dict[Op, LocalForm] = {

@@ -12,6 +12,7 @@ from shardwise.lowering.steps import Steps, lower
 from shardwise.planner.assign import Problem, assign
 from shardwise.planner.costs import program_seconds
 from shardwise.planner.plan import DevicePlan, Plan, Weight, format_bytes
+from shardwise.planner.strategy import format_strategy
 from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import Mesh, Split
 from shardwise.sharding.table import has_rule
@@ -150,4 +151,4 @@ def _summary(problem: Problem, assignment: Assignment) -> str:
         split = sum(value.nbytes for value in weights if isinstance(assignment.inputs[value][index], Split))
         chosen = "tp" if 2 * split > sum(value.nbytes for value in weights) else "dp"
         degrees[chosen if axis.role == "auto" else axis.role] *= axis.size
-    return ",".join(f"{word}={size}" for word, size in degrees.items() if size > 1) or "dp=1"
+    return format_strategy(degrees.items())

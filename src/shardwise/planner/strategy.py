@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardwise.errors import Error
@@ -50,6 +51,10 @@ def parse_strategy(text: str, device_count: int) -> Strategy:
     # A word that is named should divide something, if the device count allows it.
     used = [sum(size > 1 for word, size in choice if word != "auto") for choice in choices]
     return Strategy(tuple(choice for choice, count in zip(choices, used, strict=True) if count == max(used)))
+
+
+def format_strategy(degrees: Iterable[tuple[str, int]]) -> str:
+    return ",".join(f"{word}={size}" for word, size in degrees if size > 1) or "dp=1"
 
 
 def _factorizations(count: int, parts: int) -> list[tuple[int, ...]]:
