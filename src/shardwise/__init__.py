@@ -1,4 +1,4 @@
-"""Run an unmodified PyTorch model on whatever devices you have."""
+"""Run or train an unmodified PyTorch model on whatever devices you have."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from shardwise.parallel import Parallel
     from shardwise.planner.plan import Plan
     from shardwise.sharding.table import register_rule
+    from shardwise.training.results import Result
+    from shardwise.training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,6 +19,8 @@ __all__ = [
     "Error",
     "Parallel",
     "Plan",
+    "Result",
+    "Trainer",
     "from_pretrained",
     "parallelize",
     "plan",
@@ -27,6 +31,8 @@ __all__ = [
 _HOMES = {
     "Parallel": "parallel",
     "Plan": "planner.plan",
+    "Result": "training.results",
+    "Trainer": "training.trainer",
     "from_pretrained": "api",
     "parallelize": "api",
     "plan": "api",

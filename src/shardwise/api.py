@@ -7,17 +7,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.capture.modes import Autocast
+from shardwise.capture.gradients import capture_loss, default_loss
+from shardwise.capture.modes import Autocast, check_autocast
+from shardwise.capture.modules import named_tensors, plain_model
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
-from shardwise.compiler import Compiler
+from shardwise.compiler import Compiler, OptimizerNeeds
 from shardwise.errors import Error
 from shardwise.garbage import collecting_rarely
 from shardwise.hardware.parse import Devices
 from shardwise.options import read_options
 from shardwise.parallel import Parallel
-from shardwise.placed import PlacedModel, start_engine
+from shardwise.placed import PlacedModel, fuses, start_engine
 from shardwise.planner.plan import Plan
+from shardwise.training.optimizers import check_optimizer, named_groups, needs_of, trained_names
 
 
 def parallelize(
@@ -44,7 +47,7 @@ def parallelize(
         inline=inline,
         **options,
     )
-    return Parallel(PlacedModel(_plain(model), chosen, {}))
+    return Parallel(PlacedModel(plain_model(model), chosen, {}))
 
 
 @collecting_rarely()
@@ -83,33 +86,33 @@ def plan(
 ) -> Plan:
     """Plan one call without running it. The model may be on the meta device, and the devices need not exist.
 
-    `example` is a dict of keyword arguments or a tuple of positional ones.
+    `example` is a dict of keyword arguments or a tuple of positional ones. With `train` it is the batch, and the
+    plan is that of a step of `optimizer`: by default AdamW with float32 state, on all trainable parameters.
     """
-    if train or loss is not None or optimizer is not None:
-        raise Error("planning for training is not supported yet; leave out `train`, `loss` and `optimizer`")
-    if autocast not in (None, torch.bfloat16, torch.float16):
-        raise Error(f"autocast={autocast!r} is unknown; use torch.bfloat16 or torch.float16")
-    model = _plain(model)
-    compiler = Compiler(model, read_options(devices, False, **options))
+    if not train and (loss is not None or optimizer is not None):
+        raise Error("`loss` and `optimizer` are for a training step; pass `train=True`, or leave them out")
+    check_autocast(autocast)
+    model, chosen = plain_model(model), read_options(devices, False, **options)
+    compiler, casting = Compiler(model, chosen), Autocast(chosen.cluster.devices[0].place.type, autocast)
+    if train:
+        trained, needs = _optimized(model, optimizer)
+        graph = capture_loss(
+            model, loss or default_loss, *flatten(((example,), {}), "the batch"), casting, trained
+        ).graph
+        return compiler.compile_step(graph, needs, fused=fuses(graph, chosen), plan_only=True).last.plan
     if isinstance(example, Mapping):
         arguments: Any = (), dict(example)
     else:
         arguments = tuple(example) if isinstance(example, (tuple, list)) else (example,), {}
-    casting = Autocast(compiler.options.cluster.devices[0].place.type, autocast)
     captured = capture(model, *flatten(arguments, "the example"), autocast=casting)
     return compiler.compile(captured.graph, plan_only=True).plan
 
 
-def _plain(model: Any) -> nn.Module:
-    """The model without a `torch.compile` wrapper."""
-    if not isinstance(model, nn.Module):
-        hint = "; for a checkpoint use `sw.from_pretrained`" if isinstance(model, (str, os.PathLike)) else ""
-        raise Error(f"the model must be a torch.nn.Module, not a {type(model).__name__}{hint}")
-    model = model._modules.get("_orig_mod") or model
-    for path, module in model.named_modules():
-        where = path or "the model"
-        if isinstance(module, torch.jit.ScriptModule):
-            raise Error(f"{where} is a TorchScript module; use the Python module that it was made from")
-        if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
-            raise Error(f"{where} is a lazy module without weights; call the model once first")
-    return model
+def _optimized(model: nn.Module, optimizer: Any) -> tuple[tuple[str, ...], OptimizerNeeds]:
+    tensors = named_tensors(model)
+    if optimizer is None:
+        state = {name: 2 * max(1, 4 / each.itemsize) for name, each in model.named_parameters()}
+        return trained_names([{"params": list(state)}], tensors), OptimizerNeeds(state, whole=False)
+    check_optimizer(optimizer)
+    groups = named_groups(optimizer, tensors)
+    return trained_names(groups, tensors), needs_of(optimizer, groups)

@@ -12,8 +12,8 @@ from shardwise.capture.effects import refuse_overlap
 from shardwise.capture.structure import overwrite
 from shardwise.capture.trace import Capture
 from shardwise.errors import Error
-from shardwise.graph.evaluate import constant_contents
-from shardwise.graph.ir import Graph, Node, aten
+from shardwise.graph.evaluate import constant_contents, evaluate
+from shardwise.graph.ir import Graph, Node, ancestors, aten
 from shardwise.placed import MOST_LOADED_PROGRAMS, Task
 
 _KEEP_ALL_ELEMENTS = (aten.reshape.default, aten.permute.default, aten.expand.default)
@@ -37,6 +37,16 @@ def _lookups(graph: Graph) -> list[tuple[int, Node]]:
     return found
 
 
+def _assertions(graph: Graph) -> list[Node]:
+    """The assertions that depend on the arguments alone, such as that labels are in range, and what they need."""
+    known, nodes = {*graph.arguments, *graph.constants}, []
+    for node in graph.nodes:
+        if known.issuperset(node.operands) and not node.is_custom:
+            known.update(node.results)
+            nodes.append(node)
+    return ancestors(nodes, (), checks=True)
+
+
 def _check(lookup: Node, indices: Tensor, remedy: str) -> None:
     rows = lookup.operands[0].shape[0]
     for index in map(int, torch.aminmax(indices) if indices.numel() else ()):
@@ -55,6 +65,10 @@ class Call:
     def lookups(self) -> list[tuple[int, Node]]:
         return _lookups(self.task.graph)
 
+    @cached_property
+    def assertions(self) -> list[Node]:
+        return _assertions(self.task.graph)
+
     def check(self, tensors: Sequence[Tensor], reads_gpu: bool) -> None:
         """Refuse arguments that the graph would treat wrongly or fail on."""
         if self.capture.written:
@@ -66,6 +80,14 @@ class Call:
         for position, node in self.lookups:
             if reads_gpu or tensors[position].is_cpu:
                 _check(node, tensors[position], "check the inputs and the tokenizer")
+        graph, read = self.task.graph, {operand for node in self.assertions for operand in node.operands}
+        given = {value: each for value, each in zip(graph.arguments, tensors, strict=False) if value in read}
+        is_cheap = reads_gpu or all(each.is_cpu for each in given.values())
+        if self.assertions and is_cheap and given.keys() == read.intersection(graph.arguments):
+            try:
+                evaluate(self.assertions, {**graph.constants, **{value: each.cpu() for value, each in given.items()}})
+            except (RuntimeError, IndexError) as error:
+                raise Error(f"{str(error).splitlines()[0]}; check the inputs") from error
 
     def result(
         self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], named: dict[int | str, Any]

@@ -1,48 +1,68 @@
 """The pipeline from a graph to programs, and the layouts that one model's programs must agree on."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import nn
 
 from shardwise import debug
 from shardwise.errors import Error
 from shardwise.garbage import collecting_rarely
-from shardwise.graph.ir import Graph
+from shardwise.graph.ir import STATE, SUM, Graph, Value
 from shardwise.graph.text import format_graph
 from shardwise.lowering.check import check_transfers
 from shardwise.lowering.localize import localize
 from shardwise.lowering.program import Program, format_program
 from shardwise.options import Options
 from shardwise.planner.assign import Problem
+from shardwise.planner.microbatches import Microbatches
 from shardwise.planner.plan import Plan, Weight
-from shardwise.planner.search import search
+from shardwise.planner.search import Outcome, search
 from shardwise.planner.strategy import meshes
+from shardwise.planner.training import Tactics, search_step
 from shardwise.sharding.layout import Layout, Mesh
+from shardwise.sharding.rule import Option
 
-STATE = "<state>."  # starts the name of each resident that is not the model's own
+# A training plan leaves the rest of a GPU's memory to the driver, the kernels and the allocator's gaps.
+USABLE_CAPACITY = 0.9
 
 
 @dataclass(frozen=True)
 class Executable:
+    """`graph` is the one that was planned, which for a training step differs from the one that was given."""
+
+    graph: Graph
     plan: Plan
     programs: Sequence[Program]
+    outputs: Sequence[Value]
     layouts: Mapping[str, Layout]  # of the residents
+    optimized: Mapping[str, Layout]  # of the weights as the optimizer gets them
 
 
-@collecting_rarely()
-def compile_graph(problem: Problem, candidates: Sequence[Mesh], *, plan_only: bool = False) -> Executable:
-    debug.show("graph", lambda: format_graph(problem.graph))
-    outcome = search(problem, candidates)
+class StepExecutable(NamedTuple):
+    last: Executable
+    earlier: Executable | None
+    microbatches: Microbatches | None
+
+
+class OptimizerNeeds(NamedTuple):
+    """The state's size as a multiple of each weight's, and whether the optimizer must see whole tensors."""
+
+    state: Mapping[str, float]
+    whole: bool
+
+
+def _executable(outcome: Outcome, plan_only: bool) -> Executable:
     plan, steps = outcome.plan, outcome.steps
     debug.show("plan", lambda: _format_plan(plan))
     programs = [] if plan_only else localize(steps, range(plan.mesh.size))
     debug.show("programs", lambda: "\n".join(map(format_program, programs or localize(steps, [0]))))
     if programs:
         check_transfers(programs)
-    layouts = {name: steps.layouts[value] for name, value in problem.graph.residents.items()}
-    return Executable(plan, programs, layouts)
+    layouts = {name: steps.layouts[value] for name, value in steps.graph.residents.items()}
+    return Executable(steps.graph, plan, programs, steps.outputs, layouts, steps.optimized)
 
 
 def _format_plan(plan: Plan) -> str:
@@ -59,9 +79,13 @@ class Compiler:
         self.model, self.options, given = model, options, options.plan
         self.mesh = given and given.mesh
         self.weights: dict[str, Weight] = dict(given.weights) if given else {}
+        self.sums: dict[str, Layout] = {}
+        self.tactics = given and Tactics(given.zero, given.microbatches, given.recompute)
+        self.precedents: dict[Hashable, list[Option]] = {}
         if given and given.model != fingerprint(model):
             raise Error("the plan is for a model with other parameters; plan again for this one")
 
+    @collecting_rarely()
     def compile(
         self,
         graph: Graph,
@@ -71,22 +95,60 @@ class Compiler:
         plan_only: bool = False,
     ) -> Executable:
         """`state` has the layouts that another graph gave the residents that are not weights."""
-        cluster = self.options.cluster
+        problem = replace(self._problem(graph, state or {}), replicate_outputs=replicate_outputs)
+        return self._adopted(_executable(search(problem, self._meshes(graph)), plan_only))
+
+    @collecting_rarely()
+    def compile_step(
+        self, graph: Graph, optimizer: OptimizerNeeds, *, fused: bool, plan_only: bool = False
+    ) -> StepExecutable:
+        """Later steps keep the first one's ZeRO stage, and take more micro-batches only if they must."""
+        strategy, cluster = self.options.strategy, self.options.cluster
+        devices = [
+            replace(each, memory=min(each.memory, int(USABLE_CAPACITY * each.capacity)))
+            if each.memory and each.capacity
+            else each
+            for each in cluster.devices
+        ]
+        problem = replace(
+            self._problem(graph, self.sums),
+            cluster=replace(cluster, devices=tuple(devices)),
+            optimizer_state=optimizer.state,
+            whole_optimizer=optimizer.whole,
+        )
+        if self.tactics:
+            strategy = replace(strategy, zero=self.tactics.zero)
+        # Dividing the optimizer's work costs no more traffic than replicating it, so `auto` starts there.
+        least = self.tactics or Tactics(zero=int(not strategy.choices and not optimizer.whole))
+        found = search_step(problem, self._meshes(graph), strategy, least, fused)
+        last = self._adopted(_executable(found.last, plan_only))
+        self.tactics = found.tactics
+        self.sums |= {name: layout for name, layout in last.layouts.items() if name.startswith(SUM)}
+        return StepExecutable(
+            last, found.earlier and _executable(found.earlier, plan_only), found.microbatches
+        )
+
+    def _problem(self, graph: Graph, state: Mapping[str, Layout]) -> Problem:
+        debug.show("graph", lambda: format_graph(graph))
         fixed = {
             name: self.weights[name].layout
             for name, value in graph.residents.items()
             if name in self.weights and self.weights[name].shape == value.shape
         }
-        problem = Problem(
+        return Problem(
             graph,
-            cluster,
+            self.options.cluster,
             weights=frozenset(name for name in graph.residents if not name.startswith(STATE)),
             parameters=frozenset(name for name, _ in self.model.named_parameters()),
-            fixed={**(state or {}), **fixed},
-            replicate_outputs=replicate_outputs,
+            fixed={**state, **fixed},
+            zero=self.tactics.zero if self.tactics else self.options.strategy.zero or 0,
+            precedents=self.precedents,
         )
-        candidates = [self.mesh] if self.mesh else meshes(self.options.strategy, cluster, graph)
-        executable = compile_graph(problem, candidates, plan_only=plan_only)
+
+    def _meshes(self, graph: Graph) -> list[Mesh]:
+        return [self.mesh] if self.mesh else meshes(self.options.strategy, self.options.cluster, graph)
+
+    def _adopted(self, executable: Executable) -> Executable:
         self.mesh = executable.plan.mesh
         self.weights.update(executable.plan.weights)
         plan = replace(executable.plan, weights=dict(self.weights), model=fingerprint(self.model))

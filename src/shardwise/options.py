@@ -80,7 +80,8 @@ def _fitting_plan(plan: Any, cluster: Cluster, text: str, strategy: Strategy) ->
             f"the plan is for {len(plan.devices)} devices, not {len(cluster.devices)}; "
             "plan again for these devices"
         )
-    named = list(map(format_strategy, strategy.choices))
+    zero = plan.zero if strategy.zero is None or "dp" not in plan.strategy else strategy.zero
+    named = [format_strategy(each, zero, plan.microbatches) for each in strategy.choices]
     if named and "auto" not in text and plan.strategy not in named:
         raise Error(f"the plan is {plan.strategy}, which contradicts the strategy {text!r}; give only one")
     return plan

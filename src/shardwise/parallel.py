@@ -23,8 +23,9 @@ from shardwise.planner.plan import Plan
 class Parallel:
     """A model on its devices. Call it as you would the model; calls from several threads take turns."""
 
-    def __init__(self, placed: PlacedModel) -> None:
-        self.model, self._placed = placed.model, placed
+    def __init__(self, placed: PlacedModel, traced: Callable[[], nn.Module] | None = None) -> None:
+        """`traced` gives the module to capture, if that is another view of the model's tensors."""
+        self.model, self._placed, self._traced = placed.model, placed, traced or (lambda: placed.model)
         self._calls = RecentCalls()
         self._generations = RecentCalls()
         self._capturing, self._running = threading.RLock(), threading.RLock()
@@ -85,7 +86,7 @@ class Parallel:
                 raise Error("`generate` was called again from its own streamer; call it afterwards")
             self._is_generating = True
             try:
-                return generate(self._placed, self._generations, inputs, arguments)
+                return generate(self._traced(), self._placed, self._generations, inputs, arguments)
             finally:
                 self._is_generating = False
 
@@ -129,7 +130,7 @@ class Parallel:
             autocast = Autocast.at(place)
 
             def new_call() -> Call:
-                captured = capture(self.model, tensors, structure, autocast=autocast)
+                captured = capture(self._traced(), tensors, structure, autocast=autocast)
                 return Call(captured, Task(captured.graph, branch=captured.branch), place)
 
             kinds = tuple((each.shape, each.dtype, each.stride()) for each in tensors)

@@ -3,22 +3,24 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.capture.snapshot import Snapshot
-from shardwise.compiler import STATE, Compiler, Executable
+from shardwise.compiler import Compiler, Executable
 from shardwise.errors import DeviceLost, Error
-from shardwise.graph.ir import Graph
+from shardwise.graph.ir import STATE, Graph, Value
 from shardwise.kernels.inductor import has_compiler
 from shardwise.options import Options
 from shardwise.planner.plan import Plan
-from shardwise.runtime.engine import Engine, Resident
+from shardwise.runtime.engine import Engine, Resident, Source
+from shardwise.runtime.optimizer import Hyperparameters
 from shardwise.runtime.pool import Pool
+from shardwise.runtime.shard_files import Scattered
 from shardwise.runtime.stored import Stored
 from shardwise.runtime.strides import better_transposed
 from shardwise.sharding.layout import Layout
@@ -39,6 +41,7 @@ class Task:
     is_brief: bool = False  # too little of the time is spent in it for fusion to pay
     branch: str = ""  # the source line, if any, that read the host's copy of a buffer
     executable: Executable | None = None
+    compiler: Compiler | None = None  # that made it on demand
     key: int = field(default_factory=itertools.count().__next__)
 
 
@@ -75,22 +78,30 @@ class PlacedModel:
         self._versions = {tensor: tensor._version for tensor in stored}
         self.compiler = Compiler(model, options)
         self.plan: Plan | None = None
+        self.trains = False
+        self.restored: dict[str, Scattered] = {}  # weights for which a checkpoint takes the model's place
+        self._refusal: Error | None = None
         self._snapshot = Snapshot(model)
         for name, tensor in self._snapshot.tensors.items():
             if isinstance(tensor, nn.Parameter):
-                self._source(name, tensor)
-        self._refusal: Error | None = None
+                self.source(name, tensor)
         self._adopt(engine or start_engine(options))
 
     def _adopt(self, engine: Engine | Pool) -> None:
         self.engine = engine
         self._held: dict[str, _Held] = {}
-        self._written: set[str] = set()  # the model's residents that a call has changed
+        self.written: set[str] = set()  # the model's residents that a call has changed
         self._loaded: dict[Task, Snapshot] = {}  # least recently used first
 
     @property
     def has_workers(self) -> bool:
         return isinstance(self.engine, Pool)
+
+    @property
+    def _remedy(self) -> str:
+        return (
+            "make a new `sw.Trainer`, and load a checkpoint" if self.trains else "call `sw.parallelize` again"
+        )
 
     def snapshot(self) -> Snapshot:
         """The model as it is now."""
@@ -102,14 +113,14 @@ class PlacedModel:
         self, task: Task, snapshot: Snapshot, arguments: Sequence[Tensor], place: torch.device
     ) -> list[Tensor]:
         with self._using(task, snapshot):
-            return self.engine.run(task.key, arguments, task.graph.outputs, place)
+            return self.engine.run(task.key, arguments, self._compiled(task).outputs, place)
 
     def repeat(self, task: Task, snapshot: Snapshot, count: int) -> Generator[list[Any]]:
         with self._using(task, snapshot):
             yield from self.engine.repeat(task.key, count)
 
     def close(self) -> None:
-        self._refusal = Error("this model was closed; call `sw.parallelize` again")
+        self._refusal = Error(f"this model was closed; {self._remedy}")
         self.engine.close()
         self._loaded.clear()
 
@@ -119,42 +130,109 @@ class PlacedModel:
         if self._refusal:
             raise type(self._refusal)(*self._refusal.args)
 
-    @contextlib.contextmanager
-    def _using(self, task: Task, snapshot: Snapshot) -> Iterator[None]:
-        self.check_open()
-        try:
-            if not self.engine.is_intact:
-                self._restart()
-            if task.branch and self._written:
-                raise Error(
-                    f"data-dependent control flow: {task.branch} reads a buffer, and an earlier call changed "
-                    f"{min(self._written)} on the devices; use `torch.where`"
-                )
+    def is_loaded(self, task: Task, snapshot: Snapshot) -> bool:
+        return self._loaded.get(task) is snapshot and self.engine.is_intact
+
+    def prepare(self, task: Task, snapshot: Snapshot) -> None:
+        """Compile and load the task, and bring its residents up to date."""
+        with self.on_devices():
             executable = self._compiled(task)
             if self._loaded.get(task) is not snapshot:
                 self._load(task, executable, snapshot)
             self._loaded.pop(task, None)
             self._loaded[task] = snapshot
             self.plan = executable.plan
-            if task.graph.updates:
-                self._written.update(name for name in task.graph.updates if not name.startswith(STATE))
+
+    def layout_of(self, name: str) -> tuple[Value, Layout]:
+        """A resident's whole value and its layout."""
+        held = self._held[name]
+        return Value(held.shape, held.dtype), held.layout
+
+    def drop(self, names: Collection[str]) -> None:
+        """Take residents off the devices, with the programs that use them."""
+        stale = [each for each in self._loaded if not each.graph.residents.keys().isdisjoint(names)]
+        for each in stale:
+            del self._loaded[each]
+        dropped = [name for name in names if self._held.pop(name, None)]
+        self.written.difference_update(names)
+        if stale or dropped:
+            self.engine.unload([each.key for each in stale], dropped)
+
+    def plan_again(self) -> None:
+        """Forget the layouts, unless the devices hold the only copy of something."""
+        if not self.written:
+            with self.on_devices():
+                self.drop(self.residents())
+            self.compiler = Compiler(self.model, self.options)
+
+    def residents(self, prefix: str = "") -> list[str]:
+        return [name for name in self._held if name.startswith(prefix)]
+
+    def mark_synced(self, names: Collection[str]) -> None:
+        """The model's own tensors of these names have been given the latest contents."""
+        revisions = self.snapshot().revisions
+        self._held |= {
+            name: replace(self._held[name], revision=revisions[name]) for name in names if name in self._held
+        }
+        self.written.difference_update(names)
+        for name in names:
+            self.restored.pop(name, None)
+
+    @contextlib.contextmanager
+    def on_devices(self) -> Iterator[None]:
+        """Surrounds all work on the engine."""
+        self.check_open()
+        try:
+            if not self.engine.is_intact:
+                self._restart()
             yield
         except DeviceLost as error:
             self.check_open()  # closing from another thread ends the workers too
             self._refusal = DeviceLost(*error.args)
             raise
 
+    @contextlib.contextmanager
+    def _using(self, task: Task, snapshot: Snapshot) -> Iterator[None]:
+        with self.on_devices():
+            changed = (
+                [name for name in self.written if not isinstance(snapshot.tensors.get(name), nn.Parameter)]
+                if task.branch
+                else ()
+            )
+            if changed:
+                raise Error(
+                    f"data-dependent control flow: {task.branch} reads a buffer, and an earlier call changed "
+                    f"{min(changed)} on the devices; use `torch.where`"
+                )
+            self.prepare(task, snapshot)
+            if task.graph.gradients is None:
+                self._note_writes(task)
+            yield
+
+    def finish_step(self, task: Task, settings: Hyperparameters) -> None:
+        """Let the training task that has just run change the weights."""
+        with self.on_devices():
+            self._note_writes(task)
+            self.engine.finish_step(task.key, settings)
+
+    def _note_writes(self, task: Task) -> None:
+        for name in task.graph.written:
+            if not name.startswith(STATE):
+                self.written.add(name)
+                self.restored.pop(name, None)
+
     def _restart(self) -> None:
         """An error or Ctrl-C ended the workers. New ones can take over unless the old held the only copy."""
-        if self._written:
+        if self.written:
             raise DeviceLost(
-                f"an earlier failure ended the workers, and their changes to {min(self._written)} are lost; "
-                "call `sw.parallelize` again"
+                f"an earlier failure ended the workers, and their changes to {min(self.written)} are lost; "
+                f"{self._remedy}"
             )
         self._adopt(start_engine(self.options))
 
     def _compiled(self, task: Task) -> Executable:
-        if task.executable is None:
+        if task.executable is None or task.compiler not in (None, self.compiler):
+            task.executable, task.compiler = None, self.compiler
             state = self._compiled(task.leader).layouts if task.leader else None
             task.executable = self.compiler.compile(
                 task.graph, state, replicate_outputs=task.replicate_outputs
@@ -164,9 +242,9 @@ class PlacedModel:
     def _load(self, task: Task, executable: Executable, snapshot: Snapshot) -> None:
         """Bring the task's residents up to date, and load its programs if they are not there."""
         graph, mesh = task.graph, executable.plan.mesh
-        new: dict[str, _Held] = {}
+        new, written = dict[str, _Held](), graph.written
         for name, value in graph.residents.items():
-            is_written = name in graph.updates
+            is_written = name in written
             held = _Held(
                 value.shape,
                 value.dtype,
@@ -176,36 +254,33 @@ class PlacedModel:
             )
             if self._held.get(name) != held or (is_written and self._held[name].is_borrowed):
                 new[name] = held
-        on_cpu_workers = new and self.has_workers and self.options.cluster.is_cpu
+        on_cpu_workers = new and self.has_workers and self.options.cluster.is_cpu and not self.trains
         transposed = [better_transposed(each) for each in executable.programs] if on_cpu_workers else []
         residents = [
             Resident(
                 name,
                 held.dtype,
                 [shard_of(held.shape, held.layout, coordinates) for coordinates in mesh.coordinates],
-                None if name.startswith(STATE) else self._source(name, snapshot.tensors[name]),
+                None if name.startswith(STATE) else self.source(name, snapshot.tensors[name]),
                 held.is_borrowed,
                 tuple(device for device, names in enumerate(transposed) if name in names),
             )
             for name, held in new.items()
         ]
-        stale = [each for each in self._loaded if not new.keys().isdisjoint(each.graph.residents)]
-        if not stale and task not in self._loaded and len(self._loaded) == MOST_LOADED_PROGRAMS:
-            stale = [next(iter(self._loaded))]
-        replaced = [name for name in new if name in self._held]
-        for each in stale:
-            del self._loaded[each]
-        for name in replaced:
-            del self._held[name]
-        self._written -= new.keys()
-        if stale or replaced:
-            self.engine.unload([each.key for each in stale], replaced)
+        self.drop(new)
+        if task not in self._loaded and len(self._loaded) == MOST_LOADED_PROGRAMS:
+            oldest = next(iter(self._loaded))
+            del self._loaded[oldest]
+            self.engine.unload([oldest.key])
         self.engine.place(residents)
         self._held |= new
         if task not in self._loaded:
             self.engine.load(task.key, executable.programs, self._fuses(task))
 
-    def _source(self, name: str, tensor: Tensor) -> Tensor | Stored:
+    def source(self, name: str, tensor: Tensor) -> Source:
+        """Where a weight's contents are, if no call has changed it."""
+        if name in self.restored:
+            return self.restored[name]
         if not tensor.is_meta:
             return tensor
         if tensor not in self.stored:
@@ -220,10 +295,12 @@ class PlacedModel:
         return self.stored[tensor]
 
     def _fuses(self, task: Task) -> bool:
-        if self.options.compile is not None:
-            return self.options.compile
-        places = {device.place for device in self.options.cluster.devices}
-        size = 0 if task.is_brief else sum(value.nbytes for value in task.graph.residents.values())
-        return size >= SMALLEST_FUSED_MODEL and all(
-            each.type == "cuda" and has_compiler(each) for each in places
-        )
+        return self.options.compile is True or (not task.is_brief and fuses(task.graph, self.options))
+
+
+def fuses(graph: Graph, options: Options) -> bool:
+    if options.compile is not None:
+        return options.compile
+    places = {device.place for device in options.cluster.devices}
+    size = sum(value.nbytes for value in graph.residents.values())
+    return size >= SMALLEST_FUSED_MODEL and all(each.type == "cuda" and has_compiler(each) for each in places)

@@ -109,8 +109,26 @@ def _nll_loss(scores: Tensor, target: Tensor, weight: Tensor | None, reduction: 
     return losses, count.to(scores.dtype)
 
 
+def _nll_loss_backward(
+    gradient: Tensor, scores: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, total: Tensor
+) -> Any:
+    if scores.ndim != 2:
+        return NotImplemented
+    counted = target != ignored
+    gradient = gradient / total if reduction == 1 else gradient
+    if weight is not None:
+        gradient = gradient * weight[torch.where(counted, target, 0)]
+    scales = torch.where(counted, -gradient, 0).unsqueeze(1)
+    return torch.where(torch.arange(scores.shape[1]) == target.unsqueeze(1), scales, 0)
+
+
 @functools.cache
 def _decompositions() -> dict[Op, Callable[..., Any]]:
-    extra = get_decompositions([aten._weight_norm_interface, aten.pixel_shuffle, aten.pixel_unshuffle])
-    ours: dict[Op, Any] = {aten.repeat.default: _repeat, aten.nll_loss_forward.default: _nll_loss}
+    norms = [aten._weight_norm_interface, aten.native_batch_norm_backward, aten.native_group_norm_backward]
+    extra = get_decompositions([*norms, aten.pixel_shuffle, aten.pixel_unshuffle])
+    ours: dict[Op, Any] = {
+        aten.repeat.default: _repeat,
+        aten.nll_loss_forward.default: _nll_loss,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+    }
     return {**_core_aten_decompositions_post_autograd(), **extra, **ours}

@@ -72,7 +72,7 @@ def keeping_fakes_out(model: nn.Module, shared: Mapping[int, Any]) -> Iterator[N
         for each in model.modules()
         for hook in (*each._forward_hooks.values(), *each._forward_pre_hooks.values())
     ]
-    containers = Attributes(model, [item for hook in hooks for item in _reached_by(hook)]).containers
+    containers = Attributes(model, [item for hook in hooks for item in reached_by(hook)]).containers
     saved = [(each, copy.copy(each) if each else ()) for each in containers.values()]
     escaped = False
     try:
@@ -93,9 +93,9 @@ def _holds_fake(item: Any, depth: int = 3) -> bool:
     return isinstance(item, FakeTensor)
 
 
-def _reached_by(hook: Any) -> list[Any]:
+def reached_by(hook: Any) -> list[Any]:
     if isinstance(hook, functools.partial):
-        return [*hook.args, *hook.keywords.values(), *_reached_by(hook.func)]
+        return [*hook.args, *hook.keywords.values(), *reached_by(hook.func)]
     reached = [hook, getattr(hook, "__self__", None), *(getattr(hook, "__defaults__", None) or ())]
     for cell in getattr(hook, "__closure__", None) or ():
         with contextlib.suppress(ValueError):  # a variable that is not set yet

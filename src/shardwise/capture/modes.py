@@ -1,6 +1,7 @@
 """The process-wide settings under which a model is traced."""
 
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +10,9 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from shardwise.errors import Error
 
 _AUTOCAST_FUNCTIONS = (
     "is_autocast_enabled",
@@ -16,6 +20,19 @@ _AUTOCAST_FUNCTIONS = (
     "get_autocast_dtype",
     "set_autocast_dtype",
 )
+# What autocast runs in float32 on CUDA, and leaves narrow on a CPU.
+_FLOAT32_ON_CUDA = """
+    acos asin cosh sinh tan erfinv exp expm1 log log10 log1p log2 pow reciprocal rsqrt softplus
+    softmax log_softmax logsumexp sum cumsum cumprod norm linalg_vector_norm linalg_matrix_norm frobenius_norm
+    layer_norm native_layer_norm group_norm rms_norm renorm dist pdist cosine_similarity
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d upsample_bicubic2d
+"""
+
+
+def check_autocast(dtype: Any) -> None:
+    if dtype not in (None, torch.bfloat16, torch.float16):
+        raise Error(f"autocast={dtype!r} is unknown; use torch.bfloat16 or torch.float16")
 
 
 @dataclass(frozen=True)
@@ -39,7 +56,33 @@ class Autocast:
             )
             for name in _AUTOCAST_FUNCTIONS if self.kind == "cuda" else ():
                 stack.enter_context(mock.patch.object(torch, name, _for_the_cpu(getattr(torch, name))))
+            if self.kind == "cuda":
+                library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+                for op in _widened_on_cuda():
+                    library.impl(op, functools.partial(_widened, op), "AutocastCPU")
             yield
+
+
+@functools.cache
+def _widened_on_cuda() -> list[Any]:
+    packets = [getattr(torch.ops.aten, name) for name in _FLOAT32_ON_CUDA.split()]
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return [
+        op
+        for op in (getattr(packet, overload) for packet in packets for overload in packet.overloads())
+        if torch._C._dispatch_has_kernel(op.name())
+        and has(op.name(), "AutocastCUDA")
+        and not has(op.name(), "AutocastCPU")
+    ]
+
+
+def _widened(op: Any, *args: Any, **kwargs: Any) -> Any:
+    def widen(item: Any) -> Any:
+        is_narrow = isinstance(item, FakeTensor) and item.dtype in (torch.bfloat16, torch.float16)
+        return item.float() if is_narrow else item
+
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
+        return op(*map(widen, args), **kwargs)
 
 
 def _for_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:

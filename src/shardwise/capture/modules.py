@@ -1,14 +1,17 @@
 """A module tree's tensors, and a stand-in for the tree to trace."""
 
 import copy
+import os
 import types
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise.capture.structure import require_dense
+from shardwise.errors import Error
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -51,3 +54,18 @@ def stand_in(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module
         }
         vars(copies[id(module)]).update(attributes)
     return copies[id(model)]
+
+
+def plain_model(model: Any) -> nn.Module:
+    """The model without a `torch.compile` wrapper."""
+    if not isinstance(model, nn.Module):
+        hint = "; for a checkpoint use `sw.from_pretrained`" if isinstance(model, (str, os.PathLike)) else ""
+        raise Error(f"the model must be a torch.nn.Module, not a {type(model).__name__}{hint}")
+    model = model._modules.get("_orig_mod") or model
+    for path, module in model.named_modules():
+        where = path or "the model"
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Error(f"{where} is a TorchScript module; use the Python module that it was made from")
+        if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
+            raise Error(f"{where} is a lazy module without weights; call the model once first")
+    return model

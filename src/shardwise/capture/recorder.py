@@ -49,6 +49,7 @@ class Recorder(TorchDispatchMode):
         self.branched_on_buffers = ""  # the source line that did
         self.borrowed: dict[Value, Tensor] = {}  # tensors found in globals and closures
         self.modules = [""]
+        self._forward_modules: dict[int, str] = {}  # by the number of an autograd node
         self._fake_mode = FakeTensorMode(allow_fallback_kernels=False)
         self._interrupts: list[bool] = []
         self._values: dict[int, tuple[Value, Tensor, Any]] = {}
@@ -137,7 +138,7 @@ class Recorder(TorchDispatchMode):
             return self._folded(Node(op, *symbolic, ()))
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
         if tensors or result is None:
-            node = Node(op, *symbolic, tuple(map(Value.like, tensors)), self.modules[-1])
+            node = Node(op, *symbolic, tuple(map(Value.like, tensors)), self._module())
             self._values.update(
                 {
                     id(each): (value, each, _memory(each))
@@ -150,6 +151,13 @@ class Recorder(TorchDispatchMode):
         elif op.namespace != "aten":
             return self._folded(Node(op, *symbolic, ()))
         return result
+
+    def _module(self) -> str:
+        """An op of the backward pass belongs to the module whose op it differentiates."""
+        if (step := torch._C._current_autograd_node()) is not None:
+            return self._forward_modules.get(step._sequence_nr(), "")
+        self._forward_modules.setdefault(torch.autograd._get_sequence_nr() - 1, self.modules[-1])
+        return self.modules[-1]
 
     def _normalized(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):

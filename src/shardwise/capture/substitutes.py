@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from shardwise.capture.differentiable import Attention, cross_entropy
 from shardwise.errors import Error
 from shardwise.graph.ir import Op, aten
 from shardwise.kernels.attention import attention
-from shardwise.kernels.grouped_matmul import grouped_matmul
+from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
 
 
 def _batch_norm(
@@ -76,14 +77,49 @@ def _restrided(
 def _grouped_mm(
     rows: Tensor, weights: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
 ) -> Any:
-    if (
-        (rows.ndim, weights.ndim) != (2, 3)
-        or offs is None
-        or bias is not None
-        or out_dtype not in (None, rows.dtype)
-    ):
+    if rows.ndim != 2 or offs is None or bias is not None or out_dtype not in (None, rows.dtype):
         return NotImplemented
-    return grouped_matmul(rows, weights, offs)
+    return (grouped_matmul if weights.ndim == 3 else grouped_outer)(rows, weights, offs)
+
+
+def _convolution_backward(*args: Any) -> Any:
+    """One op for each gradient, since they are summed over different dimensions."""
+    *operands, wanted = args
+    if sum(wanted[:2]) == 1 and not wanted[2]:
+        return NotImplemented
+    gradient, only = operands[0], [[True, False, False], [False, True, False]]
+    found = [aten.convolution_backward(*operands, only[at])[at] if wanted[at] else None for at in (0, 1)]
+    return *found, gradient.sum([0, *range(2, gradient.ndim)]) if wanted[2] else None
+
+
+def _layer_norm_backward(
+    gradient: Tensor,
+    source: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: Sequence[bool],
+) -> Any:
+    """The gradients of the weights are sums over the rows, and that of the source is not."""
+    if not (wanted[1] or wanted[2]):
+        return NotImplemented
+    operands, wide = (
+        (gradient, source, shape, mean, scale, weight, None),
+        torch.promote_types(mean.dtype, torch.float32),
+    )
+
+    def summed(terms: Tensor, like: Any) -> Tensor:
+        return (terms.sum(list(range(source.ndim - len(shape)))) if source.ndim > len(shape) else terms).to(
+            like.dtype
+        )
+
+    return (
+        aten.native_layer_norm_backward(*operands, [True, False, False])[0] if wanted[0] else None,
+        summed(gradient * ((source.to(wide) - mean) * scale), weight) if wanted[1] else None,
+        summed(gradient.to(wide), bias) if wanted[2] else None,
+    )
 
 
 SUBSTITUTES: dict[Op, Callable[..., Any]] = {
@@ -91,6 +127,8 @@ SUBSTITUTES: dict[Op, Callable[..., Any]] = {
     aten.as_strided.default: _as_strided,
     aten.as_strided_.default: _restrided,
     aten._grouped_mm.default: _grouped_mm,
+    aten.convolution_backward.default: _convolution_backward,
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
 }
 
 
@@ -105,10 +143,11 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    operands = (query, key, value)
+    operands, records = (query, key, value), torch.is_grad_enabled()
     plain = (
         isinstance(query, FakeTensor)  # other threads see this function too
         and not dropout_p
+        and not (records and attn_mask is not None and attn_mask.requires_grad)
         and not (is_causal and attn_mask is not None)
         and all(each.ndim == query.ndim and each.dtype == query.dtype and each.numel() for each in operands)
         and query.ndim in (3, 4)
@@ -124,15 +163,17 @@ def _attention(
         attn_mask.expand(*query.shape[:-1], key.shape[-2])  # raises if the mask does not fit
         attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    result = attention(*(each[(None,) * (4 - each.ndim)] for each in operands), attn_mask, is_causal, scale)
+    function = Attention.apply if records and any(each.requires_grad for each in operands) else attention
+    result = function(*(each[(None,) * (4 - each.ndim)] for each in operands), attn_mask, is_causal, scale)
     return result if query.ndim == 4 else result[0]
 
 
 @contextlib.contextmanager
-def whole_attention() -> Iterator[None]:
-    """Keep attention as one op."""
+def own_composites() -> Iterator[None]:
+    """Replace the ops that PyTorch takes apart before the recorder sees them."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
+            library.impl("cross_entropy_loss", cross_entropy, "AutogradCPU")
         yield

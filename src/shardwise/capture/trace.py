@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from shardwise.capture.attributes import Attributes
 from shardwise.capture.decompose import decompose
@@ -19,7 +20,7 @@ from shardwise.capture.randomness import hash_randomness, is_random
 from shardwise.capture.recorder import Recorder, model_line
 from shardwise.capture.snapshot import revision
 from shardwise.capture.structure import Structure, flatten
-from shardwise.capture.substitutes import whole_attention
+from shardwise.capture.substitutes import own_composites
 from shardwise.capture.torch_nn import plain_layers, zero_padding_as_eager_does
 from shardwise.errors import Error, describe
 from shardwise.garbage import collecting_rarely
@@ -53,6 +54,11 @@ class Capture:
     @property
     def is_current(self) -> bool:
         return all(revision(tensor) == seen for tensor, seen in self.baked)
+
+
+def is_capturing() -> bool:
+    """Whether this thread is running a model on fake tensors."""
+    return any(isinstance(mode, Recorder) for mode in _get_current_dispatch_mode_stack())
 
 
 def call_forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -204,7 +210,7 @@ def _tracing(recorder: Recorder, autocast: Autocast) -> Iterator[None]:
     """Record, and report any failure with the line of the model that caused it."""
     with _ONE_CAPTURE:
         try:
-            with whole_attention(), plain_layers(), autocast.applied(), recorder.recording():
+            with own_composites(), plain_layers(), autocast.applied(), recorder.recording():
                 yield
         except Exception as error:
             cause = (

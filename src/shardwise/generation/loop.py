@@ -25,7 +25,7 @@ SMALLEST_CACHE = 256
 
 
 def generate(
-    placed: PlacedModel, cache: RecentCalls, inputs: Tensor | None, arguments: dict[str, Any]
+    model: Any, placed: PlacedModel, cache: RecentCalls, inputs: Tensor | None, arguments: dict[str, Any]
 ) -> Tensor:
     streamer = arguments.pop("streamer", None)
     if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
@@ -33,20 +33,20 @@ def generate(
             "`streamer` needs the methods `put` and `end`; use one such as `transformers.TextStreamer`"
         )
     try:
-        return _generate(placed, cache, inputs, arguments, streamer)
+        return _generate(model, placed, cache, inputs, arguments, streamer)
     finally:
         if streamer is not None:  # also after an error, or a thread that reads the stream would wait forever
             streamer.end()
 
 
 def _generate(
+    model: Any,
     placed: PlacedModel,
     cache: RecentCalls,
     inputs: Tensor | None,
     arguments: dict[str, Any],
     streamer: Any,
 ) -> Tensor:
-    model: Any = placed.model
     if not hasattr(model, "config") or not getattr(model, "can_generate", bool)():
         raise Error(
             f"{type(model).__name__} cannot generate; use a `transformers` model with a language head"
@@ -76,7 +76,7 @@ def _generate(
         ids = prompt["start"] = ids.new_full((len(ids), 1), start)
     count = settings.most_new_tokens(ids.shape[1], context)
     capacity = max(
-        SMALLEST_CACHE, _rounded_up(ids.shape[1] + count, 2), 0 if has_encoder else prompt["ids"].shape[1]
+        SMALLEST_CACHE, rounded_up(ids.shape[1] + count, 2), 0 if has_encoder else prompt["ids"].shape[1]
     )
     sampler, numbers = Sampler.of(settings, ids.shape[1])
     decoder = decoder_kind(model)(sampler, min(capacity, context or capacity), is_padded=not mask.all())
@@ -131,7 +131,7 @@ def _read_prompt(ids: Any, mask: Any, settings: Settings) -> tuple[Tensor, Tenso
     return ids.repeat_interleave(copies, 0), (mask != 0).to(CPU, torch.int64).repeat_interleave(copies, 0)
 
 
-def _rounded_up(size: int, steps_per_doubling: int) -> int:
+def rounded_up(size: int, steps_per_doubling: int) -> int:
     """Few sizes occur, so few programs are compiled."""
     unit = max(1, (1 << size.bit_length() - 1) // steps_per_doubling)
     return size + -size % unit
@@ -139,7 +139,7 @@ def _rounded_up(size: int, steps_per_doubling: int) -> int:
 
 def _widened(ids: Tensor, mask: Tensor, context: int | None) -> State:
     length = ids.shape[1]
-    width = max(SHORTEST_PROMPT, _rounded_up(length, 1 if length < 128 else 4))
+    width = max(SHORTEST_PROMPT, rounded_up(length, 1 if length < 128 else 4))
     extra = max(0, min(width, context or width) - length)
     return {
         "ids": pad(ids, (0, extra)),

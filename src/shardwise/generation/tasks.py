@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from shardwise.capture.modes import Autocast
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import Capture, Function, capture
-from shardwise.compiler import STATE
 from shardwise.errors import Error
 from shardwise.generation.sampling import State
 from shardwise.graph.builder import prune
-from shardwise.graph.ir import Graph, Value
+from shardwise.graph.ir import STATE, Graph, Value
 from shardwise.placed import Task
 
 FEWEST_FUSED_TOKENS = 1024

@@ -1,6 +1,6 @@
 """Give attention back the grouped heads and the causal flag that model code expands away."""
 
-from functools import partial
+from collections import defaultdict
 
 import torch
 
@@ -8,33 +8,78 @@ from shardwise.graph.builder import Builder, Replacement, rewrite
 from shardwise.graph.evaluate import constant_contents
 from shardwise.graph.ir import Graph, Node, Value, aten
 from shardwise.kernels.attention import attention
+from shardwise.kernels.attention_gradient import attention_backward, attention_forward
 
 LARGEST_INSPECTED_MASK = 2**26
+ATTENTIONS = (attention, attention_forward, attention_backward)
 
 
 def simplify_attention(graph: Graph) -> Graph:
-    return rewrite(graph, partial(_simplify, patterns={}))
+    patterns: dict[Value, str] = {}
+    summed = _summed_over_repeats(graph)
+    grouped: dict[
+        Value, Value
+    ] = {}  # for the result of each such sum, the gradient that the kernel has summed
+
+    def step(builder: Builder, node: Node) -> Replacement:
+        if node.op not in ATTENTIONS:
+            is_summed = node.results and node.result in grouped
+            return builder.reshape(grouped[node.result], node.result.shape) if is_summed else None
+        query, key, value, mask, causal, scale, *saved = node.args
+        short = _unrepeated(builder, key), _unrepeated(builder, value)
+        gradients = node.results[1:] if saved else ()
+        if short[0].shape[1] == short[1].shape[1] and all(
+            each in summed and all(total.numel == operand.numel for total in summed[each])
+            for each, operand in zip(gradients, short, strict=False)
+        ):
+            key, value = short
+        if mask is not None:
+            mask, causal = _simple_mask(builder, mask, query, key, patterns)
+        results = tuple(map(Value.like, (query, key, value) if saved else node.results))
+        results = builder.add(
+            Node(node.op, (query, key, value, mask, causal, scale, *saved), {}, results, node.module)
+        )
+        if not saved or results[1].shape == gradients[0].shape:
+            return results
+        for gradient, result in zip(gradients, results[1:], strict=True):
+            grouped.update(dict.fromkeys(summed[gradient], result))
+        return results[0], *(builder.full(each, 0) for each in gradients)  # nothing will read these
+
+    return rewrite(graph, step)
 
 
-def _simplify(builder: Builder, node: Node, patterns: dict[Value, str]) -> Replacement:
-    if node.op is not attention:
-        return None
-    query, key, value, mask, causal, scale = node.args
-    short_key, short_value = _unrepeated(builder, key), _unrepeated(builder, value)
-    if short_key.shape[1] == short_value.shape[1]:
-        key, value = short_key, short_value
-    if mask is not None:
-        if expansion := builder.made_by(mask, aten.expand.default):
-            mask = expansion.operands[0]
-        if mask not in patterns:
-            patterns[mask] = _pattern(builder, mask)
-        if patterns[mask] == "causal" and mask.shape[2:] == (query.shape[2], key.shape[2]):
-            mask, causal = None, True
-        elif patterns[mask] == "open":
-            mask = None
-        else:
-            mask = _additive(builder, mask, query.dtype)
-    return builder.emit(attention, node.result.shape, query.dtype, query, key, value, mask, causal, scale)
+def _summed_over_repeats(graph: Graph) -> dict[Value, list[Value]]:
+    """The gradients of keys and values that are only summed over each group's heads, with those sums."""
+    readers: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in graph.results})
+    for node in graph.nodes:
+        for operand in node.operands:
+            readers[operand].append(node)
+    found = {}
+    for gradient in (
+        each for node in graph.nodes if node.op is attention_backward for each in node.results[1:]
+    ):
+        view, sums = gradient, readers[gradient]
+        if len(sums) == 1 and sums[0] and sums[0].op is aten.reshape.default:
+            view, sums = sums[0].result, readers[sums[0].result]
+        is_grouped = (view.shape[0], *view.shape[-2:]) == (gradient.shape[0], *gradient.shape[2:])
+        if is_grouped and all(
+            each and each.op is aten.sum.dim_IntList and each.args[1] == (view.ndim - 3,) for each in sums
+        ):
+            found[gradient] = [each.result for each in sums if each]
+    return found
+
+
+def _simple_mask(
+    builder: Builder, mask: Value, query: Value, key: Value, patterns: dict[Value, str]
+) -> tuple[Value | None, bool]:
+    """The mask and the causal flag."""
+    if expansion := builder.made_by(mask, aten.expand.default):
+        mask = expansion.operands[0]
+    if mask not in patterns:
+        patterns[mask] = _pattern(builder, mask)
+    if patterns[mask] == "causal" and mask.shape[2:] == (query.shape[2], key.shape[2]):
+        return None, True
+    return None if patterns[mask] == "open" else _additive(builder, mask, query.dtype), False
 
 
 def _unrepeated(builder: Builder, heads: Value) -> Value:

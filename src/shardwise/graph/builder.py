@@ -19,7 +19,8 @@ class Builder:
 
     def add(self, node: Node) -> tuple[Value, ...]:
         """Append `node`, or return the results of an equal one."""
-        first = node if node.is_custom else self._seen.setdefault((node.signature, node.operands), node)
+        is_unique = node.is_custom or node.op._schema.is_mutable
+        first = node if is_unique else self._seen.setdefault((node.signature, node.operands), node)
         if first is node:
             self.nodes.append(node)
             self.producers.update(dict.fromkeys(node.results, node))
@@ -67,13 +68,28 @@ class Builder:
             return value
         return self.emit(aten.slice.Tensor, shape, value.dtype, value, dim, start, stop, step)
 
+    def cat(self, parts: Sequence[Value], dim: int) -> Value:
+        filled, first = tuple(part for part in parts if part.shape[dim]), parts[0]
+        if len(filled) < 2:
+            return filled[0] if filled else first
+        shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
+        return self.emit(aten.cat.default, shape, first.dtype, filled, dim)
+
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        if (earlier := self.made_by(value, aten._to_copy.default)) and widens(earlier):
+            value = earlier.operands[0]
         if dtype == value.dtype:
             return value
         return self.emit(aten._to_copy.default, value.shape, dtype, value, dtype=dtype)
 
     def full(self, like: Value, fill: Any) -> Value:
         return self.emit(aten.full.default, like.shape, like.dtype, like.shape, fill, dtype=like.dtype)
+
+
+def widens(cast: Node) -> bool:
+    """Whether a cast keeps every floating-point number as it is."""
+    before, after = cast.operands[0].dtype, cast.result.dtype
+    return before.is_floating_point and after.is_floating_point and after.itemsize > before.itemsize
 
 
 # What stands in for a node's results; None keeps the node.
@@ -94,27 +110,17 @@ def rewrite(graph: Graph, step: Callable[[Builder, Node], Replacement]) -> Graph
         for was, now in zip(old.results, results, strict=True):
             assert (was.shape, was.dtype) == (now.shape, now.dtype), f"rewriting {old.op} changed its result"
             renamed[was] = now
-    return prune(
-        replace(
-            graph,
-            constants=builder.constants,
-            nodes=tuple(builder.nodes),
-            outputs=tuple(renamed[value] for value in graph.outputs),
-            updates={name: renamed[value] for name, value in graph.updates.items()},
-        )
-    )
+    rebuilt = replace(graph, constants=builder.constants, nodes=tuple(builder.nodes))
+    return prune(rebuilt.with_results(renamed.__getitem__))
 
 
 def prune(graph: Graph) -> Graph:
     """Drop the nodes, residents and constants that nothing needs."""
-    wanted = (*graph.outputs, *graph.updates.values())
-    nodes = ancestors(graph.nodes, wanted, checks=True)
-    used = {*wanted, *(operand for node in nodes for operand in node.operands)}
+    nodes, written = ancestors(graph.nodes, graph.results, checks=True), graph.written
+    used = {*graph.results, *(operand for node in nodes for operand in node.operands)}
     return replace(
         graph,
         nodes=tuple(nodes),
-        residents={
-            name: each for name, each in graph.residents.items() if each in used or name in graph.updates
-        },
+        residents={name: each for name, each in graph.residents.items() if each in used or name in written},
         constants={value: tensor for value, tensor in graph.constants.items() if value in used},
     )

@@ -57,9 +57,7 @@ def _split(builder: Builder, node: Node) -> list[Value]:
 def _cat(builder: Builder, node: Node) -> Value:
     result = node.result
     parts = tuple(builder.cast(part, result.dtype) for part in node.args[0] if part.numel)
-    if len(parts) < 2:
-        return parts[0] if parts else builder.full(result, 0)
-    return builder.emit(aten.cat.default, result.shape, result.dtype, parts, node.arg("dim") % result.ndim)
+    return builder.cat(parts, node.arg("dim") % result.ndim) if parts else builder.full(result, 0)
 
 
 def _copy(builder: Builder, node: Node) -> Value:
@@ -73,6 +71,21 @@ def _put_back(builder: Builder, node: Node) -> Value | None:
         if node.args[1].shape == node.result.shape and node.args[1].dtype == node.result.dtype
         else None
     )
+
+
+def _unslice(builder: Builder, node: Node) -> Value | None:
+    """The gradient of a slice as a concatenation with zeros, whose blocks can be cut."""
+    result, dim = node.result, node.arg("dim") % node.result.ndim
+    size, before, after = result.shape[dim], result.shape[:dim], result.shape[dim + 1 :]
+    if node.op is aten.select_backward.default:
+        start, part = node.arg("index") % size, builder.reshape(node.args[0], (*before, 1, *after))
+    elif node.arg("step") == 1:
+        start, part = slice(node.arg("start"), None).indices(size)[0], node.args[0]
+    else:
+        return None
+    gaps = (start, size - start - part.shape[dim])
+    first, last = (builder.full(Value((*before, gap, *after), result.dtype), 0) for gap in gaps)
+    return builder.cat((first, part, last), dim)
 
 
 def _fill(fill: int | str) -> Callable[[Builder, Node], Value]:
@@ -126,6 +139,7 @@ _GROUPS: list[tuple[list[Op], Callable[[Builder, Node], Replacement]]] = [
     ([aten.fill.Scalar], _fill("value")),
     ([aten.scalar_tensor], _fill("s")),
     ([aten.slice_scatter.default], _put_back),
+    ([aten.slice_backward.default, aten.select_backward.default], _unslice),
     ([aten.bmm.default], _bmm),
     ([aten.index_put.default], _index_put),
     ([aten._assert_tensor_metadata], lambda builder, node: ()),

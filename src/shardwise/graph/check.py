@@ -11,4 +11,4 @@ def check_graph(graph: Graph) -> None:
         assert defined.issuperset(node.operands), f"{node.op} reads an undefined value"
         assert defined.isdisjoint(node.results), f"{node.op} defines a value again"
         defined.update(node.results)
-    assert defined.issuperset((*graph.outputs, *graph.updates.values())), "an output is undefined"
+    assert defined.issuperset(graph.results), "an output is undefined"

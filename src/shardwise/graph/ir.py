@@ -12,6 +12,9 @@ Op = Any  # an overload in `torch.ops`, such as `torch.ops.aten.mm.default`
 Shape = tuple[int, ...]
 aten = torch.ops.aten
 
+STATE = "<state>."  # starts the name of each resident that is not the model's own
+SUM = f"{STATE}sum."  # starts the names of those that add up gradients; they are zero between steps
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -131,6 +134,9 @@ class Graph:
 
     `arguments` arrive with each call. `residents` stay on the devices between calls: weights, buffers and
     the state of decoding. `updates` gives the new contents of the residents that a call changes.
+
+    A graph that trains has `gradients`, which the optimizer applies to the residents of those names. It may
+    have none to apply. Its programs return their norm as one more output.
     """
 
     arguments: tuple[Value, ...]
@@ -139,10 +145,28 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     updates: Mapping[str, Value] = field(default_factory=dict)
+    gradients: Mapping[str, Value] | None = None
 
     @property
     def inputs(self) -> tuple[Value, ...]:
         return (*self.arguments, *self.residents.values(), *self.constants)
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (*self.outputs, *self.updates.values(), *(self.gradients or {}).values())
+
+    @property
+    def written(self) -> set[str]:
+        """The residents that a call changes."""
+        return {*self.updates, *(self.gradients or ())}
+
+    def with_results(self, new: Callable[[Value], Value]) -> "Graph":
+        return replace(
+            self,
+            outputs=tuple(map(new, self.outputs)),
+            updates={name: new(value) for name, value in self.updates.items()},
+            gradients=self.gradients and {name: new(value) for name, value in self.gradients.items()},
+        )
 
     @cached_property
     def producers(self) -> dict[Value, Node]:

@@ -36,4 +36,5 @@ def format_graph(graph: Graph) -> str:
     lines += [f"constant {names.typed(value)}" for value in graph.constants]
     lines += [format_node(node, names) for node in graph.nodes]
     lines += [f"update {name} = {names[value]}" for name, value in graph.updates.items()]
+    lines += [f"gradient of {name} = {names[value]}" for name, value in (graph.gradients or {}).items()]
     return "\n".join([*lines, "return " + ", ".join(names[value] for value in graph.outputs)])

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from shardwise.graph.ir import Node, Op, aten
 from shardwise.kernels.attention import attention
-from shardwise.kernels.grouped_matmul import grouped_matmul
+from shardwise.kernels.attention_gradient import attention_backward, attention_forward
+from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
 
 
 def _product(left: int) -> Callable[[Node], int]:
@@ -17,11 +18,31 @@ def _convolution(node: Node) -> int:
     return 2 * positions.numel * math.prod(node.args[1].shape[1:])
 
 
+def _convolution_backward(node: Node) -> int:
+    positions = node.args[1] if node.arg("transposed") else node.args[0]
+    return 2 * positions.numel * math.prod(node.args[2].shape[1:])
+
+
+def _attention(with_keys: int, with_values: int) -> Callable[[Node], int]:
+    """So many products have the width of the keys, and so many that of the values."""
+
+    def count(node: Node) -> int:
+        query, key, value = node.args[:3]
+        widths = with_keys * key.shape[3] + with_values * value.shape[3]
+        return 2 * math.prod(query.shape[:3]) * key.shape[2] * widths
+
+    return count
+
+
 FLOPS: dict[Op, Callable[[Node], int]] = {
     **dict.fromkeys([aten.mm.default, aten.bmm.default, aten.mv.default, grouped_matmul], _product(0)),
     **dict.fromkeys([aten.addmm.default, aten.baddbmm.default], _product(1)),
     aten.convolution.default: _convolution,
-    attention: lambda node: 2 * (node.args[0].numel + node.result.numel) * node.args[1].shape[2],
+    aten.convolution_backward.default: _convolution_backward,
+    grouped_outer: lambda node: 2 * node.args[0].numel * node.result.shape[2],
+    attention: _attention(1, 1),
+    attention_forward: _attention(1, 1),
+    attention_backward: _attention(3, 2),
 }
 LOOKUPS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default}
 

@@ -39,7 +39,10 @@ HOST_TO_GPU = Link(latency=5e-5, bandwidth=1e10)
 
 @dataclass(frozen=True)
 class Device:
-    """A CPU worker, a GPU or a slice of one. `share` is its fraction of the chip or of the host's cores."""
+    """A CPU worker, a GPU or a slice of one. `share` is its fraction of the chip or of the host's cores.
+
+    `memory` is the smaller of the user's cap and `capacity`, which is all that the device has.
+    """
 
     name: str
     place: torch.device
@@ -48,6 +51,7 @@ class Device:
     cores: tuple[int, ...] = ()
     threads: int = 1
     memory: int | None = None
+    capacity: int | None = None
 
 
 @dataclass(frozen=True)

@@ -117,4 +117,4 @@ def _gpu(place: torch.device, share: float, must_exist: bool) -> Device:
         remedy = f"use cuda:0-{count - 1}" if count else "use CPU workers, like 'cpu/2'"
         raise Error(f"there is no {place}: PyTorch sees {count} GPUs here; {remedy}")
     memory = int(torch.cuda.get_device_properties(place).total_memory * share) if must_exist else None
-    return Device(str(place), place, GPU.scaled(share), share, memory=memory)
+    return Device(str(place), place, GPU.scaled(share), share, memory=memory, capacity=memory)

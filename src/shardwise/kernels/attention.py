@@ -30,7 +30,7 @@ def _run(
     # The fused kernels want one width, on a GPU a multiple of 8, with its elements adjacent.
     fused_width = max(width, value_width)
     fused_width += -fused_width % 8 if query.is_cuda else 0
-    query, key, value = (_widened(operand, fused_width) for operand in (query, key, value))
+    query, key, value = (widened(operand, fused_width) for operand in (query, key, value))
     is_few = length <= MOST_FEW_QUERIES and groups == heads and fused_width <= 256 and query.itemsize <= 4
     if query.is_cuda and is_few and mask is not None and mask.is_floating_point() and has_triton():
         from shardwise.kernels.triton_attention import few_queries
@@ -48,7 +48,7 @@ def _run(
     return result if fused_width == value_width else result[..., :value_width]
 
 
-def _widened(operand: Tensor, width: int) -> Tensor:
+def widened(operand: Tensor, width: int) -> Tensor:
     if operand.shape[3] != width:
         operand = pad(operand, (0, width - operand.shape[3]))
     return operand if operand.stride(3) == 1 else operand.contiguous()
@@ -61,7 +61,7 @@ def _without_hidden_tail(key: Tensor, value: Tensor, mask: Tensor) -> tuple[Tens
     return key[:, :, :stop], value[:, :, :stop], mask[..., :stop]
 
 
-def _fake(
+def fake_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
     if value.shape[3] == query.shape[3]:
@@ -72,5 +72,5 @@ def _fake(
 attention = define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale) -> Tensor",
     _run,
-    _fake,
+    fake_attention,
 )

@@ -3,6 +3,8 @@
 Rows are sorted by expert: those from `ends[e - 1]` to `ends[e]` are multiplied by `weights[e]`.
 """
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -39,3 +41,25 @@ def _fake(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 
 grouped_matmul = define("grouped_matmul(Tensor rows, Tensor weights, Tensor ends) -> Tensor", _run, _fake)
+
+
+def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """For each expert, the product of its columns of `left` and its rows of `right`: the weights' gradient."""
+    if left.is_cuda:
+        if _has_fused_kernel(right, left.new_empty(0, len(left), right.shape[1])):
+            return torch.nn.functional.grouped_mm(left.T.contiguous().T, right.contiguous(), offs=ends)
+        experts = torch.bucketize(torch.arange(len(right), device=right.device), ends, right=True).unsqueeze(
+            1
+        )
+        return torch.stack([left @ torch.where(experts == each, right, 0) for each in range(len(ends))])
+    result = left.new_empty(len(ends), len(left), right.shape[1])
+    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        torch.mm(left[:, start:end], right[start:end], out=result[expert])
+    return result
+
+
+grouped_outer = define(
+    "grouped_outer(Tensor left, Tensor right, Tensor ends) -> Tensor",
+    _outer,
+    lambda left, right, ends: left.new_empty(len(ends), len(left), right.shape[1]),
+)

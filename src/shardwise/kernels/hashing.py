@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardwise.kernels.library import define
+
 _LOW_BITS = 2**32 - 1
 
 
@@ -15,11 +17,23 @@ def _mix(bits: Tensor) -> Tensor:
     return bits ^ (bits >> 15)
 
 
+def _absorb(bits: Tensor, key: Tensor) -> Tensor:
+    return _mix(((bits + 0x9E3779B9) & _LOW_BITS) ^ _mix(key & _LOW_BITS))
+
+
+absorb = define(
+    "absorb(Tensor bits, Tensor key) -> Tensor",
+    _absorb,
+    lambda bits, key: key.new_empty(torch.broadcast_shapes(bits.shape, key.shape)),
+    _absorb,
+)
+
+
 def hash_bits(seed: Tensor, keys: Sequence[Tensor]) -> Tensor:
     """32 bits, in int64, for each element of the broadcast `keys`. Put the largest key last."""
     bits = _mix((seed & _LOW_BITS) ^ _mix((seed >> 32) & _LOW_BITS))
     for key in keys:
-        bits = _mix(((bits + 0x9E3779B9) & _LOW_BITS) ^ _mix(key & _LOW_BITS))
+        bits = absorb(bits, key)
     return bits
 
 

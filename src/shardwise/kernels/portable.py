@@ -14,8 +14,10 @@ import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
-import shardwise.kernels.attention
-import shardwise.kernels.grouped_matmul  # noqa: F401
+import shardwise.kernels.attention_gradient
+import shardwise.kernels.cross_entropy
+import shardwise.kernels.grouped_matmul
+import shardwise.kernels.hashing  # noqa: F401
 from shardwise.errors import Error, describe
 
 _LIBRARIES: dict[str, torch.library.Library] = {}
@@ -29,7 +31,7 @@ def dumps(item: Any) -> bytes:
         _Pickler(file).dump(item)
     except Exception as error:
         raise Error(
-            f"cannot send a custom op to the workers ({describe(error)}); "
+            f"cannot send a custom op or optimizer to the workers ({describe(error)}); "
             "let it use only objects that can be pickled, or pass `inline=True`"
         ) from error
     return file.getvalue()

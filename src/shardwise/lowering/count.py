@@ -2,18 +2,16 @@
 
 from collections.abc import Iterable
 
-from shardwise.graph.ir import Node, Value
-from shardwise.lowering.program import Move, Program, Transfer, reads, writes
+from shardwise.graph.ir import Value
+from shardwise.lowering.program import Move, Program, Transfer, reads, roots_of, writes
 
 
 def peak_bytes(program: Program) -> int:
     """The most bytes of tensors that are alive at once. A kernel's own scratch memory is not counted."""
     inputs = [*(value for value, _ in program.arguments), *program.residents.values(), *program.constants]
-    roots: dict[Value, Value] = {}
+    roots = roots_of(program.instructions)
     last_use: dict[Value, int] = {}
     for index, each in enumerate(program.instructions):
-        if isinstance(each, Node) and (each.is_view or each.op._schema.is_mutable):
-            roots.update(dict.fromkeys(each.results, roots.get(each.operands[0], each.operands[0])))
         last_use.update({roots.get(value, value): index for value in (*reads(each), *writes(each))})
     for value in (*inputs, *(value for value, _ in program.outputs)):
         last_use.pop(roots.get(value, value), None)

@@ -1,25 +1,56 @@
 """What a node becomes on one device's shards. Most ops stay as they are; these carry sizes or positions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from shardwise.graph.builder import Builder, Replacement
 from shardwise.graph.ir import Node, Op, Value, aten
-from shardwise.kernels.grouped_matmul import grouped_matmul
-from shardwise.sharding.shards import Shard, overlap, shard_of
+from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
+from shardwise.sharding.layout import PARTIAL_MAX
+from shardwise.sharding.shards import Shard, overlap
+from shardwise.sharding.table import rule_for
 
-# Takes the node on local shapes, the node on whole shapes, and the shard of the first operand.
-LocalForm = Callable[[Builder, Node, Node, Shard], Replacement]
+# Takes the node on local shapes, the node on whole shapes, and the shards of its operands and then its results.
+LocalForm = Callable[[Builder, Node, Node, Sequence[Shard]], Replacement]
 
 
-def _slice(builder: Builder, local: Node, whole: Node, shard: Shard) -> Value:
+def on_shards(
+    builder: Builder, node: Node, operands: Sequence[Value], shards: Sequence[Shard]
+) -> list[Value]:
+    """Add what `node` does on these parts of its operands, and give its parts of the results."""
+    builder.module = node.module
+    shapes = [shard.shape for shard in shards[len(operands) :]]
+    local = node.on(
+        operands, [Value(shape, whole.dtype) for shape, whole in zip(shapes, node.results, strict=True)]
+    )
+    if rule_for(node).bias is not None and local.result.numel:
+        if node.op is aten.index_put.default and not local.operands[-1].numel:
+            return [operands[0]]
+        # This device's part of the bias counts even if it has no terms to add it to.
+        local = local.on(each if each.numel else _one_zero_term(builder, each) for each in local.operands)
+    pairs = zip((*node.operands, *node.results), (*local.operands, *local.results), strict=True)
+    if any(whole.numel and not part.numel for whole, part in pairs) or (
+        node.op in LOCAL_FORMS and not local.result.numel
+    ):
+        # An empty shard gives an empty result, or adds nothing to a sum or a maximum.
+        is_maximum = rule_for(node).partial == PARTIAL_MAX and node.result.dtype.is_floating_point
+        return [builder.full(result, -torch.inf if is_maximum else 0) for result in local.results]
+    made = LOCAL_FORMS[node.op](builder, local, node, shards) if node.op in LOCAL_FORMS else None
+    return [made] if isinstance(made, Value) else list(made or builder.add(local))
+
+
+def _one_zero_term(builder: Builder, empty: Value) -> Value:
+    return builder.full(Value(tuple(size or 1 for size in empty.shape), empty.dtype), 0)
+
+
+def _slice(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Value:
     source, dim, start, stop, step = local.args
     held, size = source.shape[dim], whole.args[0].shape[dim]
     return builder.slice(source, dim, start * held // size, stop * held // size, step)
 
 
-def _mean(builder: Builder, local: Node, whole: Node, shard: Shard) -> Value:
+def _mean(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Value:
     """Each device's mean counts by its share of the terms."""
     (mean,) = builder.add(local)
     terms, all_terms = (node.operands[0].numel // node.result.numel for node in (local, whole))
@@ -28,10 +59,10 @@ def _mean(builder: Builder, local: Node, whole: Node, shard: Shard) -> Value:
     return builder.emit(aten.mul.Tensor, mean.shape, mean.dtype, mean, terms / all_terms)
 
 
-def _embedding(builder: Builder, local: Node, whole: Node, shard: Shard) -> Value | None:
+def _embedding(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Value | None:
     """Rows that lie elsewhere give zeros. An index outside the whole table still fails, in the first lookup."""
     table, indices = local.operands
-    result = local.result
+    result, shard = local.result, shards[0]
     if not shard.bands[0]:
         return None
     rows = torch.full((shard.whole[0], 1), -1, dtype=torch.int32)
@@ -44,25 +75,47 @@ def _embedding(builder: Builder, local: Node, whole: Node, shard: Shard) -> Valu
     return builder.emit(aten.masked_fill.Scalar, result.shape, result.dtype, found, absent, 0)
 
 
-def _grouped_matmul(builder: Builder, local: Node, whole: Node, shard: Shard) -> Replacement:
-    """Each group ends after those of its rows that this device holds."""
-    rows, weights, ends = local.operands
+def _embedding_backward(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
+    """The gradients of rows that lie elsewhere go to one more row, which is left out."""
+    (gradient, indices), (count, width), shard = local.operands, local.result.shape, shards[-1]
     if not shard.bands[0]:
         return None
-    held_before = torch.from_numpy(shard.indices(0).searchsorted(range(shard.whole[0] + 1))).to(ends.dtype)
-    ends = builder.emit(
-        aten.index_select.default, ends.shape, ends.dtype, builder.constant(held_before), 0, ends
+    rows = torch.full((shard.whole[0], 1), count)
+    rows[torch.from_numpy(shard.indices(0)), 0] = torch.arange(count)
+    if local.arg("padding_idx") >= 0:
+        rows[local.arg("padding_idx")] = count
+    row = builder.emit(
+        aten.embedding.default, (*indices.shape, 1), rows.dtype, builder.constant(rows), indices
     )
-    return builder.add(local.on([rows, weights, ends]))
+    arguments = gradient, builder.reshape(row, indices.shape), count + 1, count, False
+    return builder.slice(
+        builder.emit(local.op, (count + 1, width), local.result.dtype, *arguments), 0, 0, count
+    )
 
 
-def _convolution(builder: Builder, local: Node, whole: Node, shard: Shard) -> Replacement:
+def _grouped(slot: int) -> LocalForm:
+    """Each group ends after those of its rows that this device holds. Operand `slot` has the rows."""
+
+    def form(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
+        (left, right, ends), shard = local.operands, shards[slot]
+        if not shard.bands[0]:
+            return None
+        held_before = torch.from_numpy(shard.indices(0).searchsorted(range(shard.whole[0] + 1))).to(
+            ends.dtype
+        )
+        ends = builder.emit(
+            aten.index_select.default, ends.shape, ends.dtype, builder.constant(held_before), 0, ends
+        )
+        return builder.add(local.on([left, right, ends]))
+
+    return form
+
+
+def _convolution(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
     groups = local.arg("groups")
-    return (
-        None
-        if groups == 1
-        else builder.add(local.with_args(groups=groups * shard.shape[1] // shard.whole[1]))
-    )
+    if groups == 1:
+        return None
+    return builder.add(local.with_args(groups=groups * shards[0].shape[1] // shards[0].whole[1]))
 
 
 def _dense(builder: Builder, value: Value) -> Value:
@@ -71,13 +124,24 @@ def _dense(builder: Builder, value: Value) -> Value:
     )
 
 
-def _group_norm(builder: Builder, local: Node, whole: Node, shard: Shard) -> Replacement:
+def _group_norm(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
     # The kernel takes only dense inputs, which `torch.nn.functional` sees to.
-    dense, groups = _dense(builder, local.args[0]), local.results[1].shape[1]
+    dense, groups, shard = _dense(builder, local.args[0]), local.results[1].shape[1], shards[0]
     return builder.add(local.with_args(input=dense, N=shard.shape[0], C=shard.shape[1], group=groups))
 
 
-def _reinterpret(builder: Builder, local: Node, whole: Node, shard: Shard) -> Replacement:
+def _layer_norm_backward(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
+    """The CPU's kernel reads its statistics as if they were dense."""
+    return builder.add(
+        local.with_args(**{name: _dense(builder, local.arg(name)) for name in ("mean", "rstd")})
+    )
+
+
+def _upsample_backward(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
+    return builder.add(local.with_args(input_size=local.result.shape))
+
+
+def _reinterpret(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
     """Reading memory as another type needs the dense layout that the model's own tensor had."""
     return builder.add(local.on([_dense(builder, local.args[0])]))
 
@@ -90,7 +154,15 @@ LOCAL_FORMS: dict[Op, LocalForm] = {
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
     aten.embedding.default: _embedding,
-    grouped_matmul: _grouped_matmul,
+    aten.embedding_dense_backward.default: _embedding_backward,
+    grouped_matmul: _grouped(0),
+    grouped_outer: _grouped(1),
+    aten.convolution_backward.default: _convolution,
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten.upsample_nearest1d_backward.default: _upsample_backward,
+    aten.upsample_nearest2d_backward.default: _upsample_backward,
+    aten.upsample_bilinear2d_backward.default: _upsample_backward,
+    aten.upsample_bicubic2d_backward.default: _upsample_backward,
     aten.convolution.default: _convolution,
     aten.native_group_norm.default: _group_norm,
     aten.view.dtype: _reinterpret,
@@ -113,6 +185,3 @@ def narrowed(builder: Builder, value: Value, have: Shard, want: Shard) -> Value:
         return builder.reshape(builder.slice(folded, dim + 1, start, start + length), result.shape)
     positions = builder.constant(torch.from_numpy(have.indices(dim).searchsorted(want.indices(dim))))
     return builder.emit(aten.index_select.default, result.shape, value.dtype, value, dim, positions)
-
-
-NO_SHARD = shard_of(())

@@ -6,28 +6,39 @@ from functools import lru_cache
 
 from shardwise.graph.builder import Builder
 from shardwise.graph.ir import Node, Shape, Value
-from shardwise.lowering.local_ops import LOCAL_FORMS, NO_SHARD, narrowed
-from shardwise.lowering.program import Instruction, Move, Program, Start, Store, Transfer, Wait, reads, writes
+from shardwise.lowering.buckets import Bucket, kind_of
+from shardwise.lowering.local_ops import narrowed, on_shards
+from shardwise.lowering.program import (
+    Instruction,
+    Move,
+    Optimize,
+    Program,
+    Start,
+    Store,
+    Transfer,
+    Wait,
+    reads,
+    writes,
+)
 from shardwise.lowering.schedule import Begin, End, schedule
 from shardwise.lowering.steps import Convert, Step, Steps
-from shardwise.sharding.layout import PARTIAL, REPLICATED, Layout, Mesh
+from shardwise.sharding.layout import PARTIAL, PARTIAL_MAX, REPLICATED, Layout, Mesh
 from shardwise.sharding.shards import Shard, overlap, shard_of
-from shardwise.sharding.table import rule_for
 
 
 def localize(lowered: Steps, devices: Iterable[int]) -> list[Program]:
     order, mesh = schedule(lowered), lowered.mesh
     begins = [each for each in order if isinstance(each, Begin)]
     sources = {
-        (each.convert.source.shape, lowered.layouts[each.convert.source], each.convert.source.dtype)
-        for each in begins
+        tuple((each.source.shape, lowered.layouts[each.source], each.source.dtype) for each in begin.converts)
+        for begin in begins
     }
     sizes = [
-        math.prod(shard_of(shape, layout, coordinates).shape) * dtype.itemsize
-        for shape, layout, dtype in sources
-        for coordinates in mesh.coordinates
+        sum(math.prod(shard_of(shape, layout, at).shape) * dtype.itemsize for shape, layout, dtype in bucket)
+        for bucket in sources
+        for at in mesh.coordinates
     ]
-    axes = {each.convert.axis for each in begins}
+    axes = {each.converts[0].axis for each in begins}
     groups = tuple(sorted({mesh.group(device, axis) for device in range(mesh.size) for axis in axes}))
     slots = max((each.slot + 1 for each in begins), default=0)
     return [
@@ -41,7 +52,7 @@ class _Device:
         self.coordinates = lowered.mesh.coordinates[device]
         self.builder = Builder()
         self.local: dict[Value, Value] = {value: self.new_value(value) for value in lowered.graph.inputs}
-        self.transfers: dict[Convert, Transfer] = {}
+        self.transfers: list[tuple[Transfer, Bucket | None]] = []
 
     def shard(self, value: Value) -> Shard:
         return shard_of(value.shape, self.lowered.layouts[value], self.coordinates)
@@ -60,16 +71,27 @@ class _Device:
         for step in order:
             emitted = len(self.builder.nodes)
             if isinstance(step, Node):
-                self.compute(step)
+                shards = [self.shard(value) for value in (*step.operands, *step.results)]
+                results = on_shards(self.builder, step, self.held(step.operands), shards)
+                self.local.update(zip(step.results, results, strict=True))
             elif isinstance(step, Convert):
                 self.convert(step)
             elif isinstance(step, Store):
-                instructions.append(Store(self.local[step.resident], self.local[step.value]))
+                instructions.append(Store(*self.held(step)))
+            elif isinstance(step, Optimize):
+                self.local |= {value: self.new_value(value) for value in step.results}
+                weights, gradients, new = map(self.held, (step.weights, step.gradients, step.results))
+                instructions.append(Optimize(step.names, weights, gradients, self.local[step.norm], new))
             elif isinstance(step, Begin):
-                instructions.append(Start(self.transfer(step)))
+                self.transfers.append(self.transfer(step))
             else:
-                instructions.append(Wait(self.transfers[step.convert]))
+                transfer, bucket = self.transfers[step.begin.number]
+                instructions.append(Wait(transfer))
+                results = bucket.unpack(self.builder) if bucket else [transfer.result]
+                self.local.update(zip((each.result for each in step.begin.converts), results, strict=True))
             instructions += self.builder.nodes[emitted:]
+            if isinstance(step, Begin):
+                instructions.append(Start(self.transfers[-1][0]))
         outputs = tuple((self.local[value], self.delivered(value)) for value in self.lowered.outputs)
         return Program(
             device=self.device,
@@ -84,55 +106,33 @@ class _Device:
             slot_bytes=slot_bytes,
         )
 
-    def compute(self, node: Node) -> None:
-        builder = self.builder
-        builder.module = node.module
-        local = node.on((self.local[value] for value in node.operands), [*map(self.new_value, node.results)])
-        if rule_for(node).bias is not None and local.result.numel:
-            # This device's part of the bias counts even if it has no terms to add it to.
-            local = local.on(each if each.numel else self.one_zero_term(each) for each in local.operands)
-        pairs = zip((*node.operands, *node.results), (*local.operands, *local.results), strict=True)
-        if any(whole.numel and not part.numel for whole, part in pairs) or (
-            node.op in LOCAL_FORMS and not local.result.numel
-        ):
-            # An empty shard gives an empty result, or adds nothing to a sum.
-            new = [builder.full(result, 0) for result in local.results]
-        elif form := LOCAL_FORMS.get(node.op):
-            made = form(builder, local, node, self.shard(node.operands[0]) if node.operands else NO_SHARD)
-            new = [made] if isinstance(made, Value) else list(made or builder.add(local))
-        else:
-            new = list(builder.add(local))
-        self.local.update(zip(node.results, new, strict=True))
-
-    def one_zero_term(self, empty: Value) -> Value:
-        return self.builder.full(Value(tuple(size or 1 for size in empty.shape), empty.dtype), 0)
+    def held(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple(self.local[value] for value in values)
 
     def convert(self, step: Convert) -> None:
         """A replicated value takes any other layout without a transfer."""
         value = self.local[step.source]
-        if self.lowered.layouts[step.result][step.axis] != PARTIAL:
+        if self.lowered.layouts[step.source][step.axis] == PARTIAL_MAX:
+            value = self.builder.reshape(value, (*value.shape, 1))
+        elif self.lowered.layouts[step.result][step.axis] != PARTIAL:
             value = narrowed(self.builder, value, self.shard(step.source), self.shard(step.result))
         elif self.coordinates[step.axis]:
             value = self.builder.full(value, 0)
         self.local[step.result] = value
 
-    def transfer(self, begin: Begin) -> Transfer:
-        step, mesh = begin.convert, self.lowered.mesh
+    def transfer(self, begin: Begin) -> tuple[Transfer, Bucket | None]:
+        step, mesh, bucket = begin.converts[0], self.lowered.mesh, None
         before, after = self.lowered.layouts[step.source], self.lowered.layouts[step.result]
-        sums, to_all = before[step.axis] == PARTIAL, after[step.axis] == REPLICATED
-        kinds = ("reduce_scatter", "all_reduce") if sums else ("all_to_all", "all_gather")
-        self.local[step.result] = self.new_value(step.result)
-        self.transfers[step] = Transfer(
-            begin.number,
-            kinds[to_all],
-            mesh.group(self.device, step.axis),
-            self.local[step.source],
-            self.local[step.result],
-            sums,
-            *_moves(step.source.shape, before, after, mesh, self.device, step.axis),
-            begin.slot,
-        )
-        return self.transfers[step]
+        if len(begin.converts) == 1:
+            source, result = self.local[step.source], self.new_value(step.result)
+            moves = _moves(step.source.shape, before, after, mesh, self.device, step.axis)
+        else:
+            bucket = Bucket(self.lowered, begin.converts, self.device)
+            source = bucket.pack(self.builder, self.held(each.source for each in begin.converts))
+            result, moves = bucket.result, bucket.moves()
+        kind, group = kind_of(self.lowered, step), mesh.group(self.device, step.axis)
+        sums = before[step.axis] == PARTIAL
+        return Transfer(begin.number, kind, group, source, result, sums, *moves, begin.slot), bucket
 
     def delivered(self, value: Value) -> tuple:
         """Of several replicas, the first delivers."""

@@ -1,14 +1,14 @@
 """What one device runs: a list of nodes on its shards, and of transfers to start and to wait for."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from shardwise.graph.ir import Node, Shape, Value
 from shardwise.graph.text import Names, format_node
-from shardwise.sharding.shards import Piece, Shard
+from shardwise.sharding.shards import Piece, Shard, shard_of
 
 
 class Move(NamedTuple):
@@ -56,8 +56,33 @@ class Store(NamedTuple):
     resident: Value
     value: Value
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.resident, self.value
 
-Instruction = Node | Start | Wait | Store
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return ()
+
+
+class Optimize(NamedTuple):
+    """The optimizer's step on these weights, which it may overwrite. `norm` is that of all the gradients.
+
+    A run stops before it until every device is known to have come that far, so a failed step changes no weight.
+    """
+
+    names: tuple[str, ...]
+    weights: tuple[Value, ...]
+    gradients: tuple[Value, ...]
+    norm: Value
+    results: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (*self.weights, *self.gradients, self.norm)
+
+
+Instruction = Node | Start | Wait | Store | Optimize
 
 
 @dataclass(frozen=True)
@@ -87,15 +112,48 @@ class Program:
 
 
 def reads(instruction: Instruction) -> tuple[Value, ...]:
-    if isinstance(instruction, Node):
-        return instruction.operands
-    return tuple(instruction) if isinstance(instruction, Store) else (instruction.transfer.source,)
+    return (instruction.transfer.source,) if isinstance(instruction, (Start, Wait)) else instruction.operands
 
 
 def writes(instruction: Instruction) -> tuple[Value, ...]:
-    if isinstance(instruction, Node):
-        return instruction.results
-    return (instruction.transfer.result,) if isinstance(instruction, Wait) else ()
+    if isinstance(instruction, Wait):
+        return (instruction.transfer.result,)
+    return () if isinstance(instruction, Start) else instruction.results
+
+
+def roots_of(instructions: Iterable[Instruction]) -> dict[Value, Value]:
+    """For each value that shares its memory with an earlier one, the first of them."""
+    roots: dict[Value, Value] = {}
+    for each in instructions:
+        if isinstance(each, Optimize):
+            roots |= {new: roots.get(old, old) for new, old in zip(each.results, each.weights, strict=True)}
+        elif isinstance(each, Node) and (each.is_view or each.op._schema.is_mutable):
+            roots |= dict.fromkeys(each.results, roots.get(each.operands[0], each.operands[0]))
+    return roots
+
+
+def at_optimizer(program: Program) -> tuple[Program, Program | None]:
+    """The part before the optimizer's step, whose last outputs are the arguments of the rest."""
+    instructions = program.instructions
+    at = next((index for index, each in enumerate(instructions) if isinstance(each, Optimize)), None)
+    if at is None:
+        return program, None
+    known = {*program.residents.values(), *program.constants}
+    known.update(value for each in instructions[at:] for value in writes(each))
+    handed = dict.fromkeys(value for each in instructions[at:] for value in reads(each) if value not in known)
+    return (
+        replace(
+            program,
+            instructions=instructions[:at],
+            outputs=(*program.outputs, *((each, ()) for each in handed)),
+        ),
+        replace(
+            program,
+            arguments=tuple((each, shard_of(each.shape)) for each in handed),
+            instructions=instructions[at:],
+            outputs=(),
+        ),
+    )
 
 
 def format_program(program: Program) -> str:
@@ -108,6 +166,11 @@ def format_program(program: Program) -> str:
             lines.append(format_node(each, names))
         elif isinstance(each, Store):
             lines.append(f"store {names[each.value]} in {names[each.resident]}")
+        elif isinstance(each, Optimize):
+            lines += [
+                f"{names[new]} = optimize({names[old]}, {names[gradient]})  # {name}"
+                for name, old, gradient, new in zip(*each[:3], each.results, strict=True)
+            ]
         elif isinstance(each, Start):
             transfer = each.transfer
             lines.append(

@@ -3,54 +3,196 @@
 Every device starts transfers in the same order and waits for them in that order, so none can deadlock.
 """
 
+from bisect import bisect_left
 from collections import defaultdict, deque
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeGuard
 
-from shardwise.graph.ir import Node, Value
-from shardwise.lowering.program import Store
+from shardwise.graph.ir import STATE, Node, Value, aten
+from shardwise.graph.work import FLOPS
+from shardwise.lowering.buckets import bucket_key, held_bytes
+from shardwise.lowering.program import Optimize
 from shardwise.lowering.steps import Convert, Step, Steps
 
 # A transfer holds memory from its start, so it is moved up by at most this many steps.
 FURTHEST_HOIST = 48
+# A weight is gathered this many matmuls before its use, or one more.
+MATMULS_AHEAD = 2
+# In units of the bytes that a link carries during its latency: what travels alone, and a full bucket.
+LARGE, FULL = 2, 8
+FEWEST_BUCKETS = 8  # so that a small model's transfers also overlap its backward pass
+BUCKETS_UNDER_WAY = 2
 
 
 class Begin(NamedTuple):
-    convert: Convert
+    """Several converts travel as one bucket."""
+
+    converts: tuple[Convert, ...]
     number: int
     slot: int
 
 
 class End(NamedTuple):
-    convert: Convert
+    begin: Begin
 
 
 def schedule(lowered: Steps) -> list[Step | Begin | End]:
-    ready: dict[Value, int] = {}
-    starts: dict[int, list[Convert]] = defaultdict(list)
-    for index, step in enumerate(lowered.steps):
-        if isinstance(step, Convert) and step.is_transfer:
-            starts[max(ready.get(step.source, 0), index - FURTHEST_HOIST)].append(step)
-        results = (
-            step.results if isinstance(step, Node) else () if isinstance(step, Store) else (step.result,)
-        )
-        ready.update(dict.fromkeys(results, index + 1))
+    lazy = _lazy(lowered)
+    steps, starts = _hoisted(lowered, lazy)
+    order = _Order(lowered, lazy)
+    for index, step in enumerate(steps):
+        order.begin(starts.get(index, ()))
+        if isinstance(step, Optimize):
+            order.flush()
+            order.items.append(step)
+        elif id(step) in lazy:
+            order.defer(step)
+        elif _is_transfer(step):
+            order.await_(step)
+        else:
+            order.items.append(step)
+    order.flush()
+    return order.items
 
-    order: list[Step | Begin | End] = []
-    under_way: deque[Begin] = deque()
-    # A spare slot lets a device start its next transfer while a slower one still reads the last.
-    free, slots, count = deque([0, 1]), 2, 0
+
+def _is_transfer(step: Step) -> TypeGuard[Convert]:
+    return isinstance(step, Convert) and step.is_transfer
+
+
+def _is_heavy(step: Step) -> bool:
+    return isinstance(step, Node) and (step.op in FLOPS or step.op is aten.embedding_dense_backward.default)
+
+
+def _is_view_or_cast(step: Step) -> bool:
+    is_unary = len(step.operands) == len(step.results) == 1
+    return is_unary and isinstance(step, Node) and (step.is_view or step.op is aten._to_copy.default)
+
+
+def _lazy(lowered: Steps) -> set[int]:
+    """The ids of the training steps that no matmul waits for: mainly those that carry gradients to the optimizer."""
+    urgent: set[Value] = set()
+    lazy = set()
+    for step in reversed(lowered.steps) if lowered.graph.gradients is not None else ():
+        if _is_heavy(step) or not urgent.isdisjoint(step.results):
+            urgent.update(step.operands)
+        else:
+            lazy.add(id(step))
+    return lazy
+
+
+def _hoisted(lowered: Steps, lazy: set[int]) -> tuple[list[Step], dict[int, list[Convert]]]:
+    """The steps, with the views and casts of weights moved up, and the transfers to start before each."""
+    heavy = [index for index, step in enumerate(lowered.steps) if _is_heavy(step)]
+    chains: dict[Value, tuple[Step, ...]] = {
+        value: () for name, value in lowered.graph.residents.items() if not name.startswith(STATE)
+    }
+    places = {id(step): float(index) for index, step in enumerate(lowered.steps)}
+    made: dict[Value, Step] = {}
+    wanted: list[tuple[float, Convert]] = []
     for index, step in enumerate(lowered.steps):
-        for convert in starts.get(index, ()):
-            if not free:
-                free.append(slots)
-                slots += 1
-            under_way.append(Begin(convert, count, free.popleft()))
-            order.append(under_way[-1])
-            count += 1
-        if not (isinstance(step, Convert) and step.is_transfer):
-            order.append(step)
-        while any(each.convert is step for each in under_way):
-            done = under_way.popleft()
-            order.append(End(done.convert))
-            free.append(done.slot)
-    return order
+        if _is_transfer(step) and id(step) not in lazy:
+            if step.source in chains:
+                ahead = bisect_left(heavy, index) - MATMULS_AHEAD
+                place = heavy[ahead - ahead % 2] - 0.5 if ahead > 0 else -0.5
+                places |= {id(each): min(places[id(each)], place) for each in chains[step.source]}
+            else:
+                place = max(
+                    places[id(made[step.source])] if step.source in made else -1, index - FURTHEST_HOIST - 1
+                )
+            wanted.append((place, step))
+        elif _is_view_or_cast(step) and step.operands[0] in chains:
+            chains[step.results[0]] = (*chains[step.operands[0]], step)
+        made.update(dict.fromkeys(step.results, step))
+    steps = sorted(lowered.steps, key=lambda step: places[id(step)])
+    rising, starts = [places[id(step)] for step in steps], defaultdict(list)
+    for place, convert in wanted:
+        starts[bisect_left(rising, place + 0.25)].append(convert)
+    return steps, starts
+
+
+class _Order:
+    """A lazy step runs as soon as its operands are there, and nothing waits for them until memory demands it."""
+
+    def __init__(self, lowered: Steps, lazy: set[int]) -> None:
+        self.lowered, self.lazy = lowered, lazy
+        self.items: list[Step | Begin | End] = []
+        self.under_way: deque[Begin] = deque()
+        # A spare slot lets a device start its next transfer while a slower one still reads the last.
+        self.free, self.slots, self.count = deque([0, 1]), 2, 0
+        self.missing: set[Value] = set()  # the results of deferred steps
+        self.waiting: dict[Value, list[Step]] = defaultdict(list)
+        self.ready: deque[Step] = deque()
+        self.open: dict[Hashable, list[Convert]] = defaultdict(list)
+        unit = lowered.link.latency * lowered.link.bandwidth
+        total = self.size([step for step in lowered.steps if _is_transfer(step) and id(step) in lazy])
+        self.full = min(FULL * unit, total / FEWEST_BUCKETS)
+        self.large = min(LARGE * unit, self.full)
+
+    def size(self, converts: Sequence[Convert]) -> float:
+        return sum(held_bytes(self.lowered, each) for each in converts)
+
+    def key(self, convert: Convert) -> Hashable:
+        """None for a convert that travels alone."""
+        return bucket_key(self.lowered, convert) if self.size([convert]) < self.large else None
+
+    def begin(self, converts: Sequence[Convert]) -> None:
+        buckets: dict[Hashable, list[Convert]] = defaultdict(list)
+        for convert in converts:
+            buckets[self.key(convert) or convert].append(convert)
+        for bucket in buckets.values():
+            if not self.free:
+                self.free.append(self.slots)
+                self.slots += 1
+            self.under_way.append(Begin(tuple(bucket), self.count, self.free.popleft()))
+            self.items.append(self.under_way[-1])
+            self.count += 1
+
+    def end_oldest(self) -> None:
+        done = self.under_way.popleft()
+        self.items.append(End(done))
+        self.free.append(done.slot)
+        self.arrived([each.result for each in done.converts])
+
+    def await_(self, convert: Convert) -> None:
+        while any(convert in each.converts for each in self.under_way):
+            self.end_oldest()
+        self.advance()
+
+    def arrived(self, values: Sequence[Value]) -> None:
+        self.missing.difference_update(values)
+        for value in values:
+            self.ready += self.waiting.pop(value, ())
+
+    def defer(self, step: Step) -> None:
+        self.missing.update(step.results)
+        self.ready.append(step)
+        self.advance()
+
+    def advance(self) -> None:
+        while self.ready:
+            step = self.ready.popleft()
+            if absent := next((each for each in step.operands if each in self.missing), None):
+                self.waiting[absent].append(step)
+            elif not _is_transfer(step):
+                self.items.append(step)
+                self.arrived(step.results)
+            else:
+                key = self.key(step) or step
+                self.open[key].append(step)
+                if key is step or self.size(self.open[key]) >= self.full:
+                    self.begin(self.open.pop(key))
+                    while self.holds_too_much():
+                        self.end_oldest()
+
+    def holds_too_much(self) -> bool:
+        sizes = [self.size(each.converts) for each in self.under_way if id(each.converts[0]) in self.lazy]
+        return len(sizes) > BUCKETS_UNDER_WAY and sum(sizes) > BUCKETS_UNDER_WAY * self.full
+
+    def flush(self) -> None:
+        while self.open or self.under_way:
+            if self.under_way:
+                self.end_oldest()
+            else:
+                for key in list(self.open):
+                    self.begin(self.open.pop(key))
+            self.advance()

@@ -4,15 +4,25 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from shardwise.graph.ir import Graph, Value
+from shardwise.graph.ir import SUM, Graph, Value
 from shardwise.hardware.cluster import Cluster
 from shardwise.planner.constraints import batch_splits, follow_batch, splitting, weights_to_split
-from shardwise.planner.costs import AxisCosts, largest_fraction
+from shardwise.planner.costs import AxisCosts
 from shardwise.planner.solver import Choice, solve
 from shardwise.planner.units import Unit, candidate_options, tie, units_of
+from shardwise.planner.zero import divide_state
 from shardwise.sharding.assignment import Assignment
-from shardwise.sharding.layout import REPLICATED, AxisLayout, Layout, Mesh, Split
-from shardwise.sharding.rule import Option, Placement, operand_layout, result_layout
+from shardwise.sharding.layout import (
+    PARTIAL,
+    REPLICATED,
+    AxisLayout,
+    Layout,
+    Mesh,
+    Split,
+    balanced_cuts,
+    largest_fraction,
+)
+from shardwise.sharding.rule import Cut, Option, Placement, Rule, operand_layout, result_layout
 
 # A weight is charged as if each call read it this many more times. Its layout must serve later calls too,
 # decoding above all, and a replicated weight would make those slow.
@@ -24,7 +34,11 @@ FRUGAL_SECONDS_PER_BYTE = 1e-7
 @dataclass(frozen=True)
 class Problem:
     """`fixed` has the layouts of the residents that already lie on the devices. `weights` names the model's
-    own residents, and `parameters` those of them that are parameters; the others are the state of a batch."""
+    own residents, and `parameters` those of them that are parameters; the others are the state of a batch.
+
+    `optimizer_state` has, for each trained weight, the size of the optimizer's state as a multiple of its own.
+    `precedents` has earlier answers for training graphs, which serve again for other shapes; `assign` adds to it.
+    """
 
     graph: Graph
     cluster: Cluster
@@ -32,6 +46,10 @@ class Problem:
     parameters: frozenset[str]
     fixed: Mapping[str, Layout] = field(default_factory=dict)
     replicate_outputs: bool = False
+    zero: int = 0
+    optimizer_state: Mapping[str, float] = field(default_factory=dict)
+    whole_optimizer: bool = False  # it is not element-wise
+    precedents: dict[Hashable, list[Option]] = field(default_factory=dict)
 
 
 def assign(
@@ -43,22 +61,26 @@ def assign(
     for index in range(len(mesh.axes)):
         axis = _Axis(problem, mesh, index, units, placements)
         is_last = index == len(mesh.axes) - 1
-        options = (
-            axis.by_batch()
-            if mesh.axes[index].role == "dp"
-            else axis.by_cost(budget if is_last else None, frugal)
-        )
+        if mesh.axes[index].role == "dp":
+            options: list[Option] | None = axis.by_batch()
+        elif graph.gradients is not None:
+            options = axis.by_precedent()
+        else:
+            options = axis.by_cost(budget if is_last else None, frugal)
         if options is None:
             return None
         placements = [(*earlier, option) for earlier, option in zip(placements, options, strict=True)]
     inputs, nodes = len(graph.inputs), len(graph.nodes)
-    return Assignment(
+    assignment = Assignment(
         graph,
         mesh,
         dict(zip(graph.inputs, map(result_layout, placements), strict=False)),
         dict(zip(graph.nodes, placements[inputs:], strict=False)),
         tuple(operand_layout(placement, 0) for placement in placements[inputs + nodes :]),
     )
+    # Buffers are small, and a model may write to them.
+    divisible = problem.parameters | (problem.weights & problem.fixed.keys())
+    return divide_state(assignment, problem.zero, divisible, problem.fixed, problem.whole_optimizer)
 
 
 def fits(option: Option, earlier: Placement) -> bool:
@@ -94,10 +116,52 @@ class _Axis:
         return Option((layout,), (layout,)) if layout else None
 
     def by_batch(self) -> list[Option]:
-        graph = self.problem.graph
-        state = [value for name, value in graph.residents.items() if name not in self.problem.weights]
-        options = follow_batch(self.units, batch_splits([*graph.arguments, *state], self.shares), self.shares)
-        return [self.given(unit) or option for unit, option in zip(self.units, options, strict=True)]
+        """Weights are replicated here, whatever ZeRO makes of them later."""
+        graph, weights = self.problem.graph, self.problem.weights
+        state = [
+            value
+            for name, value in graph.residents.items()
+            if name not in weights and graph.gradients is None
+        ]
+        sums = {value: PARTIAL for name, value in graph.residents.items() if name.startswith(SUM)}
+        inputs = {**batch_splits([*graph.arguments, *state], self.shares), **sums}
+        own = {*sums, *(value for name, value in graph.residents.items() if name in weights)}
+        return [
+            (own.isdisjoint(unit.results) and self.given(unit)) or option
+            for unit, option in zip(self.units, follow_batch(self.units, inputs, self.shares), strict=True)
+        ]
+
+    def by_precedent(self) -> list[Option] | None:
+        """The choices of an earlier graph with the same ops and sizes of the same order, or else a search."""
+        graph, precedents = self.problem.graph, self.problem.precedents
+        ops = tuple(
+            (unit.node and unit.node.op, len(unit.operands), len(unit.results)) for unit in self.units
+        )
+        scale = sum(value.numel for value in graph.arguments).bit_length()
+        keys = [(ops, self.mesh, self.index, scale + step) for step in (0, -1, 1, -2, 2)]
+        old = next((precedents[key] for key in keys if key in precedents), None)
+        if old is None:
+            if (found := self.by_cost(None, False)) is not None:
+                precedents[keys[0]] = found
+            return found
+        return [
+            self.given(unit) or self.resized(unit.rule, option, earlier)
+            for unit, option, earlier in zip(self.units, old, self.earlier, strict=True)
+        ]
+
+    def resized(self, rule: Rule, old: Option, earlier: Placement) -> Option:
+        """The option that cuts the same factor as `old`, in the same ratios if its size allows."""
+        if not old.divides:
+            return old if old in rule.on_partial_sums() else rule.whole()
+        dims = [layout.dim if isinstance(layout, Split) else None for layout in (*old.operands, *old.results)]
+        slot = next(slot for slot, dim in enumerate(dims) if dim is not None)
+        options = [rule.following(slot, (*old.operands, *old.results)[slot])]
+        options += [
+            rule.divided(each, Cut(1, balanced_cuts(each.size, self.shares)))
+            for each in rule.factors
+            if [place and place.dim for place in each.places] == dims
+        ]
+        return next((each for each in options if each and fits(each, earlier)), rule.whole())
 
     def by_cost(self, budget: float | None, frugal: bool) -> list[Option] | None:
         units, demands = self.units, self.demands()
@@ -121,7 +185,7 @@ class _Axis:
                 else [each for each in options if fits(each, self.earlier[first])]
             )
             if (slot := demands[first]) is not None:
-                options = splitting(options, slot, self.shares)
+                options = splitting(units[first].node, options, slot, self.shares)
             choices.append([self.priced(first, option, len(members[kind]), frugal) for option in options])
 
         def price(values: list[Value], earlier: Layout, have: AxisLayout, want: AxisLayout) -> float:

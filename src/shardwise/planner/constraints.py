@@ -1,54 +1,86 @@
 """What the words `dp` and `tp` demand of the ops along their axis."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
+from shardwise.graph.attention import ATTENTIONS
 from shardwise.graph.ir import Graph, Node, Value, aten
 from shardwise.graph.work import FLOPS
-from shardwise.kernels.attention import attention
+from shardwise.kernels.cross_entropy import cross_entropy_backward, labelled_score, sum_of_exponentials
 from shardwise.planner.units import Unit
-from shardwise.sharding.layout import AxisLayout, Split, balanced_cuts
+from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Split, balanced_cuts
 from shardwise.sharding.rule import Cut, Option
 from shardwise.sharding.table import is_registered, rule_for
 
 # Under `tp`, no device takes more than this multiple of its fair part of a weight, if that can be avoided.
 WORST_BALANCE = 1.5
+_CROSS_ENTROPY = (sum_of_exponentials, labelled_score, cross_entropy_backward)
 
 
-def batch_splits(values: Sequence[Value], shares: Sequence[float]) -> dict[Value, Split]:
-    """The split of each of a call's tensors whose first dimension is the batch."""
+def batch_size(values: Sequence[Value]) -> int:
     matrices = [value for value in values if value.ndim > 1] or [value for value in values if value.ndim]
-    batch = next((value.shape[0] for value in matrices if value.shape[0] > 1), None)
-    return {
-        value: Split(0, 1, balanced_cuts(batch, shares))
-        for value in values
-        if batch and value.shape[:1] == (batch,)
-    }
+    return next((value.shape[0] for value in matrices if value.shape[0] > 1), 1)
 
 
-def follow_batch(units: Sequence[Unit], splits: dict[Value, Split], shares: Sequence[float]) -> list[Option]:
-    """Data parallelism: each op keeps its operands' split if it can, and otherwise runs whole."""
+def batch_splits(values: Sequence[Value], shares: Sequence[float]) -> dict[Value, AxisLayout]:
+    """The split of each of a call's tensors whose first dimension is the batch."""
+    batch = batch_size(values)
+    split = Split(0, 1, balanced_cuts(batch, shares))
+    return {value: split for value in values if batch > 1 and value.shape[:1] == (batch,)}
+
+
+def follow_batch(
+    units: Sequence[Unit], inputs: Mapping[Value, AxisLayout], shares: Sequence[float]
+) -> list[Option]:
+    """Data parallelism: each op keeps its operands' split or partial sum if it can, and otherwise runs whole."""
     layouts: dict[Value | None, AxisLayout] = {}
-    options, from_batch = [], set[Value | None](splits)
+    options, from_batch = [], {value for value, layout in inputs.items() if layout != PARTIAL}
     for unit in units:
+        option: Option | None = None
         if unit.node is None and unit.results:
-            offered: list[tuple[int, AxisLayout | None]] = [(0, splits.get(unit.results[0]))]
-        else:
+            layout = inputs.get(unit.results[0], REPLICATED)
+            option = Option((layout,), (layout,))
+        elif unit.node and unit.operands and inputs.get(unit.node.operands[0]) == PARTIAL:
+            option = next(iter(unit.rule.on_partial_sums()), None)  # it adds to a sum of gradients
+        if option is None:
+            have = tuple(layouts[value] for value in unit.operands)
             sizes = [value.nbytes if value else 0 for value in unit.operands]
-            offered = [
-                (slot, layouts[unit.operands[slot]])
-                for slot in sorted(range(len(sizes)), key=lambda slot: -sizes[slot])
-            ]
-        following = (unit.rule.following(slot, layout) for slot, layout in offered if layout)
-        option = next(filter(None, following), None)
+            slots = sorted(range(len(sizes)), key=lambda slot: -sizes[slot])
+            option = next(filter(None, (unit.rule.following(slot, have[slot]) for slot in slots)), None)
+            if unit.node and PARTIAL in have and unit.results and unit.node.result.numel <= _most(unit.node):
+                option = option or next(
+                    (each for each in unit.rule.on_partial_sums() if each.operands == have), None
+                )
         if unit.node and not from_batch.isdisjoint(unit.operands):
             from_batch.update(unit.results)
             option = option or _by_rows(unit, from_batch, shares)
         options.append(option or unit.rule.whole())
         layouts.update(zip(unit.results, options[-1].results, strict=False))
+    return _only_needed_rows(units, options, layouts)
+
+
+def _most(node: Node) -> int:
+    return max(operand.numel for operand in node.operands)
+
+
+def _only_needed_rows(
+    units: Sequence[Unit], options: list[Option], layouts: Mapping[Value | None, AxisLayout]
+) -> list[Option]:
+    """Divide the whole ops whose readers all take the same part, as at the start of a backward pass."""
+    wanted: dict[Value | None, set[AxisLayout]] = defaultdict(set)
+    for unit in (unit for unit in units if unit.node is None and unit.results):
+        wanted[unit.operands[0]].add(REPLICATED)
+    for index, unit in reversed(list(enumerate(units))):
+        rule, parts = unit.rule, wanted[unit.results[0]] if len(unit.results) == 1 else set()
+        is_whole = unit.node and len(parts) == 1 and options[index] == rule.whole()
+        if is_whole and not any(isinstance(layouts[each], Split) for each in unit.operands):
+            options[index] = rule.following(rule.operand_count, *parts) or options[index]
+        for value, layout in zip(unit.operands, options[index].operands, strict=True):
+            wanted[value].add(layout)
     return options
 
 
-def _by_rows(unit: Unit, from_batch: set[Value | None], shares: Sequence[float]) -> Option | None:
+def _by_rows(unit: Unit, from_batch: set[Value], shares: Sequence[float]) -> Option | None:
     """A matmul is divided even after the batch was gathered, as it is to sort tokens by expert."""
     for factor in unit.rule.factors if unit.node and unit.node.op in FLOPS else ():
         touched = [value for value, place in zip(unit.operands, factor.places, strict=False) if place]
@@ -59,7 +91,7 @@ def _by_rows(unit: Unit, from_batch: set[Value | None], shares: Sequence[float])
 
 def _takes_weights(node: Node) -> bool:
     return (
-        (node.op in FLOPS and node.op is not attention)
+        (node.op in FLOPS and node.op not in ATTENTIONS)
         or node.op is aten.embedding.default
         or is_registered(node.op)
     )
@@ -86,6 +118,8 @@ def weights_to_split(graph: Graph, weights: set[Value], *, except_keys: bool) ->
                         if node.is_view or each.numel >= source.numel
                     }
                 )
+        elif node.op in _CROSS_ENTROPY:
+            demands[node] = 0
         elif _takes_weights(node) and node not in exempt:
             rule = rule_for(node)
             slots = [
@@ -103,7 +137,7 @@ def weights_to_split(graph: Graph, weights: set[Value], *, except_keys: bool) ->
 
 def _projections(graph: Graph, operands: slice) -> set[Node]:
     """The matmuls that make these operands of attention."""
-    pending = [value for node in graph.nodes if node.op is attention for value in node.args[operands]]
+    pending = [value for node in graph.nodes if node.op in ATTENTIONS for value in node.args[operands]]
     seen: set[Node] = set()
     while pending:
         node = graph.producers.get(pending.pop())
@@ -113,7 +147,9 @@ def _projections(graph: Graph, operands: slice) -> set[Node]:
     return set(filter(_takes_weights, seen))
 
 
-def splitting(options: Sequence[Option], slot: int, shares: Sequence[float]) -> list[Option]:
+def splitting(
+    node: Node | None, options: Sequence[Option], slot: int, shares: Sequence[float]
+) -> list[Option]:
     """The options that split an operand fairly; failing that, at all; failing that, all options."""
 
     def imbalance(option: Option) -> float:
@@ -122,5 +158,7 @@ def splitting(options: Sequence[Option], slot: int, shares: Sequence[float]) -> 
         return max(part * sum(shares) / share for part, share in zip(split.fractions, shares, strict=True))
 
     divided = [option for option in options if isinstance(option.operands[slot], Split)]
+    if node and node.op in _CROSS_ENTROPY:  # by classes, as the head leaves its scores
+        divided = [option for option in divided if getattr(option.operands[0], "dim", None) == 1]
     limit = max(WORST_BALANCE, min(map(imbalance, divided), default=0))
     return [option for option in divided if imbalance(option) <= limit] or list(options)

@@ -9,8 +9,8 @@ from shardwise.graph.ir import Node
 from shardwise.graph.work import flops, traffic
 from shardwise.hardware.cluster import Cluster, Link, Speed
 from shardwise.lowering.count import moved_bytes
-from shardwise.lowering.program import Program
-from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Layout, Split
+from shardwise.lowering.program import Optimize, Program
+from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Partial, Split, largest_fraction
 from shardwise.sharding.rule import Option, Placement, operand_layout, result_layout
 
 # The part of a cheap op's traffic that remains when it is fused with its neighbours or stays in the cache.
@@ -25,20 +25,19 @@ def op_seconds(node: Node, speed: Speed, work: float, bytes_moved: float) -> flo
     return max(work / rate, bytes_moved / speed.bandwidth)
 
 
-def program_seconds(program: Program, cluster: Cluster) -> float:
+def program_seconds(program: Program, cluster: Cluster, optimizer_bytes: int) -> float:
     """A program's time, if no transfer is hidden and no peer is late."""
     speed, link = cluster.devices[program.device].speed, cluster.link
     compute = sum(
         speed.overhead + op_seconds(node, speed, flops(node), sum(traffic(node))) for node in program.nodes
     )
+    # The optimizer reads and writes its state and the weights, and reads the gradients.
+    weights = [value for each in program.instructions if isinstance(each, Optimize) for value in each.weights]
+    compute += (2 * optimizer_bytes + 3 * sum(value.nbytes for value in weights)) / speed.bandwidth
     received = [
         moved_bytes(each, each.receives, program.device, cluster.is_whole_gpus) for each in program.transfers
     ]
     return compute + len(received) * link.latency + sum(received) / link.bandwidth
-
-
-def largest_fraction(layout: Layout) -> float:
-    return math.prod(max(each.fractions) for each in layout if isinstance(each, Split))
 
 
 def _fraction(layout: AxisLayout, index: int) -> float:
@@ -77,7 +76,7 @@ class AxisCosts:
             return self.convert(size, have, REPLICATED) + 2 * overhead + size / self.speeds[0].bandwidth
         if have == REPLICATED:
             return overhead
-        if have == PARTIAL:
+        if isinstance(have, Partial):
             received = (
                 2 * (count - 1) / count if want == REPLICATED else (count - 1) * largest_fraction((want,))
             )

@@ -17,7 +17,7 @@ from shardwise.graph.ir import Shape
 from shardwise.sharding.layout import REPLICATED, Axis, AxisLayout, Layout, Mesh, Split
 
 FORMAT = "shardwise-plan"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Plan:
     """Where a model's weights lie, and what one call then takes.
 
     `replicated` lists, as (op, module), the matmuls and the ops without a rule that run whole on every device.
-    `model` is a hash of the names and shapes of the model's parameters.
+    `model` is a hash of the names and shapes of the model's parameters. `recompute` says whether a training step
+    computes activations again in its backward pass, and so keeps few of them.
     """
 
     strategy: str
@@ -51,6 +52,9 @@ class Plan:
     weights: Mapping[str, Weight]
     replicated: tuple[tuple[str, str], ...]
     model: str = ""
+    zero: int = 0
+    microbatches: int = 1
+    recompute: bool = False
 
     def __str__(self) -> str:
         rows: list[tuple[str, ...]] = [("device", "flops", "parameters", "peak memory", "sent")]
@@ -67,6 +71,7 @@ class Plan:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"Plan {self.strategy}, predicted {self.predicted_seconds * 1e3:,.2f} ms a call"]
         lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        lines += ["activations are recomputed in the backward pass"] * self.recompute
         for op, count in Counter(op for op, _ in self.replicated).items():
             module = next(module for other, module in self.replicated if other == op) or "the model"
             lines.append(f"replicated: {op} in {module}" + (f" and {count - 1} more" if count > 1 else ""))
@@ -95,6 +100,9 @@ class Plan:
                 for name, (shape, layout) in self.weights.items()
             },
             "replicated": self.replicated,
+            "zero": self.zero,
+            "microbatches": self.microbatches,
+            "recompute": self.recompute,
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -112,7 +120,9 @@ class Plan:
         try:
             data = json.loads(Path(path).read_bytes())
             _require(data["format"] == FORMAT, "it is another kind of file")
-            if data["version"] != VERSION:
+            if data["version"] == 1:
+                data |= {"zero": 0, "microbatches": 1, "recompute": False}
+            elif data["version"] != VERSION:
                 raise Error(
                     f"the plan {path} has version {data['version']!r}, not {VERSION}; upgrade Shardwise"
                 )
@@ -123,6 +133,10 @@ class Plan:
             _require(
                 math.prod(axis.size for axis in mesh.axes) <= len(data["devices"]), "its mesh is too large"
             )
+            zero, microbatches, recompute = data["zero"], data["microbatches"], data["recompute"]
+            _require(type(zero) is int and 0 <= zero <= 3, "zero is invalid")
+            _require(type(microbatches) is int and microbatches > 0, "microbatches is invalid")
+            _require(type(recompute) is bool, "recompute is invalid")
             return cls(
                 str(data["strategy"]),
                 float(data["predicted_seconds"]),
@@ -134,6 +148,9 @@ class Plan:
                 {name: _weight(name, entry, mesh) for name, entry in data["weights"].items()},
                 tuple((str(op), str(module)) for op, module in data["replicated"]),
                 str(data["model"]),
+                zero,
+                microbatches,
+                recompute,
             )
         except (
             OSError,

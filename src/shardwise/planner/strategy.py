@@ -6,36 +6,48 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardwise.errors import Error
+from shardwise.graph.attention import ATTENTIONS
 from shardwise.graph.ir import Graph
 from shardwise.hardware.cluster import Cluster
-from shardwise.kernels.attention import attention
 from shardwise.sharding.layout import Axis, Mesh
 
 WORDS = ("dp", "tp")  # in the order of the mesh: the axis with the most traffic joins neighbours
-PLANNED_WORDS = ("zero", "pp", "microbatches", "branch", "cp")
+PLANNED_WORDS = ("pp", "branch", "cp")
+_TACTICS = {"zero": range(4), "microbatches": range(1, 10**9), "recompute": range(2)}
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """Each way of giving the named words their numbers; none for `auto`."""
+    """Each way of giving the named words their numbers; none for `auto`. The planner picks what is None."""
 
     choices: tuple[tuple[tuple[str, int], ...], ...]
+    zero: int | None = None
+    microbatches: int | None = None
+    recompute: int | None = None
 
 
 def parse_strategy(text: str, device_count: int) -> Strategy:
-    usage = "use 'auto', 'tp', 'dp' or a list like 'dp=2,tp=2'"
+    usage = "use 'auto', 'tp', 'dp' or a list like 'dp=2,tp=2,zero=1,microbatches=4'"
     numbers: dict[str, int | None] = {}
     for item in "".join(str(text).lower().split()).split(","):
-        match = re.fullmatch(r"([a-z]+)(?:=([1-9]\d{0,8}))?", item)
+        match = re.fullmatch(r"([a-z]+)(?:=(0|[1-9]\d{0,8}))?", item)
         if match and match[1] in PLANNED_WORDS:
             raise Error(f"the strategy {match[1]!r} is not supported yet; {usage}")
-        if not match or (match[1] not in WORDS and item != "auto"):
+        if match and match[1] in _TACTICS:
+            if int(match[2] or -1) not in _TACTICS[match[1]]:
+                forms = "zero=1, 2 or 3, microbatches=1 or more, and recompute=0 or 1"
+                raise Error(f"the strategy {item!r} needs another number; the forms are {forms}")
+        elif not match or (match[1] not in WORDS and item != "auto") or match[2] == "0":
             raise Error(f"unknown strategy {item!r}; {usage}")
         if match[1] in numbers:
             raise Error(f"the strategy {text!r} names {match[1]} twice; name it once")
         numbers[match[1]] = int(match[2]) if match[2] else None
+    tactics = {word: numbers.pop(word, None) for word in _TACTICS}
+    numbers = numbers or {"dp" if tactics["zero"] else "auto": None}
+    if tactics["zero"] and list(numbers) == ["tp"]:
+        raise Error(f"the strategy {text!r} has zero without dp, whose devices would share the state; add dp")
     if list(numbers) == ["auto"]:
-        return Strategy(())
+        return Strategy((), **tactics)
     words = [word for word in (*WORDS, "auto") if word in numbers]
     choices = [
         tuple(zip(words, sizes, strict=True))
@@ -50,11 +62,14 @@ def parse_strategy(text: str, device_count: int) -> Strategy:
         )
     # A word that is named should divide something, if the device count allows it.
     used = [sum(size > 1 for word, size in choice if word != "auto") for choice in choices]
-    return Strategy(tuple(choice for choice, count in zip(choices, used, strict=True) if count == max(used)))
+    return Strategy(
+        tuple(choice for choice, count in zip(choices, used, strict=True) if count == max(used)), **tactics
+    )
 
 
-def format_strategy(degrees: Iterable[tuple[str, int]]) -> str:
-    return ",".join(f"{word}={size}" for word, size in degrees if size > 1) or "dp=1"
+def format_strategy(degrees: Iterable[tuple[str, int]], zero: int = 0, microbatches: int = 1) -> str:
+    text = ",".join(f"{word}={size}" for word, size in degrees if size > 1) or "dp=1"
+    return text + f",zero={zero}" * (zero > 0) + f",microbatches={microbatches}" * (microbatches > 1)
 
 
 def _factorizations(count: int, parts: int) -> list[tuple[int, ...]]:
@@ -67,15 +82,21 @@ def _factorizations(count: int, parts: int) -> list[tuple[int, ...]]:
 def meshes(strategy: Strategy, cluster: Cluster, graph: Graph) -> list[Mesh]:
     """The meshes to try, the simplest first."""
     count = len(cluster.devices)
-    choices = list(strategy.choices) or [(), (("auto", count),)]
+    choices = list(strategy.choices)
+    if not choices and (graph.gradients is not None or strategy.zero):
+        grids = [(("dp", rows), ("tp", rest)) for rows, rest in reversed(_factorizations(count, 2))]
+        choices = grids[:-1] if strategy.zero and count > 1 else [(), *grids]
+    is_free = not choices
+    choices = choices or [(), (("auto", count),)]
     # With more devices than key-value groups, a second axis divides each group's heads and repeats the group.
-    groups = min((node.args[1].shape[1] for node in graph.nodes if node.op is attention), default=1)
+    groups = min((node.args[1].shape[1] for node in graph.nodes if node.op in ATTENTIONS), default=1)
     for *outer, (word, size) in filter(None, list(choices)):
         if word != "dp" and 1 < groups < size and size % groups == 0:
             choices.append((*outer, (word, groups), (word, size // groups)))
-    if not strategy.choices:
+    if is_free:
         choices += [(("dp", rows), ("auto", rest)) for rows, rest in _factorizations(count, 2)[1:-1][:3]]
-    return [_mesh([(word, size) for word, size in choice if size > 1], cluster) for choice in choices]
+    found = (_mesh([(word, size) for word, size in choice if size > 1], cluster) for choice in choices)
+    return list(dict.fromkeys(found))
 
 
 def _mesh(axes: list[tuple[str, int]], cluster: Cluster) -> Mesh:

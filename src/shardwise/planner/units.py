@@ -17,7 +17,7 @@ TYING_ROUNDS = 3
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """An input reads its own update, if it has one. An output has no result."""
+    """An input reads its own gradient or update, if it has one. An output has no result."""
 
     rule: Rule
     operands: tuple[Value | None, ...]
@@ -32,7 +32,9 @@ def _identity(shape: Shape) -> Rule:
 
 def units_of(graph: Graph) -> list[Unit]:
     """The inputs, then the nodes, then the outputs."""
-    updates = {graph.residents[name]: value for name, value in graph.updates.items()}
+    updates = {
+        graph.residents[name]: value for name, value in {**graph.updates, **(graph.gradients or {})}.items()
+    }
     return [
         *(Unit(_identity(value.shape), (updates.get(value),), (value,)) for value in graph.inputs),
         *(Unit(rule_for(node), node.operands, node.results, node) for node in graph.nodes),

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from shardwise.graph.evaluate import evaluate
-from shardwise.graph.ir import Node, Op, Value, aten, leaves, map_leaves
+from shardwise.graph.ir import SUM, Node, Op, Value, aten, leaves, map_leaves
 from shardwise.graph.text import Code, Names
 from shardwise.kernels.library import KERNELS
-from shardwise.lowering.program import Instruction, Program, Start, Store, Wait, reads, writes
+from shardwise.lowering.program import Instruction, Optimize, Program, Start, Store, Wait, reads, writes
 from shardwise.runtime.fusion import Fused, Segment, segmented
 from shardwise.runtime.transport import Channel
 
@@ -47,16 +47,34 @@ Run = Generator[None, None, tuple[Tensor, ...]]
 
 @dataclass(frozen=True)
 class Routine:
-    """`start` takes the shards of the arguments. `lines` says what each line of its source does."""
+    """`start` takes the shards of the arguments. `lines` says what each line of its source does.
+
+    `transfers` has, by line, the calls that move data. `memory` has the addresses of its weights and constants.
+    """
 
     start: Callable[..., Run]
     lines: Sequence[str]
+    transfers: Mapping[int, tuple[Callable[[Tensor], Any], Value]]
+    memory: set[int]
+
+    def failed_line(self, error: BaseException) -> int | None:
+        frames = traceback.extract_tb(error.__traceback__)
+        return next(
+            (frame.lineno - 2 for frame in frames if frame.filename == _FILE_NAME and frame.lineno), None
+        )
 
     def culprit(self, error: BaseException) -> str:
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == _FILE_NAME
-        ]
-        return self.lines[frames[0].lineno - 2] if frames and frames[0].lineno else "the program"
+        line = self.failed_line(error)
+        return "the program" if line is None else self.lines[line]
+
+    def release_peers(self, error: BaseException, place: torch.device) -> bool:
+        """After an op has failed, do the remaining transfers on zeros. Returns whether that was possible."""
+        line = self.failed_line(error)
+        if line is None or line in self.transfers:
+            return False
+        for call, value in (each for later, each in self.transfers.items() if later > line):
+            call(torch.zeros(value.shape, dtype=value.dtype, device=place))
+        return True
 
 
 def generate(
@@ -65,6 +83,7 @@ def generate(
     channels: Sequence[Channel],
     place: torch.device,
     fuse: bool,
+    optimize: Callable[..., Sequence[Tensor]] | None = None,
 ) -> Routine:
     known = {value: tensor.to(place) for value, tensor in program.constants.items()}
     instructions = _fold_constants(program.instructions, known, place)
@@ -73,7 +92,7 @@ def generate(
     outputs = [value for value, _ in program.outputs]
     steps = segmented(instructions, outputs, place) if fuse else instructions
 
-    writer = _Writer(channels, place)
+    writer = _Writer(channels, place, optimize)
     used = [_values(step) for step in steps]
     last_use = {value: index for index, values in enumerate(used) for value in values}
     last_use |= dict.fromkeys(outputs, len(steps))
@@ -85,7 +104,15 @@ def generate(
         lines.append(f" {writer.statement(step)}" + (f"; del {writer.listed(dead)}" if dead else ""))
     lines += [f" return ({writer.listed(outputs)})", " yield"]
     exec(compile("\n".join(lines), _FILE_NAME, "exec"), writer.scope)
-    return Routine(writer.scope.pop("run"), [_describe(step) for step in steps])
+    transfers = {
+        line: (writer.end_of(step), step.transfer.source)
+        for line, step in enumerate(steps)
+        if isinstance(step, (Start, Wait))
+    }
+    kept = [*(known[value] for value in fixed if value in known)]
+    kept += [tensor for name, tensor in residents.items() if not name.startswith(SUM)]
+    memory = {tensor.untyped_storage().data_ptr() for tensor in kept}
+    return Routine(writer.scope.pop("run"), [_describe(step) for step in steps], transfers, memory)
 
 
 def _fold_constants(
@@ -126,14 +153,16 @@ def _describe(step: Instruction | Segment) -> str:
         return f"the fused ops of {step.nodes[0].module or 'the model'}"
     if isinstance(step, Node):
         return f"{step.op} in {step.module or 'the model'}"
+    if isinstance(step, Optimize):
+        return "the optimizer"
     return "a store" if isinstance(step, Store) else f"a transfer ({step.transfer.kind})"
 
 
 class _Writer:
     """Only numbers and names of its own reach the source. Everything else is passed in `scope`."""
 
-    def __init__(self, channels: Sequence[Channel], place: torch.device) -> None:
-        self.channels, self.place = channels, place
+    def __init__(self, channels: Sequence[Channel], place: torch.device, optimize: Any) -> None:
+        self.channels, self.place, self.optimize = channels, place, optimize
         self.names = Names()
         self.scope: dict[str, Any] = {}
 
@@ -147,6 +176,10 @@ class _Writer:
         self.scope[name] = item
         return Code(name)
 
+    def end_of(self, step: Start | Wait) -> Callable[[Tensor], Any]:
+        channel = self.channels[step.transfer.number]
+        return channel.start if isinstance(step, Start) else channel.wait
+
     def statement(self, step: Instruction | Segment) -> str:
         names = self.names
         if isinstance(step, Segment):
@@ -154,11 +187,13 @@ class _Writer:
             return f"[{self.listed(step.results)}] = {fused}({self.listed(step.operands)})"
         if isinstance(step, Store):
             return f"{names[step.resident]}.copy_({names[step.value]})"
+        if isinstance(step, Optimize):
+            lists = f"[{self.listed(step.weights)}], [{self.listed(step.gradients)}]"
+            call = f"{self.literal(self.optimize)}({self.literal(step.names)}, {lists}, {names[step.norm]})"
+            return f"[{self.listed(step.results)}] = {call}"
         if isinstance(step, (Start, Wait)):
-            transfer, channel = step.transfer, self.channels[step.transfer.number]
-            if isinstance(step, Start):
-                return f"{self.literal(channel.start)}({names[transfer.source]})"
-            return f"yield; {names[transfer.result]} = {self.literal(channel.wait)}({names[transfer.source]})"
+            call = f"{self.literal(self.end_of(step))}({names[step.transfer.source]})"
+            return call if isinstance(step, Start) else f"yield; {names[step.transfer.result]} = {call}"
         call = self.call(step.on_device(self.place))
         if step.is_custom:
             return f"[{self.listed(step.results)}] = {self.literal(_checked)}({call}, {self.literal(step)})"

@@ -1,6 +1,7 @@
 """Holds the residents and programs of the devices in this process, and runs the programs."""
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,14 +12,18 @@ from torch import Tensor
 from shardwise.errors import DeviceLost, Error, describe
 from shardwise.graph.ir import Value
 from shardwise.hardware.cluster import Device
-from shardwise.lowering.program import Program
-from shardwise.runtime.codegen import generate
+from shardwise.lowering.program import Program, at_optimizer
+from shardwise.runtime.codegen import Routine, generate
 from shardwise.runtime.in_process import InProcess
-from shardwise.runtime.job import CudaJob, GraphPool, Job
+from shardwise.runtime.job import CudaJob, GraphPool, Job, Shards
+from shardwise.runtime.optimizer import Group, Hyperparameters, ShardOptimizer
+from shardwise.runtime.shard_files import Scattered, file_hash, write_tensors
 from shardwise.runtime.stored import Stored
 from shardwise.runtime.streams import lanes
 from shardwise.runtime.transport import Transport
-from shardwise.sharding.shards import Shard, copy_pieces, take, view_of
+from shardwise.sharding.shards import Shard, copy_pieces, overlap, shard_of, take, view_of
+
+Source = Tensor | Stored | Scattered
 
 
 class Resident(NamedTuple):
@@ -27,9 +32,17 @@ class Resident(NamedTuple):
     name: str
     dtype: torch.dtype
     shards: Sequence[Shard]
-    source: Tensor | Stored | None
+    source: Source | None
     borrow: bool = False
     transposed_on: tuple[int, ...] = ()  # the devices that keep a matrix by columns
+
+
+class Wanted(NamedTuple):
+    """A resident, or a tensor of the optimizer's state, and the devices that are to deliver its shards."""
+
+    name: str
+    value: Value
+    shards: Mapping[int, Shard]
 
 
 class Engine:
@@ -48,6 +61,10 @@ class Engine:
         self.devices, self.transport = devices, transport or InProcess(places, self.lanes)
         self.residents: dict[int, dict[str, Tensor]] = {index: {} for index in devices}
         self.jobs: dict[int, Job] = {}
+        self.optimizers: dict[int, ShardOptimizer] = {}
+        self.endings: dict[int, Job] = {}  # the parts of programs from the optimizer's step on
+        self.handed: Shards = ()  # what the latest run left for its ending
+        self.described: dict[int, dict[str, Tensor]] = {}  # the optimizers' tensors, by their latest names
 
     def place(self, residents: Sequence[Resident]) -> None:
         """Programs that use an earlier resident of the same name must be unloaded first."""
@@ -68,19 +85,25 @@ class Engine:
                     self.residents[index][name] = tensor
 
     def load(self, key: int, programs: Sequence[Program], fuse: bool) -> None:
+        routines, endings, last_routines = [], [], []
         with self._running():
-            routines = [
-                generate(
-                    program,
-                    self.residents[program.device],
-                    self.transport.channels(program),
-                    self.devices[program.device].place,
-                    fuse,
-                )
-                for program in programs
-            ]
+            firsts, lasts = zip(*map(at_optimizer, programs), strict=True)
+            for program, first, last in zip(programs, firsts, lasts, strict=True):
+                index = program.device
+                setting = self.residents[index], self.transport.channels(program), self.devices[index].place
+                routines.append(generate(first, *setting, fuse))
+                if last:
+                    step = functools.partial(self.optimizers[index].step, foreign=routines[-1].memory)
+                    endings.append(last)
+                    last_routines.append(generate(last, *setting, False, step))
+        self.jobs[key] = self._job(firsts, routines)
+        self.jobs[key].releases_peers = bool(self.optimizers) and not isinstance(self.transport, InProcess)
+        if endings:
+            self.endings[key] = self._job(endings, last_routines)
+
+    def _job(self, programs: Sequence[Program], routines: Sequence[Routine]) -> Job:
         parts = programs, routines, self.devices, self.transport
-        self.jobs[key] = CudaJob(*parts, self.lanes, self.graphs) if self.graphs else Job(*parts)
+        return CudaJob(*parts, self.lanes, self.graphs) if self.graphs else Job(*parts)
 
     def unload(self, keys: Sequence[int], names: Sequence[str] = ()) -> None:
         """Forget these programs and residents."""
@@ -88,6 +111,7 @@ class Engine:
             self.latest_stream.synchronize()
         for key in keys:
             self.jobs.pop(key, None)
+            self.endings.pop(key, None)
         for held in self.residents.values():
             for name in names:
                 held.pop(name, None)
@@ -102,10 +126,63 @@ class Engine:
     def run_into(self, key: int, arguments: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Run on whole arguments, and write this process's pieces of the whole outputs."""
         with self._running():
-            job = self.jobs[key]
-            for program, shards in zip(job.programs, job.run(arguments), strict=True):
-                for (_, pieces), shard, whole in zip(program.outputs, shards, outputs, strict=True):
+            job, self.handed = self.jobs[key], ()
+            results = job.run(arguments)
+            for program, shards in zip(job.programs, results, strict=True):
+                for (_, pieces), shard, whole in zip(program.outputs, shards, outputs, strict=False):
                     copy_pieces(shard, whole, pieces)
+            self.handed = [shards[len(outputs) :] for shards in results]
+
+    def start_optimizer(self, pickled: bytes) -> None:
+        """Give each device a new optimizer without state."""
+        self.described = {}
+        with self._running():
+            for index, device in self.devices.items():
+                self.optimizers.setdefault(index, ShardOptimizer(device.place)).start(pickled)
+
+    def adopt_state(self, states: Mapping[str, Any], count: int) -> None:
+        """The first `count` devices' optimizers take the residents that `states` names."""
+        with self._running():
+            for index in self.devices.keys() & range(count):
+                self.optimizers[index].adopt(states, self.residents[index])
+
+    def finish_step(self, key: int, settings: Hyperparameters) -> None:
+        """Run the rest of the program that has just run: the optimizer's step, and the stores."""
+        with self._running():
+            for optimizer in self.optimizers.values():
+                optimizer.configure(settings)
+            handed, self.handed = self.handed, ()
+            if key in self.endings:
+                self.endings[key].run_on(handed)
+
+    def describe_optimizer(self) -> tuple[dict[str, Any], list[Group]]:
+        """The first device's state and groups. `read` and `write` know the tensors by the names given here."""
+        found = {index: optimizer.describe() for index, optimizer in self.optimizers.items()}
+        self.described = {index: tensors for index, (_, _, tensors) in found.items()}
+        return found[min(found)][:2]
+
+    def _held(self, index: int, name: str) -> Tensor:
+        return self.residents[index][name] if name in self.residents[index] else self.described[index][name]
+
+    def read(self, wanted: Sequence[Wanted]) -> list[Tensor]:
+        """Whole tensors on the CPU."""
+        outputs = [torch.empty(each.value.shape, dtype=each.value.dtype, device="cpu") for each in wanted]
+        self.read_into(wanted, outputs)
+        return outputs
+
+    def read_into(self, wanted: Sequence[Wanted], outputs: Sequence[Tensor]) -> None:
+        with self._running():
+            for (name, value, shards), whole in zip(wanted, outputs, strict=True):
+                for index in self.devices.keys() & shards.keys():
+                    copy_pieces(self._held(index, name), whole, overlap(shards[index], shard_of(value.shape)))
+
+    def write(self, files: Mapping[str, tuple[int, Mapping[str, str]]]) -> dict[str, str]:
+        """For each path, a device writes these {key: resident}. Returns the files' hashes."""
+        own = {path: each for path, each in files.items() if each[0] in self.devices}
+        with self._running():
+            for path, (index, names) in own.items():
+                write_tensors(path, {key: self._held(index, name) for key, name in names.items()})
+        return {path: file_hash(path) for path in own}
 
     def repeat(self, key: int, count: int) -> Iterator[list[Any]]:
         """Run a program without arguments up to `count` times, and give its replicated outputs as lists.
@@ -132,8 +209,9 @@ class Engine:
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # a failed kernel makes every later CUDA call fail
             self.unload(())
-        self.jobs.clear()
-        self.residents.clear()
+        for held in (self.jobs, self.endings, self.residents, self.optimizers, self.described):
+            held.clear()
+        self.handed = ()
         self.graphs = None
 
     @contextlib.contextmanager

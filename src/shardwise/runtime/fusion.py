@@ -12,11 +12,19 @@ from torch import Tensor
 from shardwise.graph.ir import Node, Value, aten
 from shardwise.graph.work import FLOPS, LOOKUPS
 from shardwise.kernels.inductor import fuse
+from shardwise.kernels.library import FUSIBLE
 from shardwise.lowering.program import Instruction, reads
 from shardwise.sharding.table import has_rule
 
 MOST_COMPILED = 512
-_SCATTERS = {aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add}
+_SCATTERS = {
+    aten.index_copy,
+    aten.index_add,
+    aten.scatter,
+    aten.scatter_add,
+    aten.index_put,
+    aten.embedding_dense_backward,
+}
 _COMPILED: dict[Hashable, Callable[..., Any]] = {}
 
 
@@ -59,7 +67,11 @@ def _fuses(node: Node, place: torch.device) -> bool:
         return False
     if any(value.dtype.is_complex for value in (*node.operands, *node.results)):
         return False
-    return node.op.namespace == "aten" and has_rule(node.op) and not node.op._schema.is_mutable
+    return (
+        (node.op.namespace == "aten" or node.op in FUSIBLE)
+        and has_rule(node.op)
+        and not node.op._schema.is_mutable
+    )
 
 
 class Fused:
@@ -95,7 +107,7 @@ def _as_fx(segment: Segment, place: torch.device) -> torch.fx.Graph:
     made = {value: graph.placeholder(f"operand{index}") for index, value in enumerate(segment.operands)}
     for node in segment.nodes:
         call = graph.call_function(
-            node.op, *node.on_device(place).bind(made[value] for value in node.operands)
+            FUSIBLE.get(node.op, node.op), *node.on_device(place).bind(made[value] for value in node.operands)
         )
         if len(node.op._schema.returns) == 1:
             made[node.result] = call

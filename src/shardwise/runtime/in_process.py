@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.graph.ir import Node
-from shardwise.lowering.program import Program, Start, Transfer, Wait
+from shardwise.lowering.program import Optimize, Program, Start, Transfer, Wait, roots_of
 from shardwise.runtime.streams import Lane
 from shardwise.runtime.transport import Channel, assemble
 from shardwise.sharding.shards import copy_pieces
@@ -37,16 +37,16 @@ class InProcess:
     def channels(self, program: Program) -> list[Channel]:
         lane, channels = self.lanes.get(program.device), list[Channel]()
         work = [each for each in program.instructions if not (isinstance(each, Node) and each.is_view)]
+        roots = roots_of(program.instructions)
+        steps = [each for each in work if isinstance(each, Optimize)]
+        overwritten = {roots.get(value, value) for each in steps for value in each.operands}
         for start, after in pairwise(work):
             if isinstance(start, Start):
                 # With nothing to overlap, a second stream would only add the delay of two events.
                 is_alone = isinstance(after, Wait) and after.transfer is start.transfer
                 own = lane._replace(transfer=lane.compute) if lane and is_alone else lane
-                kind = (
-                    _SharedGather
-                    if lane and lane.keeper and start.transfer.kind == "all_gather"
-                    else _Channel
-                )
+                is_shared = start.transfer.kind == "all_gather" and start.transfer.result not in overwritten
+                kind = _SharedGather if lane and lane.keeper and is_shared else _Channel
                 channels.append(kind(self, program.device, start.transfer, own))
         return channels
 

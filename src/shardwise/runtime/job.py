@@ -13,6 +13,7 @@ from torch import Tensor
 from shardwise.errors import Error, describe
 from shardwise.hardware.cluster import Device
 from shardwise.kernels.blas import own_workspaces, target_multiprocessors
+from shardwise.kernels.memory import unowned
 from shardwise.kernels.waits import watching_for_waits
 from shardwise.lowering.program import Program
 from shardwise.runtime.codegen import Routine
@@ -27,7 +28,13 @@ _LAUNCHING = threading.RLock()
 _SOLVER = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|solve|geqrf|ormqr")
 
 
+class Survived(Error):
+    """A failure in a worker after which no peer waits for it, and its residents are as they were."""
+
+
 class Job:
+    releases_peers = False  # a worker that holds trained weights must outlive a failed op
+
     def __init__(
         self,
         programs: Sequence[Program],
@@ -52,6 +59,10 @@ class Job:
             for (value, shard), whole in zip(program.arguments, arguments, strict=True)
         ]
 
+    def run_on(self, inputs: Shards) -> None:
+        """Run on what an earlier job left on the devices."""
+        self.execute(inputs)
+
     def switch_to(self, device: int) -> None:
         pass
 
@@ -67,8 +78,12 @@ class Job:
                 except StopIteration as end:
                     outputs.append(end.value)
                 except Exception as error:
-                    name = self.devices[program.device].name
-                    raise Error(f"{routine.culprit(error)} failed on {name}: {describe(error)}") from error
+                    device = self.devices[program.device]
+                    message = f"{routine.culprit(error)} failed on {device.name}: {describe(error)}"
+                    if self.releases_peers and routine.release_peers(error, device.place):
+                        self.transport.finish()
+                        raise Survived(message) from error
+                    raise Error(message) from error
         self.transport.finish()
         return outputs
 
@@ -116,6 +131,8 @@ class CudaJob(Job):
                 self.is_recordable = False  # if recording fails, later runs go op by op
                 with self.pool.recording(graph):
                     outputs = self.execute(inputs)
+                # Otherwise each recorded program would keep its own gradients.
+                outputs = [[unowned(each) for each in shards] for shards in outputs]
                 self.is_recordable, self.recording = True, (graph, inputs, outputs)
             graph, recorded_inputs, outputs = self.recording
             for program, tensors in zip(self.programs, recorded_inputs, strict=True):
@@ -123,6 +140,10 @@ class CudaJob(Job):
                     take(whole, shard, tensor)
             graph.replay()
             return outputs
+
+    def run_on(self, inputs: Shards) -> None:
+        with _LAUNCHING:
+            self.execute(inputs)
 
     def switch_to(self, device: int) -> None:
         lane = self.lanes[device]

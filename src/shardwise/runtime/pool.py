@@ -1,9 +1,10 @@
 """An engine whose devices are worker processes."""
 
 import contextlib
+import pickle
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from shardwise.hardware.cluster import Cluster
 from shardwise.kernels.portable import dumps
 from shardwise.lowering.program import Program
 from shardwise.runtime import shared_memory
-from shardwise.runtime.engine import Resident
+from shardwise.runtime.engine import Resident, Wanted
 from shardwise.runtime.heap import Heap, for_caller
+from shardwise.runtime.job import Survived
+from shardwise.runtime.optimizer import Group, Hyperparameters
 from shardwise.runtime.processes import Processes
 from shardwise.runtime.worker import Settings, Setup
 
@@ -30,7 +33,7 @@ STEPS_AT_ONCE = 32
 
 
 class Pool:
-    """It has the methods of `Engine`. After any failure or interruption its workers are ended."""
+    """It has the methods of `Engine`. An interruption, or a failure that is not `Survived`, ends its workers."""
 
     def __init__(self, cluster: Cluster, timeout: float) -> None:
         self.count, self.timeout, self.patience = (
@@ -93,7 +96,7 @@ class Pool:
             self.first_limits[key] = self.patience if fuse else max(self.timeout, SECONDS_TO_WARM_UP)
 
     def unload(self, keys: Sequence[int], names: Sequence[str] = ()) -> None:
-        self._ask([("unload", keys, names)] * self.count, self.patience)
+        self._call("unload", keys, names)
         for key in keys:
             self.devices_used.pop(key, None)
             self.first_limits.pop(key, None)
@@ -107,6 +110,26 @@ class Pool:
         where = [(offset, value.shape, value.dtype) for offset, value in zip(offsets, values, strict=True)]
         self._ask([("run", key, len(arguments), where)] * self.devices_used[key], self._limit(key))
         return [for_caller(tensor, place) for tensor in tensors[len(arguments) :]]
+
+    def start_optimizer(self, pickled: bytes) -> None:
+        self._call("start_optimizer", pickled)
+
+    def adopt_state(self, states: Mapping[str, Any], count: int) -> None:
+        self._call("adopt_state", states, count)
+
+    def finish_step(self, key: int, settings: Hyperparameters) -> None:
+        self._ask([("finish_step", key, dumps(settings))] * self.count, max(self.timeout, SECONDS_TO_WARM_UP))
+
+    def describe_optimizer(self) -> tuple[dict[str, Any], list[Group]]:
+        return self._call("describe_optimizer")[0]
+
+    def read(self, wanted: Sequence[Wanted]) -> list[Tensor]:
+        offsets, tensors = self.heap.allocate([each.value for each in wanted])
+        self._ask([("read", wanted, offsets)] * self.count, self.patience)
+        return [tensor.clone() for tensor in tensors]
+
+    def write(self, files: Mapping[str, tuple[int, Mapping[str, str]]]) -> dict[str, str]:
+        return {path: each for hashes in self._call("write", files).values() for path, each in hashes.items()}
 
     def repeat(self, key: int, count: int) -> Iterator[list[Any]]:
         for done in range(0, count, STEPS_AT_ONCE):
@@ -126,21 +149,25 @@ class Pool:
     def _limit(self, key: int) -> float:
         return self.first_limits.pop(key, self.timeout)
 
-    def _ask(self, messages: Sequence[tuple[Any, ...]], timeout: float) -> None:
+    def _call(self, method: str, *arguments: Any) -> dict[int, Any]:
+        """What a method of each worker's engine returns."""
+        replies = self._ask([("call", method, dumps(arguments))] * self.count, self.patience)
+        return {index: pickle.loads(result) for index, result in replies}
+
+    def _ask(self, messages: Sequence[tuple[Any, ...]], timeout: float) -> list[Any]:
         with self._ending_on_failure():
             # A loop that the caller left early is heard out first.
             for _ in self.workers.replies(self.patience):
                 pass
             self.workers.send(messages, timeout)
-            for _ in self.workers.replies(timeout):
-                pass
+            return list(self.workers.replies(timeout))
 
     @contextlib.contextmanager
     def _ending_on_failure(self) -> Iterator[None]:
         """The peers of a worker that failed would wait for it forever."""
         try:
             yield
-        except GeneratorExit:
+        except (GeneratorExit, Survived):
             raise
         except BaseException:
             self.close()

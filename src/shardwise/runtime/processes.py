@@ -19,6 +19,7 @@ from typing import Any
 
 from shardwise.errors import DeviceLost, Error
 from shardwise.hardware.cluster import Device
+from shardwise.runtime.job import Survived
 
 # Pinning comes first, so that torch's threads inherit it.
 _BOOT = """
@@ -39,7 +40,8 @@ SECONDS_TO_FIND_CAUSE = 0.2
 
 
 class Processes:
-    """Replies are `("step", item)` any number of times, and then `("done", None)` or `("failed", texts)`."""
+    """Replies are `("step", item)` any number of times, and then `("done", None)`, `("failed", texts)`, or
+    `("survived", texts)` for a failure after which all workers can go on."""
 
     def __init__(self, devices: Sequence[Device], descriptors: Sequence[int], folder: str | None) -> None:
         self.devices = devices
@@ -80,6 +82,7 @@ class Processes:
 
     def replies(self, timeout: float) -> Iterator[Any]:
         """The steps that workers report, until all have answered every message."""
+        survived: Error | None = None
         while any(self.unanswered):
             ready = self.selector.select(timeout)
             if not ready:
@@ -89,10 +92,13 @@ class Processes:
                     kind, item = self.connections[key.data].recv()
                 if kind == "step":
                     yield item
-                elif kind == "done":
-                    self.unanswered[key.data] -= 1
-                else:
+                elif kind == "failed":
                     raise self._failed(key.data, *item)
+                else:
+                    self.unanswered[key.data] -= 1
+                    survived = survived or (item and self._reported(Survived, key.data, *item))
+        if survived:
+            raise survived
 
     @contextlib.contextmanager
     def _talking_to(self, index: int, timeout: float | None = None) -> Iterator[None]:
@@ -131,8 +137,11 @@ class Processes:
         for other, process in enumerate(self.processes):
             if process.poll() is not None:
                 return self._died(other)
+        return self._reported(Error, index, message, trace)
+
+    def _reported(self, kind: type[Error], index: int, message: str, trace: str) -> Error:
         name = self.devices[index].name
-        error = Error(message if name in message else f"{name}: {message}")
+        error = kind(message if name in message else f"{name}: {message}")
         error.__cause__ = RuntimeError(f"in the worker of {name}:\n{trace}")
         return error
 

@@ -32,7 +32,7 @@ class File:
             with contextlib.suppress(OSError):
                 if _stamp(path) == self._stamp:
                     return path
-        raise Error(f"{self.path} has changed since it was opened; call `sw.from_pretrained` again")
+        raise Error(f"{self.path} has changed since it was opened; load it again")
 
 
 def _stamp(file: str | int) -> tuple[int, ...]:

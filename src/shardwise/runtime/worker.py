@@ -17,14 +17,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.errors import Error, describe
+from shardwise.errors import DeviceLost, Error, describe
 from shardwise.graph.ir import Value
 from shardwise.hardware.cluster import Device
-from shardwise.runtime.engine import Engine, Resident
+from shardwise.kernels.portable import dumps
+from shardwise.runtime.engine import Engine, Resident, Wanted
+from shardwise.runtime.job import Survived
 from shardwise.runtime.memory_file import MemoryFile
 from shardwise.runtime.transport import Transport
 
 SECONDS_TO_LINGER = 0.003
+_WITHOUT_TRANSFERS = ("place", "load", "call", "read")
 
 
 @dataclass(frozen=True)
@@ -82,8 +85,17 @@ class Worker:
         settings.apply()
         self.engine.load(key, [pickle.loads(pickled)], fuse)
 
-    def unload(self, keys: Sequence[int], names: Sequence[str]) -> None:
-        self.engine.unload(keys, names)
+    def call(self, method: str, pickled: bytes) -> None:
+        """A method of the engine whose arguments and result pass through the pipe."""
+        if (result := getattr(self.engine, method)(*pickle.loads(pickled))) is not None:
+            self.connection.send(("step", (self.index, dumps(result))))
+
+    def finish_step(self, key: int, pickled: bytes) -> None:
+        self.engine.finish_step(key, pickle.loads(pickled))
+
+    def read(self, wanted: Sequence[Wanted], offsets: Sequence[int]) -> None:
+        outputs = [self.heap.tensor(offset, each.value) for offset, each in zip(offsets, wanted, strict=True)]
+        self.engine.read_into(wanted, outputs)
 
     def run(self, key: int, arguments: int, tensors: Sequence[tuple[int, Any, torch.dtype]]) -> None:
         if tensors != self.latest_tensors:
@@ -145,24 +157,25 @@ def main(descriptor: str, caller: str, folder: str) -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         while True:
-            message = connection.recv_bytes()
+            message, command = connection.recv_bytes(), ""
             try:
                 command, *arguments = pickle.loads(message)
                 if command == "start":
                     worker = Worker(connection, *arguments)
                 else:
                     getattr(worker, command)(*arguments)
-                if command in ("place", "load", "unload"):
+                if command in _WITHOUT_TRANSFERS:
                     _trim()
                 reply: tuple[str, Any] = "done", None
             except Exception as error:
-                reply = (
-                    "failed",
-                    (str(error) if isinstance(error, Error) else describe(error), traceback.format_exc()),
-                )
+                survives = command in _WITHOUT_TRANSFERS and worker.engine.optimizers
+                survives = survives or (command == "run" and isinstance(error, Survived))
+                text = str(error) if isinstance(error, Error) else describe(error)
+                kind = "survived" if survives and not isinstance(error, DeviceLost) else "failed"
+                reply = kind, (text, traceback.format_exc())
             sys.stdout.flush()
             connection.send(reply)
-            if reply[0] == "done" and command in ("run", "repeat") and worker.has_own_cores:
+            if reply[0] == "done" and command in ("run", "repeat", "finish_step") and worker.has_own_cores:
                 _linger(connection)
     except (EOFError, OSError):
         _end(folder)

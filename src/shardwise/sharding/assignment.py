@@ -1,7 +1,7 @@
 """The planner's answer for one graph."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.sharding.layout import Layout, Mesh
@@ -10,10 +10,15 @@ from shardwise.sharding.rule import Placement
 
 @dataclass(frozen=True)
 class Assignment:
-    """A layout for each input and output of `graph`, none of them partial, and a placement for each node."""
+    """A layout for each input and output of `graph`, and a placement for each node.
+
+    Only residents that add up gradients may be partial. `optimized` has the layout in which the optimizer gets
+    each weight that has a gradient.
+    """
 
     graph: Graph
     mesh: Mesh
     inputs: Mapping[Value, Layout]
     nodes: Mapping[Node, Placement]
     outputs: tuple[Layout, ...]
+    optimized: Mapping[str, Layout] = field(default_factory=dict)

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import torch
 
+from shardwise.graph.builder import widens
 from shardwise.graph.ir import Node, Value
+from shardwise.sharding.layout import PARTIAL_MAX
 from shardwise.sharding.notation import read_factors
 from shardwise.sharding.rule import Factor, Place, Rule
 
@@ -53,6 +55,10 @@ def linear(family: Family, *operand_sets: tuple[int, ...]) -> Family:
         return replace(family(node), linear=tuple(sets) if node.result.dtype != torch.bool else ())
 
     return rule
+
+
+def cast(node: Node) -> Rule:
+    return replace(pointwise(node), linear=((0,),) if widens(node) else ())
 
 
 def dims_of(node: Node, dims: Dims) -> set[int]:
@@ -120,6 +126,13 @@ def summation(node: Node) -> Rule:
     return _rule(node, [*along("dim")(node).factors, *summed])
 
 
+def maximum(node: Node) -> Rule:
+    is_float = node.result.dtype.is_floating_point  # an empty shard gives minus infinity
+    source, dims = node.operands[0], dims_of(node, "dim") if is_float else ()
+    reduced = [Factor(source.shape[dim], (Place(dim), None)) for dim in sorted(dims)]
+    return replace(_rule(node, [*along("dim")(node).factors, *reduced]), partial=PARTIAL_MAX)
+
+
 def reshape(node: Node) -> Rule:
     """A factor is a stretch of the flattened tensor's digits that lies in one dimension on both sides."""
     before, after = node.operands[0].shape, node.result.shape
@@ -150,17 +163,46 @@ def blocks(node: Node) -> Rule:
     return _rule(node, [*along("dim")(node).factors, inside])
 
 
-def index(node: Node) -> Rule:
-    """`source[indices]`, where None in `indices` keeps a dimension."""
-    source, indices = node.args
+def _indexing(source: Value, indices: Sequence[Value | None]) -> tuple[str, str] | None:
+    """The terms of `source` and of `source[indices]`, where None in `indices` keeps a dimension."""
     indexed = [dim for dim, each in enumerate(indices) if each is not None]
-    if any(each.dtype.itemsize == 1 for each in node.operands[1:]):
-        return whole(node)  # a mask
+    if any(each.dtype.itemsize == 1 for each in indices if each):
+        return None  # a mask
     names = ["_" if dim in indexed else f"d{dim}" for dim in range(source.ndim)]
     kept = [name for name in names if name != "_"]
     at = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
-    result = " ".join([*kept[:at], "...", *kept[at:]])
-    return einsum(f"{' '.join(names)}{', ...' * len(indexed)} -> {result}", node)
+    return " ".join(names), " ".join([*kept[:at], "...", *kept[at:]])
+
+
+def index(node: Node) -> Rule:
+    terms = _indexing(*node.args)
+    return (
+        einsum(f"{terms[0]}{', ...' * (len(node.operands) - 1)} -> {terms[1]}", node)
+        if terms
+        else whole(node)
+    )
+
+
+def index_put(node: Node) -> Rule:
+    """The gradient of indexing, which adds one value for each index."""
+    target, indices, values = node.args[:3]
+    terms, given = _indexing(target, indices), [each.shape for each in indices if each]
+    if not (terms and node.arg("accumulate") and target.dtype.is_floating_point):
+        return whole(node)
+    names = terms[1].split()
+    sizes = [
+        torch.broadcast_shapes(*given) if name == "..." else [target.shape[int(name[1:])]] for name in names
+    ]
+    if values.shape != tuple(size for each in sizes for size in each):
+        return whole(node)
+    return einsum(f"{terms[0]}{', ...' * len(given)}, {terms[1]} -> {terms[0]}", node, bias=0)
+
+
+def embedding_backward(node: Node) -> Rule:
+    if node.arg("scale_grad_by_freq"):
+        return einsum(f"{'_ ' * node.args[1].ndim}d, {'_ ' * node.args[1].ndim} -> _ d", node)
+    rows = Factor(node.result.shape[0], (None, None, Place(0)))
+    return _rule(node, [*einsum("... d, ... -> _ d", node).factors, rows])
 
 
 def index_select(node: Node) -> Rule:
@@ -182,6 +224,17 @@ def convolution(node: Node) -> Rule:
     return einsum(text, node, bias=2 if has_bias else None)
 
 
+def convolution_backward(node: Node) -> Rule:
+    """It gives the gradient of either the input or the weight."""
+    space, groups, of_input = " _" * (node.result.ndim - 2), node.arg("groups"), node.arg("output_mask")[0]
+    if groups > 1:
+        channels = (Place(1), Place(1), Place(0), Place(1 if of_input else 0))
+        batch = (Place(0), Place(0), None, Place(0) if of_input else None)
+        return _rule(node, [Factor(node.operands[0].shape[0], batch), Factor(groups, channels)])
+    weight = "i o" if node.arg("transposed") else "o i"
+    return einsum(f"b o{space}, b i{space}, {weight}{space} -> {'b i' if of_input else weight}{space}", node)
+
+
 def batch_norm(node: Node) -> Rule:
     """With running statistics; the saved statistics are empty."""
     return einsum(f"b c ...{', c' * (len(node.operands) - 1)} -> b c ..., _, _", node)
@@ -195,13 +248,15 @@ def group_norm(node: Node) -> Rule:
 
 
 def attention(node: Node) -> Rule:
-    query, key, _, mask, causal, _ = node.args
+    """Forward or backward. The gradients of keys and values are sums over the queries that share them."""
+    query, key, _, mask, causal, _, *saved = node.args
     groups, heads = key.shape[1], query.shape[1]
 
     def factor(size: int, place: Place, in_keys: bool) -> Factor:
         keys = place if in_keys else None
         masks = [] if mask is None else [place if mask.shape[place.dim] > 1 else None]
-        return Factor(size, (place, keys, keys, *masks, place))
+        results = [place, keys, keys] if saved else [place] * len(node.results)
+        return Factor(size, (place, keys, keys, *masks, *[place] * len(saved), *results))
 
     factors = [
         factor(query.shape[0], Place(0), True),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise, product
 
 
@@ -17,10 +17,12 @@ class Replicated:
 
 @dataclass(frozen=True)
 class Partial:
-    """The tensor is the sum of what the devices hold."""
+    """The tensor is the sum, or the maximum, of what the devices hold."""
+
+    reduction: str = "sum"
 
     def __str__(self) -> str:
-        return "partial"
+        return f"partial {self.reduction}"
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,15 @@ class Split:
 
 REPLICATED = Replicated()
 PARTIAL = Partial()
+PARTIAL_MAX = Partial("max")
 AxisLayout = Replicated | Partial | Split
 Layout = tuple[AxisLayout, ...]  # one for each mesh axis
+
+
+@lru_cache(maxsize=4096)
+def largest_fraction(layout: Layout) -> float:
+    """The most of a tensor that one device holds."""
+    return math.prod(max(each.fractions) for each in layout if isinstance(each, Split))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Layout, Split
+from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Layout, Partial, Split
 
 
 class Place(NamedTuple):
@@ -75,6 +75,7 @@ class Rule:
     factors: tuple[Factor, ...] = ()
     bias: int | None = None
     linear: tuple[tuple[int, ...], ...] = ()
+    partial: Partial = PARTIAL  # a result that lacks a factor that is cut
 
     def whole(self) -> Option:
         return Option((REPLICATED,) * self.operand_count, (REPLICATED,) * self.result_count)
@@ -86,7 +87,7 @@ class Rule:
             if place is not None:
                 layouts.append(Split(place.dim, place.outer * cut.outer, cut.cuts))
             elif slot >= self.operand_count or (summed and slot == self.bias):
-                layouts.append(PARTIAL)
+                layouts.append(self.partial)
             else:
                 layouts.append(REPLICATED)
         return Option(tuple(layouts[: self.operand_count]), tuple(layouts[self.operand_count :]))

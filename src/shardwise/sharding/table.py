@@ -8,7 +8,10 @@ import torch
 from shardwise.errors import Error
 from shardwise.graph.ir import Node, Op, aten
 from shardwise.kernels.attention import attention
-from shardwise.kernels.grouped_matmul import grouped_matmul
+from shardwise.kernels.attention_gradient import attention_backward, attention_forward
+from shardwise.kernels.cross_entropy import cross_entropy_backward, labelled_score, sum_of_exponentials
+from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
+from shardwise.kernels.hashing import absorb
 from shardwise.sharding import families
 from shardwise.sharding.families import Family, along, blocks, last, line, linear, pointwise, summation
 from shardwise.sharding.notation import parse
@@ -21,7 +24,8 @@ RULES: dict[Op, Family] = {
     aten.expand.default: linear(pointwise),
     aten.slice.Tensor: linear(blocks),
     aten.cat.default: linear(blocks),
-    aten._to_copy.default: pointwise,
+    aten.alias.default: linear(pointwise),
+    aten._to_copy.default: families.cast,
     aten.view_as_complex.default: line("... _ -> ..."),
     aten.view_as_real.default: line("... -> ... _"),
     aten.full.default: pointwise,
@@ -32,7 +36,11 @@ RULES: dict[Op, Family] = {
     aten.add.Tensor: linear(pointwise, (0, 1)),
     aten.sub.Tensor: linear(pointwise, (0, 1)),
     aten.mul.Tensor: linear(pointwise, (0,), (1,)),
+    aten.mul.Scalar: linear(pointwise),
+    aten.div.Tensor: linear(pointwise, (0,)),
+    aten.div.Scalar: linear(pointwise),
     aten.neg.default: linear(pointwise),
+    absorb: pointwise,
     aten.floor_divide.default: pointwise,
     aten.masked_fill.Tensor: pointwise,
     aten.polar.default: pointwise,
@@ -56,7 +64,7 @@ RULES: dict[Op, Family] = {
     aten.sum.dim_IntList: linear(summation),
     aten.mean.default: linear(summation),
     aten.mean.dim: linear(summation),
-    aten.amax.default: along("dim"),
+    aten.amax.default: families.maximum,
     aten.amin.default: along("dim"),
     aten.max.dim: along("dim"),
     aten.min.dim: along("dim"),
@@ -114,6 +122,29 @@ RULES: dict[Op, Family] = {
     aten.upsample_nearest2d.default: along(last(2)),
     aten.upsample_bilinear2d.default: along(last(2)),
     aten.upsample_bicubic2d.default: along(last(2)),
+    # Cross-entropy.
+    sum_of_exponentials: line("n c, n -> n"),
+    labelled_score: line("n c, c, n -> n"),
+    cross_entropy_backward: line("n c, c, n, n, n, n -> n c"),
+    # Gradients.
+    attention_forward: families.attention,
+    attention_backward: families.attention,
+    grouped_outer: line("k m, m n, _ -> _ k n"),
+    aten.convolution_backward.default: families.convolution_backward,
+    aten.embedding_dense_backward.default: families.embedding_backward,
+    aten.index_put.default: families.index_put,
+    aten._softmax_backward_data.default: along("dim"),
+    aten._log_softmax_backward_data.default: along("dim"),
+    aten.native_layer_norm_backward.default: along(lambda node: range(-len(node.args[2]), 0), shared=[4, 5]),
+    aten.max_pool2d_with_indices_backward.default: along(last(2)),
+    aten.max_pool3d_with_indices_backward.default: along(last(3)),
+    aten.avg_pool2d_backward.default: along(last(2)),
+    aten.avg_pool3d_backward.default: along(last(3)),
+    aten._adaptive_avg_pool2d_backward.default: along(last(2)),
+    aten.upsample_nearest1d_backward.default: along(last(1)),
+    aten.upsample_nearest2d_backward.default: along(last(2)),
+    aten.upsample_bilinear2d_backward.default: along(last(2)),
+    aten.upsample_bicubic2d_backward.default: along(last(2)),
 }
 
 _REGISTERED: dict[Op, Family] = {}

@@ -1,0 +1,121 @@
+"""Capture a loss and its gradients as one graph."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils import checkpoint
+
+from shardwise.capture.modes import Autocast
+from shardwise.capture.modules import named_tensors
+from shardwise.capture.structure import Structure, flatten
+from shardwise.capture.trace import Capture, capture
+from shardwise.errors import Error
+from shardwise.graph.builder import prune
+
+Loss = Callable[[Any, Any], Any]
+
+
+def default_loss(model: nn.Module, batch: Any) -> Any:
+    if not isinstance(batch, Mapping):
+        raise Error("the default loss is `model(**batch).loss`; pass a dict as the batch, or give `loss=`")
+    output = model(**batch)
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise Error("the model returned no `loss`; put `labels` in the batch, or give `loss=`")
+    return loss
+
+
+def capture_loss(
+    model: nn.Module,
+    loss: Loss,
+    tensors: Sequence[Tensor],
+    arguments: Structure,
+    autocast: Autocast,
+    trained: Sequence[str] | None,
+) -> Capture:
+    """The outputs are the loss and the metrics. `trained` names the parameters whose gradients are wanted.
+
+    `arguments` is the structure of `((batch,), {})`. A parameter that the loss does not use gets no gradient.
+    """
+    originals = named_tensors(model)
+
+    def function(twin: nn.Module, batch: Any) -> Any:
+        if trained is None:
+            return *_checked(loss(twin, batch)), {}
+        fakes = named_tensors(twin)
+        for name in trained:
+            _copy_hooks(name, originals[name], fakes[name])
+        with torch.enable_grad(), _keeping_activations():
+            value, metrics = _checked(loss(twin, batch))
+            if not value.requires_grad:
+                raise Error("the loss depends on no parameter that requires a gradient; check `loss`")
+            # A loss may reach a parameter through its closure, and not through its argument.
+            leaves = [each[name] for name in trained for each in (fakes, originals)]
+            with Autocast().applied():
+                found = torch.autograd.grad(value, leaves, allow_unused=True)
+        parts = {
+            name: [each for each in found[2 * at : 2 * at + 2] if each is not None]
+            for at, name in enumerate(trained)
+        }
+        return value, metrics, {name: sum(each[1:], each[0]) for name, each in parts.items() if each}
+
+    captured = capture(model, tensors, arguments, function, autocast)
+    graph = captured.graph
+    values: list[Any] = [graph.outputs[at] if at >= 0 else graph.arguments[~at] for at in captured.sources]
+    (value, metrics, gradients), _ = captured.result.build(values)
+    if trained is not None and not gradients:
+        raise Error("the loss depends on none of the optimizer's parameters; check `loss` and the optimizer")
+    graph = replace(
+        graph, outputs=(value, *metrics.values()), gradients=None if trained is None else gradients
+    )
+    return replace(
+        captured, graph=prune(graph), result=flatten(list(metrics), "the metrics")[1], sources=(), written=()
+    )
+
+
+def _checked(returned: Any) -> tuple[Tensor, dict[Any, Tensor]]:
+    is_pair = isinstance(returned, (tuple, list)) and len(returned) == 2
+    value, metrics = returned if is_pair else (returned, {})
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
+        found = (
+            f"{value.dtype} of shape {tuple(value.shape)}"
+            if isinstance(value, Tensor)
+            else type(value).__name__
+        )
+        raise Error(f"the loss must be one floating-point scalar, not {found}; return its mean")
+    if not isinstance(metrics, Mapping) or not all(
+        isinstance(each, (Tensor, int, float)) for each in metrics.values()
+    ):
+        raise Error("the loss's second result must be a dict of tensors; return `loss, {name: tensor}`")
+    return value.reshape(()), {name: torch.as_tensor(each) for name, each in metrics.items()}
+
+
+def _copy_hooks(name: str, original: Tensor, fake: Tensor) -> None:
+    if original._post_accumulate_grad_hooks:
+        raise Error(f"{name} has a post-accumulate hook, which cannot be captured; use `register_hook`")
+    for hook in (original._backward_hooks or {}).values() if not fake._backward_hooks else ():
+        fake.register_hook(hook)
+
+
+@contextlib.contextmanager
+def _keeping_activations() -> Iterator[None]:
+    """Switch gradient checkpointing off. It would draw other dropout masks, and the planner has its own."""
+    thread = threading.current_thread()
+
+    def here(plain: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (plain if threading.current_thread() is thread else usual)(
+            *args, **kwargs
+        )
+
+    reentrant, other = checkpoint.CheckpointFunction, "_checkpoint_without_reentrant_generator"
+    with (
+        mock.patch.object(reentrant, "apply", here(lambda run, _, *args: run(*args), reentrant.apply)),
+        mock.patch.object(checkpoint, other, here(lambda *_, **__: iter([None]), getattr(checkpoint, other))),
+    ):
+        yield

@@ -1,0 +1,161 @@
+"""Attention that also returns each row's log-sum-exp, and its gradient. Both run the device's fused kernels.
+
+The operands are those of `attention`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+from torch.nn.functional import pad
+
+from shardwise.kernels.attention import fake_attention, widened
+from shardwise.kernels.library import define
+
+aten = torch.ops.aten
+_EFFICIENT_ROWS = 32  # that kernel keeps the log-sum-exp for a multiple of this many rows
+
+
+def _prepared(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+) -> tuple[str, Tensor, Tensor, Tensor, Tensor | None]:
+    """The kernel to use, and the operands as it wants them. Forward and backward get the same answer."""
+    width = max(query.shape[3], value.shape[3])
+    width += -width % 8 if query.is_cuda else 0
+    query, key, value = (_aligned(widened(operand, width)) for operand in (query, key, value))
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf)
+    if mask is not None:
+        mask = mask.to(query.dtype).expand(-1, -1, query.shape[2], key.shape[2])
+    if query.is_cpu:
+        return "cpu", query, key, value, mask
+    if mask is None and query.itemsize == 2:
+        grouped = key.shape[1] != query.shape[1]
+        trained = (operand.detach().requires_grad_() for operand in (query, key, value))
+        with torch.enable_grad():  # some kernels have a forward pass for more shapes than a backward one
+            choice = torch._fused_sdp_choice(*trained, is_causal=causal, enable_gqa=grouped)
+        if choice in (SDPBackend.CUDNN_ATTENTION.value, SDPBackend.FLASH_ATTENTION.value):
+            return "flash" if choice == SDPBackend.FLASH_ATTENTION.value else "cudnn", query, key, value, None
+    if (repeats := query.shape[1] // key.shape[1]) > 1:
+        key, value = (operand.repeat_interleave(repeats, dim=1) for operand in (key, value))
+    if mask is not None:
+        mask = pad(mask, (0, -key.shape[2] % 16)).contiguous()[..., : key.shape[2]]
+        mask = mask.expand(*query.shape[:3], -1)
+    return "plain" if query.itemsize == 8 else "efficient", query, key, value, mask
+
+
+def _aligned(operand: Tensor) -> Tensor:
+    """A GPU's kernels load 16 bytes at a time."""
+    steps = (operand.storage_offset(), *operand.stride()[:3])
+    if operand.is_cpu or all(step % 8 == 0 for step in steps):
+        return operand
+    return torch.empty(operand.shape, dtype=operand.dtype, device=operand.device).copy_(operand)
+
+
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    scores = query @ key.mT * scale
+    if causal:
+        return scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    return scores if mask is None else scores + mask
+
+
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    width = value.shape[3]
+    kernel, query, key, value, mask = _prepared(query, key, value, mask, causal)
+    operands = query, key, value
+    if kernel == "cpu":
+        found = aten._scaled_dot_product_flash_attention_for_cpu(
+            *operands, 0.0, causal, attn_mask=mask, scale=scale
+        )
+    elif kernel == "cudnn":
+        found = aten._scaled_dot_product_cudnn_attention(*operands, None, True, 0.0, causal, scale=scale)
+    elif kernel == "flash":
+        found = aten._scaled_dot_product_flash_attention(*operands, 0.0, causal, scale=scale)
+    elif kernel == "efficient":
+        found = aten._scaled_dot_product_efficient_attention(*operands, mask, True, 0.0, causal, scale=scale)
+    else:
+        scores = _scores(query, key, mask, causal, scale)
+        sums = scores.logsumexp(3, keepdim=True).nan_to_num(torch.nan, torch.inf, 0)
+        found = (scores - sums).exp() @ value, sums
+    return found[0][..., :width], found[1].flatten(2)[..., : query.shape[2]]
+
+
+def _backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    result: Tensor,
+    sums: Tensor,
+    gradient: Tensor,
+) -> tuple[Tensor, ...]:
+    shapes = query.shape, key.shape, value.shape
+    kernel, query, key, value, mask = _prepared(query, key, value, mask, causal)
+    result, gradient = (_aligned(widened(operand, query.shape[3])) for operand in (result, gradient))
+    operands, lengths = (gradient, query, key, value), (query.shape[2], key.shape[2])
+    if kernel == "cpu":
+        found = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *operands, result, _by_position(sums), 0.0, causal, attn_mask=mask, scale=scale
+        )
+    elif kernel == "cudnn":
+        if result.stride() != gradient.stride():
+            operands = torch.empty_like(result).copy_(gradient), *operands[1:]
+        seeds = [query.new_empty((), dtype=torch.int64)] * 2
+        saved = result, sums.contiguous().unsqueeze(3), *seeds, None, None, None
+        found = aten._scaled_dot_product_cudnn_attention_backward(
+            *operands, *saved, *lengths, 0.0, causal, scale=scale
+        )
+    elif kernel == "flash":
+        seeds = [query.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ())]
+        found = aten._scaled_dot_product_flash_attention_backward(
+            *operands, result, sums.contiguous(), None, None, *lengths, 0.0, causal, *seeds, scale=scale
+        )
+    elif kernel == "efficient":
+        seeds = [torch.empty((), dtype=torch.int64, device="cpu")] * 2
+        sums = pad(sums, (0, -lengths[0] % _EFFICIENT_ROWS), value=torch.inf).contiguous()
+        found = aten._scaled_dot_product_efficient_attention_backward(
+            *operands,
+            mask,
+            _by_position(result),
+            sums,
+            *seeds,
+            0.0,
+            [True] * 3 + [False],
+            causal,
+            scale=scale,
+        )
+    else:
+        weights = (_scores(query, key, mask, causal, scale) - sums.unsqueeze(3)).exp()
+        of_scores = weights * (gradient @ value.mT - (gradient * result).sum(3, keepdim=True)) * scale
+        found = of_scores @ key, of_scores.mT @ query, weights.mT @ gradient
+    return tuple(map(_shrunk, found[:3], shapes))
+
+
+def _by_position(operand: Tensor) -> Tensor:
+    """With the heads of a position adjacent, as these kernels' forward passes leave their results."""
+    return operand.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _shrunk(gradient: Tensor, shape: torch.Size) -> Tensor:
+    """Undo the padding and the repetition of `_prepared`."""
+    gradient = gradient[..., : shape[3]]
+    return gradient if gradient.shape == shape else gradient.unflatten(1, (shape[1], -1)).sum(2)
+
+
+def _fake_forward(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    sums = query.new_empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
+    return fake_attention(query, *others), sums
+
+
+_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale"
+attention_forward = define(f"attention_forward({_OPERANDS}) -> (Tensor, Tensor)", _forward, _fake_forward)
+attention_backward = define(
+    f"attention_backward({_OPERANDS}, Tensor result, Tensor sums, Tensor gradient) -> (Tensor, Tensor, Tensor)",
+    _backward,
+    lambda *operands: tuple(map(torch.empty_like, operands[:3])),
+)

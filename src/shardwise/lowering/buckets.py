@@ -1,0 +1,93 @@
+"""Pack several small transfers into one flat one, and take them out again."""
+
+import math
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+
+from shardwise.graph.builder import Builder
+from shardwise.graph.ir import Value
+from shardwise.lowering.local_ops import narrowed
+from shardwise.lowering.program import Move
+from shardwise.lowering.steps import Convert, Steps
+from shardwise.sharding.layout import PARTIAL, REPLICATED, Split, largest_fraction
+from shardwise.sharding.shards import Piece, Shard, Span, shard_of
+
+
+def kind_of(lowered: Steps, convert: Convert) -> str:
+    before, after = (lowered.layouts[each][convert.axis] for each in (convert.source, convert.result))
+    kinds = ("reduce_scatter", "all_reduce") if before == PARTIAL else ("all_to_all", "all_gather")
+    return kinds[after == REPLICATED]
+
+
+def held_bytes(lowered: Steps, convert: Convert) -> float:
+    """The larger of what a device holds before and after."""
+    return convert.source.nbytes * max(
+        largest_fraction(lowered.layouts[each]) for each in (convert.source, convert.result)
+    )
+
+
+def bucket_key(lowered: Steps, convert: Convert) -> Hashable:
+    """Equal for converts that can share a bucket; None for one that cannot."""
+    kind, layout = kind_of(lowered, convert), lowered.layouts[convert.source]
+    if kind == "all_gather":
+        split = layout[convert.axis]
+        dims = [each.dim for each in layout if isinstance(each, Split)]
+        if not isinstance(split, Split) or split.outer > 1 or dims.count(split.dim) > 1:
+            return None
+    return None if kind == "all_to_all" else (kind, convert.axis, convert.source.dtype)
+
+
+class Bucket:
+    """One device's view of a bucket. The parts of each device of the group lie together in it."""
+
+    def __init__(self, lowered: Steps, converts: Sequence[Convert], device: int) -> None:
+        self.lowered, self.converts, self.device = lowered, converts, device
+        self.kind, self.group = kind_of(lowered, converts[0]), lowered.mesh.group(device, converts[0].axis)
+        split = [each.source if self.kind == "all_gather" else each.result for each in converts]
+        self.shards = {peer: [self.shard(value, peer) for value in split] for peer in self.group}
+        self.sizes = {peer: sum(math.prod(each.shape) for each in self.shards[peer]) for peer in self.group}
+        self.starts = dict(zip(self.group, accumulate(self.sizes.values(), initial=0), strict=False))
+        size = sum(self.sizes.values()) if self.kind == "all_gather" else self.sizes[device]
+        self.result = Value((size,), converts[0].source.dtype)
+
+    def shard(self, value: Value, device: int) -> Shard:
+        return shard_of(value.shape, self.lowered.layouts[value], self.lowered.mesh.coordinates[device])
+
+    def pack(self, builder: Builder, sources: Sequence[Value]) -> Value:
+        if self.kind == "reduce_scatter":
+            sources = [
+                narrowed(builder, source, self.shard(convert.source, self.device), shard)
+                for shards in self.shards.values()
+                for source, convert, shard in zip(sources, self.converts, shards, strict=True)
+            ]
+        return builder.cat([builder.reshape(each, (each.numel,)) for each in sources], 0)
+
+    def moves(self) -> tuple[tuple[Move, ...], tuple[Move, ...]]:
+        def move(peer: int, sender: int, receiver: int) -> Move:
+            size = whole = self.sizes[sender]
+            source = target = 0
+            if self.kind == "all_gather":
+                target = self.starts[sender]
+            elif self.kind == "reduce_scatter":
+                size, whole, source = self.sizes[receiver], sum(self.sizes.values()), self.starts[receiver]
+            return Move(
+                peer, (whole,), (Piece((Span(source, size, 1, size),), (Span(target, size, 1, size),)),)
+            )
+
+        sends = (move(peer, self.device, peer) for peer in self.group)
+        receives = (move(peer, peer, self.device) for peer in self.group)
+        return tuple(each for each in sends if each.numel), tuple(each for each in receives if each.numel)
+
+    def unpack(self, builder: Builder) -> list[Value]:
+        columns, start = [], 0
+        for peer in self.group if self.kind == "all_gather" else [self.device]:
+            columns.append(list[Value]())
+            for shard in self.shards[peer]:
+                stop = start + math.prod(shard.shape)
+                columns[-1].append(builder.reshape(builder.slice(self.result, 0, start, stop), shard.shape))
+                start = stop
+        if self.kind != "all_gather":
+            return columns[0]
+        splits = [self.lowered.layouts[each.source][each.axis] for each in self.converts]
+        pairs = zip(zip(*columns, strict=True), splits, strict=True)
+        return [builder.cat(parts, split.dim) for parts, split in pairs if isinstance(split, Split)]

@@ -1,0 +1,210 @@
+"""Divide a training graph's batch in time.
+
+The batch is followed through the graph as under `dp`. What needs the whole batch's data, such as the count of
+labels, is computed first, on the host. What needs sums over all micro-batches runs with the last of them.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from shardwise.graph.accumulate import add_to, summing_type
+from shardwise.graph.builder import Builder, prune
+from shardwise.graph.evaluate import evaluate
+from shardwise.graph.ir import STATE, SUM, Graph, Node, Value, ancestors, aten
+from shardwise.graph.work import FLOPS
+from shardwise.lowering.local_ops import on_shards
+from shardwise.planner.constraints import batch_size, follow_batch
+from shardwise.planner.units import units_of
+from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Split
+from shardwise.sharding.rule import Option
+from shardwise.sharding.shards import shard_of, take
+from shardwise.sharding.table import rule_for
+
+Feed = tuple[Value, AxisLayout]
+
+
+@dataclass(frozen=True)
+class Microbatches:
+    """`earlier` serves all micro-batches but the last. Both take their parts of `feeds` as arguments."""
+
+    count: int
+    earlier: Graph
+    last: Graph
+    prologue: Graph
+    feeds: tuple[Feed, ...]
+
+    def arguments(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Those of each micro-batch, from those of the whole graph."""
+        place = next((each.device for each in tensors if each.ndim), torch.device("cpu"))
+        given = {**dict(zip(self.prologue.arguments, tensors, strict=True)), **self.prologue.constants}
+        known = {value: tensor.to(place) for value, tensor in given.items()}
+        evaluate((node.on_device(place) for node in self.prologue.nodes), known)
+        for index in range(self.count):
+            shards = [
+                (known[value], shard_of(value.shape, (layout,), (index,))) for value, layout in self.feeds
+            ]
+            yield [take(whole, shard, whole.new_empty(shard.shape)) for whole, shard in shards]
+
+
+class _Indivisible(Exception):
+    pass
+
+
+def in_microbatches(graph: Graph, most: int, multiple: int) -> Microbatches | None:
+    """At most `most` micro-batches, of a multiple of `multiple` rows except the last; None if there can be but one."""
+    rows = batch_size(graph.arguments)
+    size = math.ceil(rows / most / multiple) * multiple
+    if size >= rows:
+        return None
+    unit = math.gcd(size, rows)
+    split = Split(0, 1, tuple(each // unit for each in (*range(0, rows, size), rows)))
+    count = len(split.cuts) - 1
+    try:
+        loop = _Loop(graph, split)
+        pieces = [_Piece(loop, index, index == count - 1) for index in (0, count - 1)]
+    except _Indivisible:
+        return None
+    used = {feed for piece in pieces for feed in piece.used_feeds()}
+    feeds = sorted(
+        (feed for feed in loop.feeds if feed in used), key=lambda feed: feed[0] not in graph.arguments
+    )
+    earlier, last = (
+        replace(each.graph, arguments=tuple(each.fed(*feed) for feed in feeds)) for each in pieces
+    )
+    nodes = ancestors([*graph.nodes, *loop.ranges.values()], [value for value, _ in feeds])
+    return Microbatches(
+        count, earlier, last, Graph(graph.arguments, {}, graph.constants, tuple(nodes), ()), tuple(feeds)
+    )
+
+
+class _Loop:
+    """How each node is divided in time, and which of them must wait for all micro-batches."""
+
+    def __init__(self, graph: Graph, split: Split) -> None:
+        rows = batch_size(graph.arguments)
+        inputs: dict[Value, AxisLayout] = {
+            each: split for each in graph.arguments if each.shape[:1] == (rows,)
+        }
+        options = follow_batch(units_of(graph), inputs, split.fractions)[len(graph.inputs) :]
+        self.graph, self.layouts = graph, dict.fromkeys(graph.inputs, REPLICATED) | inputs
+        self.options: dict[Node, Option] = {}  # of the nodes that need not wait
+        self.data, self.late = {*graph.arguments, *graph.constants}, set[Value]()
+        self.totals = set(graph.results)  # the values that are needed for the whole batch
+        self.feeds: dict[Feed, None] = {}
+        self.ranges: dict[Value, Node] = {}
+        for node, option in zip(graph.nodes, options, strict=False):
+            pairs = zip(node.operands, option.operands, strict=True)
+            if any(self.must_wait(*pair) for pair in pairs):
+                if node.op in FLOPS and option.divides:
+                    raise _Indivisible  # the backward pass would run on the whole batch after all
+                self.late.update(node.results)
+                self.totals.update(node.operands)
+                option = rule_for(node).whole()
+            else:
+                self.options[node] = option
+            self.layouts.update(zip(node.results, option.results, strict=True))
+            if self.data.issuperset(node.operands) and not node.is_custom:
+                self.data.update(node.results)
+        if not any(option.divides for option in self.options.values()):
+            raise _Indivisible
+
+    def must_wait(self, value: Value, wanted: AxisLayout) -> bool:
+        have = self.layouts[value]
+        return value in self.late or (value not in self.data and have not in (wanted, REPLICATED))
+
+
+class _Piece:
+    """The graph of one micro-batch."""
+
+    def __init__(self, loop: _Loop, index: int, is_last: bool) -> None:
+        graph, self.builder = loop.graph, Builder()
+        self.loop, self.index, self.is_last = loop, index, is_last
+        self.versions: dict[Feed, Value] = {
+            (each, REPLICATED): each for each in (*graph.residents.values(), *graph.constants)
+        }
+        self.arguments: dict[Feed, Value] = {}
+        self.residents, self.updates, self.names = dict(graph.residents), dict[str, Value](), Counter[str]()
+        for node in graph.nodes:
+            if node in loop.options or is_last:
+                self.compute(node, loop.options.get(node) or rule_for(node).whole())
+                for result in node.results:
+                    if result in loop.totals and result not in loop.data:
+                        self.gather(result)
+        whole = (
+            graph.with_results(lambda each: self.fetch(each, REPLICATED))
+            if is_last
+            else Graph((), {}, {}, (), (), {}, {})
+        )
+        if self.builder.constants:
+            raise _Indivisible  # they say which rows this micro-batch has, so no other could share its graph
+        nodes, updates = tuple(self.builder.nodes), {**whole.updates, **self.updates}
+        self.graph = prune(
+            replace(whole, residents=self.residents, constants=graph.constants, nodes=nodes, updates=updates)
+        )
+
+    def compute(self, node: Node, option: Option) -> None:
+        operands = list(map(self.fetch, node.operands, option.operands))
+        pairs = zip((*node.operands, *node.results), (*option.operands, *option.results), strict=True)
+        shards = [shard_of(value.shape, (layout,), (self.index,)) for value, layout in pairs]
+        results = on_shards(self.builder, node, operands, shards)
+        self.versions.update(zip(zip(node.results, option.results, strict=True), results, strict=True))
+
+    def fetch(self, value: Value, wanted: AxisLayout) -> Value:
+        if (value, wanted) in self.versions:
+            return self.versions[value, wanted]
+        if wanted == PARTIAL:
+            return self.fetch(value, REPLICATED) if self.is_last else self.builder.full(value, 0)
+        node = self.loop.graph.producers.get(value)
+        if node and self.loop.layouts[value] == REPLICATED:
+            rule = rule_for(node)
+            if option := rule.following(rule.operand_count + node.results.index(value), wanted):
+                self.compute(node, option)
+                return self.versions[value, wanted]
+        if value not in self.loop.data:
+            raise _Indivisible
+        return self.fed(value, wanted)
+
+    def fed(self, value: Value, layout: AxisLayout) -> Value:
+        self.loop.feeds[value, layout] = None
+        shape = shard_of(value.shape, (layout,), (self.index,)).shape
+        return self.arguments.setdefault((value, layout), Value(shape, value.dtype))
+
+    def used_feeds(self) -> list[Feed]:
+        used = {*self.graph.results, *(operand for node in self.graph.nodes for operand in node.operands)}
+        return [feed for feed, value in self.arguments.items() if value in used]
+
+    def gather(self, value: Value) -> None:
+        """Add this micro-batch's part to a resident. After the last one, that has the whole value."""
+        layout, builder = self.loop.layouts[value], self.builder
+        if layout == REPLICATED:
+            return
+        part = self.versions[value, layout]
+        if isinstance(layout, Split):
+            name, kept = self.resident(f"{STATE}rows.", Value.like(value))
+            size = value.shape[layout.dim]
+            numbers = self.loop.ranges.setdefault(
+                value, Node(aten.arange.default, (size,), {}, (Value((size,), torch.int64),))
+            )
+            positions = self.fed(numbers.result, replace(layout, dim=0))
+            total = builder.emit(
+                aten.index_copy.default, value.shape, value.dtype, kept, layout.dim, positions, part
+            )
+        elif layout == PARTIAL:
+            name, kept = self.resident(SUM, Value(value.shape, summing_type(value.dtype)))
+            total = add_to(builder, kept, part)
+        else:
+            raise _Indivisible
+        self.updates[name] = builder.full(kept, 0) if self.is_last else total
+        self.versions[value, REPLICATED] = builder.cast(total, value.dtype)
+
+    def resident(self, prefix: str, value: Value) -> tuple[str, Value]:
+        """Graphs for other batch shapes find the same names for their gradients, and so share the memory."""
+        kind = f"{prefix}{value.dtype}{list(value.shape)}"
+        self.names[kind] += 1
+        self.residents[name := f"{kind}.{self.names[kind]}"] = value
+        return name, value

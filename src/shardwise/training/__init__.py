@@ -1,0 +1,1 @@
+"""`Trainer`: steps, the optimizer, checkpoints and export."""

@@ -1,0 +1,146 @@
+"""From a batch to the tasks of a step, and running those."""
+
+import hashlib
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.calls import Call, RecentCalls
+from shardwise.capture.attributes import items_of
+from shardwise.capture.effects import reached_by
+from shardwise.capture.gradients import Loss, capture_loss
+from shardwise.capture.modes import Autocast
+from shardwise.capture.snapshot import Snapshot
+from shardwise.capture.structure import flatten
+from shardwise.compiler import Executable, OptimizerNeeds
+from shardwise.errors import Error
+from shardwise.graph.ir import Graph
+from shardwise.placed import PlacedModel, Task, fuses
+from shardwise.planner.microbatches import Microbatches
+
+CPU = torch.device("cpu")
+MOST_WATCHED = 256
+_OPAQUE = (types.ModuleType, type, nn.Module)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A captured batch. `tensors` are copies, since the caller may reuse its own while the step runs."""
+
+    call: Call
+    tensors: list[Tensor]
+    snapshot: Snapshot
+
+    @property
+    def metrics(self) -> list[Any]:
+        return self.call.capture.result.build([])
+
+    def arguments(self, seed: int, draw: int) -> list[Tensor]:
+        """Each draw of a run has a seed of its own."""
+        if not self.call.capture.needs_seed:
+            return self.tensors
+        digest = hashlib.sha256(f"{seed} {draw}".encode()).digest()
+        return [*self.tensors, torch.tensor(int.from_bytes(digest[:7]), device=CPU)]
+
+
+@dataclass(frozen=True)
+class Step:
+    last: Task
+    earlier: Task | None
+    microbatches: Microbatches | None
+
+    @property
+    def executable(self) -> Executable:
+        assert self.last.executable
+        return self.last.executable
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [each for each in (self.earlier, self.last) if each]
+
+    def runs(self, arguments: list[Tensor]) -> Iterator[tuple[Task, list[Tensor]]]:
+        if self.microbatches is None or self.earlier is None:
+            yield self.last, arguments
+            return
+        for number, part in enumerate(self.microbatches.arguments(arguments), 1):
+            yield self.last if number == self.microbatches.count else self.earlier, part
+
+
+class Steps:
+    """Keeps the latest captures of the loss, and the steps that were compiled from each."""
+
+    def __init__(self, placed: PlacedModel, loss: Loss) -> None:
+        self.placed, self.loss = placed, loss
+        self._calls = RecentCalls()
+        self._own_change: tuple[Hashable, Hashable] = (
+            None,
+            None,
+        )  # the loss's state as it left it, and as it found it
+        self._steps: WeakKeyDictionary[Task, dict[Hashable, Step]] = WeakKeyDictionary()
+
+    def captured(
+        self,
+        view: Callable[[], nn.Module] | None,
+        snapshot: Snapshot,
+        batch: Any,
+        autocast: Autocast,
+        trained: Sequence[str] | None,
+    ) -> Batch:
+        """`view` gives the module to capture in the model's place. Without `trained` there is no backward pass."""
+        if isinstance(batch, Mapping) and type(batch).__name__ in ("BatchEncoding", "BatchFeature"):
+            batch = dict(batch)  # a tokenizer's result also holds notes on each token, which differ by batch
+        tensors, structure = flatten(((batch,), {}), "the batch")
+        if any(each.is_meta for each in tensors):
+            raise Error("the batch is on the meta device, so it has no values; `sw.plan` takes those")
+        place = max(tensors, key=lambda each: each.ndim > 0).device if tensors else snapshot.place
+        tensors = [each.detach().clone(memory_format=torch.contiguous_format) for each in tensors]
+        state = _state_of(self.loss)
+        state = self._own_change[1] if state == self._own_change[0] else state
+
+        def new_call() -> Call:
+            model = view() if view else self.placed.model
+            captured = capture_loss(model, self.loss, tensors, structure, autocast, trained)
+            self._own_change = _state_of(self.loss), state
+            return Call(captured, Task(captured.graph, branch=captured.branch), place)
+
+        kinds = tuple((each.shape, each.dtype) for each in tensors)
+        key = snapshot.key, view is None, state, structure, kinds, autocast, trained, place
+        call = self._calls.get(key, new_call)
+        call.check(tensors, reads_gpu=self.placed.has_workers)
+        return Batch(call, tensors, snapshot)
+
+    def known(self, batch: Batch, variant: Hashable) -> Step | None:
+        return self._steps.get(batch.call.task, {}).get(variant)
+
+    def compile(self, batch: Batch, variant: Hashable, graph: Graph, needs: OptimizerNeeds) -> Step:
+        found = self.placed.compiler.compile_step(graph, needs, fused=fuses(graph, self.placed.options))
+        last, earlier = (
+            each and Task(each.graph, branch=batch.call.task.branch, executable=each) for each in found[:2]
+        )
+        assert last
+        step = self._steps.setdefault(batch.call.task, {})[variant] = Step(last, earlier, found.microbatches)
+        return step
+
+
+def _state_of(loss: Loss) -> Hashable:
+    """The numbers that a loss reads from its closure, its globals or its object. A change calls for a new capture."""
+    if isinstance(loss, nn.Module):
+        return Snapshot(loss).key
+    reached = [each for item in reached_by(loss) for each in (item, *_parts(item))]
+    return tuple(repr(item) for item in reached if isinstance(item, (int, float, str)))
+
+
+def _parts(item: Any) -> Iterable[Any]:
+    parts = (
+        item
+        if isinstance(item, (dict, list, tuple))
+        else ()
+        if isinstance(item, _OPAQUE)
+        else getattr(item, "__dict__", ())
+    )
+    return items_of(parts) if len(parts) <= MOST_WATCHED else ()

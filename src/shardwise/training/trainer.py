@@ -1,0 +1,288 @@
+"""`sw.Trainer`."""
+
+import contextlib
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import astuple
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn, optim
+from torch.utils._pytree import tree_map_only
+
+from shardwise.capture.gradients import Loss
+from shardwise.capture.modes import check_autocast
+from shardwise.capture.modules import named_tensors, plain_model
+from shardwise.errors import Error
+from shardwise.hardware.parse import Devices
+from shardwise.kernels.hashing import draw_seed
+from shardwise.options import read_options
+from shardwise.parallel import Parallel
+from shardwise.placed import PlacedModel, start_engine
+from shardwise.planner.plan import Plan
+from shardwise.runtime.engine import Engine
+from shardwise.runtime.pool import Pool
+from shardwise.runtime.stored import Stored
+from shardwise.training import checkpoint
+from shardwise.training.contents import Elsewhere, whole
+from shardwise.training.guard import Guard
+from shardwise.training.optimizers import check_optimizer, named_groups
+from shardwise.training.results import Result
+from shardwise.training.runner import Progress, Runner
+
+Folder = str | os.PathLike[str]
+_KERNEL_CHOICES = ("params", "fused", "foreach", "capturable")  # a checkpoint does not decide these
+
+
+class Trainer:
+    """Trains a model on `devices`. A step equals the step on one device with the whole batch.
+
+    `loss(model, batch)` returns a scalar, or a scalar and a dict of metrics. The default is `model(**batch).loss`.
+    The options are those of `parallelize`. Use a trainer from one thread at a time.
+    """
+
+    _origin: tuple[str, str | None] | None  # the checkpoint's name and revision
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        devices: Devices = "auto",
+        *,
+        loss: Loss | None = None,
+        clip_norm: float | None = None,
+        autocast: torch.dtype | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        self._start(
+            plain_model(model),
+            optimizer,
+            {},
+            None,
+            devices,
+            loss=loss,
+            clip_norm=clip_norm,
+            autocast=autocast,
+            seed=seed,
+            **options,
+        )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: Folder,
+        make_optimizer: Callable[[Any], optim.Optimizer],
+        devices: Devices = "auto",
+        *,
+        prepare: Callable[[Any], Any] | None = None,
+        dtype: torch.dtype | str = "auto",
+        revision: str | None = None,
+        model_class: type | None = None,
+        **options: Any,
+    ) -> Self:
+        """Train a Hugging Face checkpoint, of which each device reads only its own part.
+
+        `prepare(model)` may change the model, or return one that wraps it. `make_optimizer(model)` follows it.
+        """
+        if not callable(make_optimizer):
+            raise Error(
+                "`make_optimizer` must be a function of the model, such as `lambda model: AdamW(model.parameters())`"
+            )
+        placing = {
+            name: item
+            for name, item in options.items()
+            if name not in ("loss", "clip_norm", "autocast", "seed")
+        }
+        engine = start_engine(
+            read_options(devices, True, **placing)
+        )  # workers start while `transformers` is imported
+        try:
+            from shardwise.pretrained.model import open_pretrained
+            from shardwise.pretrained.prepare import prepared
+
+            model, stored = open_pretrained(name_or_folder, dtype, revision, model_class)
+            model, stored = prepared(model.train(), stored, prepare)
+            trainer = cls.__new__(cls)
+            trainer._start(model, make_optimizer(model), stored, engine, devices, **options)
+        except BaseException:
+            engine.close()
+            raise
+        trainer._origin = os.fspath(name_or_folder), revision
+        return trainer
+
+    def _start(
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        stored: Mapping[Tensor, Stored],
+        engine: Engine | Pool | None,
+        devices: Devices,
+        /,
+        *,
+        loss: Loss | None = None,
+        clip_norm: float | None = None,
+        autocast: torch.dtype | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        if loss is not None and not callable(loss):
+            raise Error(f"`loss` must be a function of the model and the batch, not a {type(loss).__name__}")
+        if seed is not None and not isinstance(seed, numbers.Integral):
+            raise Error(f"seed={seed!r} is not a whole number")
+        check_autocast(autocast)
+        check_optimizer(optimizer)
+        named_groups(optimizer, named_tensors(model))
+        self.model, self.clip_norm, self._origin = model, _clip_norm(clip_norm), None
+        chosen = read_options(devices, True, **options)
+        with contextlib.ExitStack() as undo:
+            guard = Guard(model)
+            undo.callback(guard.remove)
+            placed = PlacedModel(model, chosen, stored, engine)
+            undo.callback(placed.close)
+            placed.trains = True
+            self._runner = Runner(
+                placed, optimizer, guard, loss, autocast, draw_seed() if seed is None else int(seed)
+            )
+            undo.pop_all()
+        self._parallel, self._is_closed = Parallel(placed, self._runner.in_eval_mode), False
+
+    @property
+    def optimizer(self) -> optim.Optimizer:
+        """Its `param_groups` are read at every step."""
+        return self._runner.optimizer.optimizer
+
+    @property
+    def steps(self) -> int:
+        return self._runner.progress.steps
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of the latest step."""
+        if self._runner.plan is None:
+            raise Error(
+                "there is no plan before the first step; take one, or use `sw.plan` with `train=True`"
+            )
+        return self._runner.plan
+
+    def step(self, batch: Any) -> Result:
+        """Compute the gradients, add the accumulated ones, clip them and apply the optimizer. It does not wait."""
+        return self._runner.train(batch, None, _clip_norm(self.clip_norm))
+
+    def accumulate(self, batch: Any, weight: float = 1.0) -> Result:
+        """Add `weight` times the batch's gradients to those that the next `step` applies."""
+        if not isinstance(weight, (numbers.Real, Tensor)) or torch.as_tensor(weight).numel() != 1:
+            raise Error(f"weight={weight!r} is not a number")
+        return self._runner.train(batch, float(weight), None)
+
+    def evaluate(self, batch: Any) -> Result:
+        """The loss and the metrics in eval mode."""
+        return self._runner.evaluate(batch)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What the model returns in eval mode, with the latest weights."""
+        return self._runner.infer(lambda: self._parallel(*args, **kwargs))
+
+    def generate(self, inputs: Tensor | None = None, **arguments: Any) -> Tensor:
+        """As `Parallel.generate`, with the latest weights."""
+        return self._runner.infer(lambda: self._parallel.generate(inputs, **arguments))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whole tensors on the CPU, under the model's own keys."""
+        self._runner.begin()
+        return self._runner.do(self._runner.weights.state_dict)
+
+    def sync(self, optimizer: bool = False) -> None:
+        """Write the trained weights and buffers to the model; with `optimizer`, also the state to the optimizer."""
+        runner = self._runner
+        runner.placed.check_open()
+        runner.do(runner.weights.sync)
+        if optimizer:
+            runner.do(lambda: runner.optimizer.sync(runner.placed.snapshot().tensors))
+
+    def save(self, folder: Folder, extra: Any = None) -> None:
+        """Keep all that resuming needs. `extra` may hold JSON values and tensors."""
+        runner = self._runner
+        tensors = runner.begin().tensors
+
+        def work() -> None:
+            seed, steps, draws, accumulated = astuple(runner.progress)
+            if accumulated:
+                raise Error("accumulated gradients are not saved; call `step` before `save`")
+            states, groups = runner.optimizer.states(tensors), named_groups(self.optimizer, tensors)
+            trained = [name for group in groups for name in group["params"] if tensors[name].requires_grad]
+            weights, frozen = runner.weights.for_checkpoint(trained)
+            kind = type(self.optimizer).__name__
+            saved = checkpoint.Checkpoint(steps, seed, draws, weights, frozen, kind, groups, states, extra)
+            checkpoint.save(saved, folder, runner.placed)
+
+        runner.do(work)
+
+    def load(self, folder: Folder) -> Any:
+        """Resume from a checkpoint of any devices and strategy, and return its `extra`."""
+        runner = self._runner
+        tensors, saved = runner.begin().tensors, checkpoint.load(folder)
+        runner.do(lambda: runner.weights.check_fit(saved.weights, saved.frozen, folder))
+        own, kind = named_groups(self.optimizer, tensors), type(self.optimizer).__name__
+        if saved.optimizer != kind:
+            raise Error(
+                f"the checkpoint {folder} has the state of {saved.optimizer}, not of {kind}; use that optimizer"
+            )
+        if [set(each["params"]) for each in saved.groups] != [set(each["params"]) for each in own]:
+            raise Error(
+                f"the checkpoint {folder} has other parameter groups; make the optimizer as it was made then"
+            )
+        groups, extra = (tree_map_only(Elsewhere, whole, each) for each in (saved.groups, saved.extra))
+
+        def work() -> None:
+            runner.weights.restore(saved.weights)
+            runner.drop_sums()
+            runner.optimizer.restart(saved.states)
+            for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
+                group.update({key: item for key, item in settings.items() if key not in _KERNEL_CHOICES})
+            runner.progress = Progress(saved.seed, saved.steps, saved.draws)
+
+        runner.do(work)
+        return extra
+
+    def export(self, folder: Folder, merge: bool = False) -> None:
+        """Write a Hugging Face checkpoint. Of a `peft` model it writes the adapter, unless that is to be merged."""
+        from shardwise.pretrained.inputs import open_tokenizer
+        from shardwise.training.export import export
+
+        self._runner.begin()
+        tokenizer = None
+        with contextlib.suppress(Error):
+            tokenizer = self._origin and open_tokenizer(*self._origin)
+        self._runner.do(lambda: export(self._runner.weights, folder, merge, tokenizer))
+
+    def close(self) -> None:
+        """Write the trained weights to the model, and end the workers."""
+        if self._is_closed:
+            return
+        runner = self._runner
+        with contextlib.ExitStack() as finish:
+            finish.callback(lambda: runner.weights.stale or runner.weights.guard.remove())
+            finish.callback(self._parallel.close)
+            finish.callback(runner.background.close)
+            finish.callback(setattr, self, "_is_closed", True)
+            finish.callback(lambda: runner.weights.stale and self.sync())
+            runner.background.drain()
+            runner.background.raise_failure()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        with contextlib.suppress(Error) if kind else contextlib.nullcontext():  # the first error says more
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<Trainer of {repr(self._parallel)[1:-1]}, after {self.steps} steps>"
+
+
+def _clip_norm(given: Any) -> float | None:
+    if given is not None and not (isinstance(given, numbers.Real) and float(given) > 0):
+        raise Error(f"clip_norm={given!r} must be a number above zero, or None for no clipping")
+    return given and float(given)
