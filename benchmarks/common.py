@@ -17,6 +17,23 @@ SHAPES = {
         "num_attention_heads": 16,
         "vocab_size": 32000,
     },
+    "tiny": {
+        "hidden_size": 512,
+        "intermediate_size": 1408,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 8,
+        "vocab_size": 32000,
+    },
+    "llama-3.2-1b": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    },
     "llama-3-8b": {
         "hidden_size": 4096,
         "intermediate_size": 14336,
@@ -37,8 +54,8 @@ def llama(shape, dtype=torch.float32, device="cpu", **changes):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def tokens(length):
-    return torch.randint(32000, (1, length), generator=torch.Generator().manual_seed(length))
+def tokens(length, rows=1):
+    return torch.randint(32000, (rows, length), generator=torch.Generator().manual_seed(length))
 
 
 def seconds(function):

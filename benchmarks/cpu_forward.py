@@ -2,66 +2,34 @@
 
 import argparse
 import os
-import tempfile
-from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 
 import shardwise as sw
 from common import difference, llama, medians, print_machine, print_times, tokens
+from ranks import ranks
 from shardwise.hardware.cores import usable_cores
 
 
-def dtensor_rank(rank, count, store, cores, pipe):
+def dtensor():
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    os.sched_setaffinity(0, cores)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(store, count), rank=rank, world_size=count)
     columns = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
     plan = {f"model.layers.*.{name}_proj": ColwiseParallel() for name in columns}
     plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
     plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
-    model = parallelize_module(
-        llama("small"), dist.init_device_mesh("cpu", (count,)), plan, src_data_rank=None
-    )
-    while True:
-        length, wants_logits = pipe.recv()
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    model = parallelize_module(llama("small"), mesh, plan, src_data_rank=None)
+
+    def run(length, wants_logits=False):
         with torch.no_grad():
             logits = model(tokens(length), use_cache=False).logits
             logits = logits.wait() if hasattr(logits, "wait") else logits
-        pipe.send(logits.numpy() if wants_logits and rank == 0 else None)
+        return logits.numpy() if wants_logits and dist.get_rank() == 0 else None
 
-
-@contextmanager
-def dtensor(count, cores):
-    """A function that runs the model on DTensor ranks, each pinned to a core."""
-    context = mp.get_context("spawn")
-    pipes = [context.Pipe() for _ in range(count)]
-
-    def run(length, wants_logits=False):
-        for ours, _ in pipes:
-            ours.send((length, wants_logits))
-        logits, *_ = [ours.recv() for ours, _ in pipes]
-        return torch.from_numpy(logits) if wants_logits else None
-
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            context.Process(target=dtensor_rank, args=(rank, count, f"{folder}/store", cores[rank], theirs))
-            for rank, (_, theirs) in enumerate(pipes)
-        ]
-        for process, (_, theirs) in zip(ranks, pipes, strict=True):
-            process.start()
-            theirs.close()
-        try:
-            yield run
-        finally:
-            for process in ranks:
-                process.kill()
+    return run
 
 
 def main():
@@ -78,11 +46,11 @@ def main():
         with torch.inference_mode():
             return model(ids, use_cache=False).logits
 
-    with dtensor(count, cores) as peer, sw.parallelize(model, f"cpu/{count}", strategy="tp") as parallel:
+    with ranks(dtensor, cores) as peer, sw.parallelize(model, f"cpu/{count}", strategy="tp") as parallel:
         for length, repeats in ((1, 15), (256, 3)):
             ids = tokens(length)
             expected = plain(ids, count)
-            for logits in (parallel(ids, use_cache=False).logits, peer(length, wants_logits=True)):
+            for logits in (parallel(ids, use_cache=False).logits, torch.from_numpy(peer(length, True)[0])):
                 assert difference(logits, expected) < 1e-5
             contenders = {
                 "Shardwise": lambda ids=ids: parallel(ids, use_cache=False),

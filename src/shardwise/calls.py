@@ -85,7 +85,10 @@ class Call:
         is_cheap = reads_gpu or all(each.is_cpu for each in given.values())
         if self.assertions and is_cheap and given.keys() == read.intersection(graph.arguments):
             try:
-                evaluate(self.assertions, {**graph.constants, **{value: each.cpu() for value, each in given.items()}})
+                evaluate(
+                    self.assertions,
+                    {**graph.constants, **{value: each.cpu() for value, each in given.items()}},
+                )
             except (RuntimeError, IndexError) as error:
                 raise Error(f"{str(error).splitlines()[0]}; check the inputs") from error
 

@@ -14,6 +14,7 @@ from shardwise.capture.snapshot import Snapshot
 from shardwise.compiler import Compiler, Executable
 from shardwise.errors import DeviceLost, Error
 from shardwise.graph.ir import STATE, Graph, Value
+from shardwise.guard import refuse_stale
 from shardwise.kernels.inductor import has_compiler
 from shardwise.options import Options
 from shardwise.planner.plan import Plan
@@ -105,6 +106,8 @@ class PlacedModel:
 
     def snapshot(self) -> Snapshot:
         """The model as it is now."""
+        if not self.trains:
+            refuse_stale(self.model)
         if not self._snapshot.is_current():
             self._snapshot = Snapshot(self.model)
         return self._snapshot
@@ -123,6 +126,10 @@ class PlacedModel:
         self._refusal = Error(f"this model was closed; {self._remedy}")
         self.engine.close()
         self._loaded.clear()
+
+    @property
+    def is_open(self) -> bool:
+        return self._refusal is None
 
     def check_open(self) -> None:
         if os.getpid() != self._process and self.has_workers:

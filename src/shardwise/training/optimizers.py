@@ -93,6 +93,18 @@ def needs_of(optimizer: optim.Optimizer, groups: Sequence[Group]) -> OptimizerNe
     return OptimizerNeeds(state, size is None)
 
 
+def check_states(
+    optimizer: optim.Optimizer, states: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
+    """A fused kernel would read past the end of a smaller tensor."""
+    for name, state in () if needs_of(optimizer, []).whole else states.items():
+        shapes = {each.value.shape for each in tree_leaves(state) if isinstance(each, Elsewhere)}
+        if name not in tensors or not shapes <= {(), tuple(tensors[name].shape)}:
+            raise Error(
+                f"the optimizer's state for {name} has another shape than that weight; use a new optimizer"
+            )
+
+
 def _is_same(one: Any, other: Any) -> bool:
     if isinstance(one, Tensor) or isinstance(other, Tensor):
         return type(one) is type(other) and one.device == other.device and torch.equal(one, other)
@@ -169,6 +181,7 @@ class PlacedOptimizer:
             return Kept(residents[-1].name, item.value)
 
         waiting = self._waiting(tensors)
+        check_states(self.optimizer, waiting, tensors)
         states = {
             name: tree_map_only(Elsewhere, partial(kept, name), waiting[name])
             for name in new.keys() & waiting
@@ -216,11 +229,10 @@ class PlacedOptimizer:
 
         def on_devices(name: str, item: Kept) -> OnDevices:
             weight, layout = self.layouts[name]
-            return OnDevices(
-                item.name,
-                item.value,
-                layout if item.value.shape == weight.shape else (REPLICATED,) * len(layout),
-            )
+            # Only an element-wise optimizer has shards, and its state is numbers or has their shape.
+            if item.value.ndim and any(each != REPLICATED for each in layout):
+                return OnDevices(item.name, Value(weight.shape, item.value.dtype), layout)
+            return OnDevices(item.name, item.value, (REPLICATED,) * len(layout))
 
         waiting = {name: state for name, state in self._waiting(tensors).items() if name not in self.layouts}
         return waiting | {

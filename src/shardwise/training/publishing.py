@@ -31,6 +31,8 @@ def publishing(folder: str | os.PathLike[str], last: str) -> Iterator[Path]:
         (contents := draft / "contents").mkdir()  # with the usual permissions, which `mkdtemp` narrows
         yield contents
         files = sorted(contents.iterdir(), key=lambda each: each.name == last)
+        for file in (each for each in files if each.is_file()):
+            file.chmod(contents.stat().st_mode & 0o666)  # safetensors lets only the owner read
         for file in (*files, contents):
             flush(file)
         for file in files if home == target else ():

@@ -18,7 +18,7 @@ from shardwise.graph.accumulate import accumulating, with_accumulated
 from shardwise.graph.ir import SUM, Value
 from shardwise.placed import PlacedModel
 from shardwise.runtime.optimizer import Group
-from shardwise.training.guard import Guard
+from shardwise.guard import Guard
 from shardwise.training.optimizers import PlacedOptimizer, named_groups, needs_of, trained_names
 from shardwise.training.padding import Padding
 from shardwise.training.results import Background, Item, Result

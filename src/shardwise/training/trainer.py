@@ -26,8 +26,8 @@ from shardwise.runtime.pool import Pool
 from shardwise.runtime.stored import Stored
 from shardwise.training import checkpoint
 from shardwise.training.contents import Elsewhere, whole
-from shardwise.training.guard import Guard
-from shardwise.training.optimizers import check_optimizer, named_groups
+from shardwise.guard import Guard
+from shardwise.training.optimizers import check_optimizer, check_states, named_groups
 from shardwise.training.results import Result
 from shardwise.training.runner import Progress, Runner
 
@@ -233,6 +233,7 @@ class Trainer:
             raise Error(
                 f"the checkpoint {folder} has other parameter groups; make the optimizer as it was made then"
             )
+        check_states(self.optimizer, saved.states, tensors)
         groups, extra = (tree_map_only(Elsewhere, whole, each) for each in (saved.groups, saved.extra))
 
         def work() -> None:

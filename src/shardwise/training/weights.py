@@ -1,6 +1,7 @@
 """The model's weights during training: which of them are newer than the user's copies, and bringing them back."""
 
 import hashlib
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -12,12 +13,13 @@ from shardwise.errors import Error
 from shardwise.placed import PlacedModel
 from shardwise.runtime.shard_files import Scattered
 from shardwise.training.contents import Contents, Elsewhere, read, weight_contents, whole
-from shardwise.training.guard import Guard
+from shardwise.guard import Guard
 
 
 class Weights:
     def __init__(self, placed: PlacedModel, guard: Guard) -> None:
-        self.placed, self.guard = placed, guard
+        self.placed, self.guard, reference = placed, guard, weakref.ref(placed)
+        guard.can_sync = lambda: (alive := reference()) is not None and alive.is_open
         self.stale: set[str] = set()  # also those that a step under way is about to change
         self.changed: set[str] = set()  # ever
         self._seen = placed.snapshot()

@@ -1,0 +1,80 @@
+"""A training step on one-thread CPU workers, against DDP, FSDP2 and plain PyTorch. All use fused AdamW."""
+
+import argparse
+import os
+import statistics
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+import shardwise as sw
+from common import llama, medians, print_machine, print_times, tokens
+from ranks import ranks
+from shardwise.hardware.cores import usable_cores
+
+LENGTH = 64
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+
+def stepper(model, ids):
+    optimizer = adamw(model)
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def peer(kind, rows):
+    from torch.distributed.fsdp import fully_shard
+
+    model = llama("tiny").train()
+    if kind == "DDP":
+        settings = {"gradient_as_bucket_view": True, "static_graph": True, "broadcast_buffers": False}
+        model = torch.nn.parallel.DistributedDataParallel(model, **settings)
+    else:
+        mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=mesh, reshard_after_forward=False)  # its fastest setting
+    return stepper(model, tokens(LENGTH, rows).chunk(dist.get_world_size())[dist.get_rank()])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=min(8, len(usable_cores())))
+    parser.add_argument("--strategy", default="auto")
+    given = parser.parse_args()
+    cores, rows = usable_cores()[: given.workers], 4 * given.workers
+    os.sched_setaffinity(0, [cpu for core in cores for cpu in core])
+    print_machine()
+    ids, model = tokens(LENGTH, rows), llama("tiny").train()
+    batch, plain = {"input_ids": ids, "labels": ids, "use_cache": False}, stepper(llama("tiny").train(), ids)
+    torch.set_num_threads(len(cores))
+    with (
+        ranks(partial(peer, "DDP", rows), cores) as ddp,
+        ranks(partial(peer, "FSDP2", rows), cores) as fsdp,
+        sw.Trainer(model, adamw(model), f"cpu/{len(cores)}", strategy=given.strategy) as trainer,
+    ):
+        contenders = {
+            "Shardwise": lambda: float(trainer.step(batch)),
+            "DDP": lambda: statistics.mean(ddp()),
+            "FSDP2": lambda: statistics.mean(fsdp()),
+            f"PyTorch, {len(cores)} threads": plain,
+        }
+        for _ in range(3):
+            losses = [step() for step in contenders.values()]
+            assert max(losses) - min(losses) < 1e-3, losses
+        title = f"{rows}x{LENGTH} tokens, {len(cores)} workers, {trainer.plan.strategy}"
+        print_times(title, medians(contenders, 3, warm_up=1), "Shardwise")
+
+
+if __name__ == "__main__":
+    main()
