@@ -38,7 +38,7 @@ def peer(kind, rows):
 
     model = llama("tiny").train()
     if kind == "DDP":
-        settings = {"gradient_as_bucket_view": True, "static_graph": True, "broadcast_buffers": False}
+        settings = {"gradient_as_bucket_view": True, "static_graph": True}
         model = torch.nn.parallel.DistributedDataParallel(model, **settings)
     else:
         mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
@@ -54,6 +54,8 @@ def main():
     given = parser.parse_args()
     cores, rows = usable_cores()[: given.workers], 4 * given.workers
     os.sched_setaffinity(0, [cpu for core in cores for cpu in core])
+    # The peers' ranks keep freed memory for the next step, as Shardwise's workers do.
+    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
     print_machine()
     ids, model = tokens(LENGTH, rows), llama("tiny").train()
     batch, plain = {"input_ids": ids, "labels": ids, "use_cache": False}, stepper(llama("tiny").train(), ids)

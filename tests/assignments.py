@@ -1,10 +1,16 @@
 """Running a graph under any legal assignment, not only the planner's."""
 
+from dataclasses import replace
+
 import torch
 
+from shardwise.capture.gradients import capture_loss, default_loss
+from shardwise.capture.modes import Autocast
+from shardwise.capture.modules import named_tensors
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
 from shardwise.graph.evaluate import evaluate
+from shardwise.graph.recompute import made_of_weights, recomputing
 from shardwise.hardware.parse import parse_cluster
 from shardwise.lowering.check import check_transfers
 from shardwise.lowering.localize import localize
@@ -27,6 +33,16 @@ def captured(function, *args, **kwargs):
     tensors, structure = flatten((args, kwargs), "the arguments")
     graph = capture(torch.nn.Module(), tensors, structure, lambda _, *a, **k: function(*a, **k)).graph
     return graph, tensors
+
+
+def step_graph(model, batch, loss=None, autocast=None):
+    """A graph whose outputs are the loss and the gradients, its arguments and its weights."""
+    tensors, structure = flatten(((batch,), {}), "the batch")
+    names = [name for name, _ in model.named_parameters()]
+    found = capture_loss(model, loss or default_loss, tensors, structure, Autocast("cpu", autocast), names)
+    graph = recomputing(found.graph, made_of_weights(found.graph, names))
+    graph = replace(graph, outputs=(*graph.outputs, *graph.gradients.values()), updates={}, gradients=None)
+    return graph, tensors + [torch.tensor(7)] * found.needs_seed, named_tensors(model)
 
 
 def unsplit(graph, arguments, weights=None):

@@ -1,4 +1,39 @@
+import sys
+
+import pytest
+import tokenizers
 import torch
+import transformers as tf
+
+from models import VOCABULARY, build
+from shardwise.cli import main
 
 # Tests run side by side, and spinning threads would slow them all.
 torch.set_num_threads(1)
+
+TEMPLATE = "{% for turn in messages %}w3 {{ turn.content }} w4 {% endfor %}w5"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A checkpoint with a tokenizer, whose words are w0, w1 and so on."""
+    path = tmp_path_factory.mktemp("model")
+    build("llama").save_pretrained(path)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tf.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=TEMPLATE).save_pretrained(path)
+    return str(path)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command, and gives its status, its output and its errors."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["shardwise", *arguments])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    return run

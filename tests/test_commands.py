@@ -6,39 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
-import transformers as tf
 
 import shardwise as sw
-from models import VOCABULARY, build
-from shardwise.cli import main
+from models import build
 from shardwise.runtime import codegen
 
-TEMPLATE = "{% for turn in messages %}w3 {{ turn.content }} w4 {% endfor %}w5"
 TWO = ["--devices", "cpu/2", "--strategy", "tp", "--inline"]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    build("llama").save_pretrained(path)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tf.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=TEMPLATE).save_pretrained(path)
-    return str(path)
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["shardwise", *arguments])
-        with pytest.raises(SystemExit) as end:
-            main()
-        return end.value.code, *capsys.readouterr()
-
-    return run
 
 
 def continuation(*ids):

@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from assignments import captured, mesh_of, random_assignment, run, unsplit
+from assignments import captured, mesh_of, random_assignment, run, step_graph, unsplit
 from models import BUILDERS, build, inputs_for
 from parity import assert_same
 from shardwise.capture.modules import named_tensors
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
+from steps import batch_for, loss_for, trainable
 
 MESHES = [(2,), (3,), (5,), (2, 2), (2, 3)]
 
@@ -89,3 +90,12 @@ def test_models(name):
     for seed, sizes in enumerate([(3,), (2, 2)]):
         assignment = random_assignment(graph, mesh_of(*sizes), random.Random(seed))
         assert_same(run(assignment, arguments, weights), [known[value] for value in graph.outputs], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "mixtral", "bert", "resnet", "plain"])
+def test_gradients(name):
+    graph, arguments, weights = step_graph(trainable(name), batch_for(name), loss_for(name))
+    expected = [*map(unsplit(graph, arguments, weights).get, graph.outputs)]
+    for seed, sizes in enumerate([(3,), (2, 2)]):
+        found = run(random_assignment(graph, mesh_of(*sizes), random.Random(seed)), arguments, weights)
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)

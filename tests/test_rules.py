@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from assignments import captured, mesh_of, random_cut, run, unsplit
+from assignments import captured, mesh_of, random_cut, run, step_graph, unsplit
 from models import BUILDERS, build, inputs_for
 from shardwise.capture.modules import named_tensors
 from shardwise.capture.structure import flatten
@@ -24,6 +24,7 @@ from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import PARTIAL, REPLICATED
 from shardwise.sharding.rule import Cut
 from shardwise.sharding.table import RULES, rule_for
+from steps import batch_for, loss_for, trainable
 
 pytest.importorskip("expecttest")
 pytestmark = pytest.mark.xdist_group("rules")
@@ -37,6 +38,10 @@ def example_graphs():
         model = build(name)
         tensors, structure = flatten(((), inputs_for(name)), "")
         yield capture(model, tensors, structure).graph, tensors, named_tensors(model)
+        yield step_graph(trainable(name), batch_for(name), loss_for(name))
+    dropping = torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.Dropout())
+    yield step_graph(dropping, torch.randn(4, 5), lambda model, x: model(x).sum(), torch.bfloat16)
+    yield step_graph(torch.nn.Linear(6, 6), torch.randn(2, 4, 6, 6), rare_gradients)
     stems = {op.overloadpacket.__name__.replace("_", "") for op in RULES}
     for info in op_db:
         name = info.name.split(".")[-1].replace("_", "")
@@ -59,6 +64,25 @@ def rare_ops(x):
         aten._safe_softmax(x, 2),
         torch.nn.functional.interpolate(x, scale_factor=2, mode="bicubic"),
     )
+
+
+def rare_gradients(model, x):
+    x, pools = model(x), torch.nn.functional
+    results = [
+        x.log_softmax(1),
+        x.softmax(2),
+        x[:, torch.tensor([0, 3, 3])],
+        pools.conv_transpose2d(x, x[0].unsqueeze(1)[..., :2, :2], groups=2),
+        pools.conv_transpose2d(x, x.transpose(0, 1)[..., :2, :2]),
+        pools.embedding(torch.tensor([[1, 1], [0, 5]]), x[0, 0], scale_grad_by_freq=True),
+        pools.max_pool3d(x.unsqueeze(0), 2),
+        pools.avg_pool2d(x, 2),
+        pools.avg_pool3d(x.unsqueeze(0), 2),
+        pools.adaptive_avg_pool2d(x, 4),
+        pools.interpolate(x[0], scale_factor=2),
+        *(pools.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear", "bicubic")),
+    ]
+    return sum(each.sin().sum() for each in results)
 
 
 @pytest.fixture(scope="module")
@@ -104,14 +128,14 @@ def check_all_options(nodes):
     rng, tried = random.Random(0), 0
     nodes = sorted(nodes, key=lambda each: (not rule_for(each[0]).factors, rng.random()))
     for node, operands, results in nodes[:NODES_OF_A_RULE]:
-        rule = rule_for(node)
+        rule, room = rule_for(node), 200 if any(each.dtype == torch.bfloat16 for each in operands) else 1
         for count in (2, 3):
             options = [rule.divided(each, random_cut(each.size, count, rng)) for each in rule.factors]
             for option in [*options, *rule.on_partial_sums()]:
                 tried += 1
                 for found, expected in zip(divided(node, option, operands, count), results, strict=True):
                     torch.testing.assert_close(
-                        found, expected, rtol=1e-4, atol=1e-3, equal_nan=True, msg=f"{node} under {option}"
+                        found, expected, rtol=1e-4 * room, atol=1e-3 * room, equal_nan=True, msg=f"{node} under {option}"
                     )
     return tried
 

@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.capture.gradients import Loss
 from shardwise.capture.structure import flatten
 from shardwise.errors import Error, describe
 from shardwise.parallel import Parallel
 from shardwise.planner.plan import Plan
+from shardwise.training.trainer import Trainer
 
 # The largest difference that counts as rounding, as a part of a tensor's norm.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+GRADIENT_TOLERANCE = 1e-3  # in float32
+SMALLEST_GRADIENT = 1e-3  # as a part of the largest
 ROOM_FOR_EAGER = 1.3
 
 
@@ -63,6 +67,78 @@ def compare(
     pairs = zip(taps, expected_taps, strict=False)
     differing = (path for (path, one), (_, other) in pairs if _difference(one, other) > tolerance)
     return Comparison(plan, difference, tolerance, next(differing, "") or type(reference).__name__)
+
+
+def compare_step(
+    model: nn.Module,
+    batch: Mapping[str, Tensor],
+    loss: Loss,
+    start: Callable[..., Trainer],
+    place: torch.device,
+    tolerance: float | None = None,
+) -> Comparison:
+    """The loss and every gradient. `module` is `loss`, or the first parameter that the backward pass got wrong.
+
+    `start(model, optimizer, loss=loss)` gives a trainer. `model` is used up.
+    """
+    # At rate 0 the weights stay as they are, and the first momentum is the gradient.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.5)
+    with start(model, optimizer, loss=loss) as trainer:
+        found = {"loss": trainer.step(batch).loss}
+        trainer.sync(optimizer=True)
+    found |= {
+        name: state["momentum_buffer"]
+        for name, each in model.named_parameters()
+        if (state := optimizer.state.get(each))
+    }
+    size, dtype = sum(each.nbytes for each in model.parameters()), next(model.parameters()).dtype
+    fits = place.type == "cuda" and 4 * ROOM_FOR_EAGER * size < torch.cuda.mem_get_info(place)[0]
+    expected = _eager_step(model.to(place) if fits else model, batch, loss)
+    differences = _gradient_differences(found, expected)
+    if tolerance is None:
+        tolerance = max(TOLERANCES.get(dtype, 0), GRADIENT_TOLERANCE * (dtype == torch.float32))
+        if max(differences.values()) > tolerance and dtype.itemsize == 2:
+            widened = {
+                name: each.float() if each.is_floating_point() else each for name, each in batch.items()
+            }
+            tolerance = max(
+                tolerance,
+                2 * max(_gradient_differences(expected, _eager_step(model.float(), widened, loss)).values()),
+            )
+    wrong = next((name for name, each in differences.items() if each > tolerance), None)
+    return Comparison(trainer.plan, max(differences.values()), tolerance, wrong)
+
+
+def _eager_step(model: nn.Module, batch: Mapping[str, Tensor], loss: Loss) -> dict[str, Tensor]:
+    """The loss, and then the gradients from the last parameter to the first."""
+    place, named = (
+        next(model.parameters()).device,
+        {name: each for name, each in model.named_parameters() if each.requires_grad},
+    )
+    try:
+        value = loss(model, {name: each.to(place) for name, each in batch.items()})
+        gradients = zip(
+            named, torch.autograd.grad(value, list(named.values()), allow_unused=True), strict=True
+        )
+    except Exception as error:
+        raise Error(f"the model fails on one device ({describe(error)}); try smaller inputs") from error
+    return {"loss": value.detach().cpu()} | {
+        name: each.cpu() for name, each in reversed(list(gradients)) if each is not None
+    }
+
+
+def _gradient_differences(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
+    """A gradient that should be zero, as that of a key's bias, is rounding alone, and counts against the largest."""
+    floor = SMALLEST_GRADIENT * max(
+        float(each.double().norm()) for name, each in expected.items() if name != "loss"
+    )
+    differences = dict.fromkeys([*expected, *found], math.inf)
+    for name in expected.keys() & found.keys():
+        one, other = found[name].cpu().double(), expected[name].double()
+        differences[name] = float(
+            ((one - other).norm() / other.norm().clamp(min=max(floor, 1e-30))).nan_to_num(math.inf, math.inf)
+        )
+    return differences
 
 
 def _eager(model: nn.Module, inputs: Mapping[str, Tensor]) -> Any:

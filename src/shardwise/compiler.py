@@ -125,7 +125,7 @@ class Compiler:
         self.tactics = found.tactics
         self.sums |= {name: layout for name, layout in last.layouts.items() if name.startswith(SUM)}
         return StepExecutable(
-            last, found.earlier and _executable(found.earlier, plan_only), found.microbatches
+            last, _executable(found.earlier, plan_only) if found.earlier else None, found.microbatches
         )
 
     def _problem(self, graph: Graph, state: Mapping[str, Layout]) -> Problem:

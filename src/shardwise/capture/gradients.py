@@ -17,6 +17,7 @@ from shardwise.capture.structure import Structure, flatten
 from shardwise.capture.trace import Capture, capture
 from shardwise.errors import Error
 from shardwise.graph.builder import prune
+from shardwise.graph.wide_gradients import with_wide_gradients
 
 Loss = Callable[[Any, Any], Any]
 
@@ -75,7 +76,11 @@ def capture_loss(
         graph, outputs=(value, *metrics.values()), gradients=None if trained is None else gradients
     )
     return replace(
-        captured, graph=prune(graph), result=flatten(list(metrics), "the metrics")[1], sources=(), written=()
+        captured,
+        graph=with_wide_gradients(prune(graph)),
+        result=flatten(list(metrics), "the metrics")[1],
+        sources=(),
+        written=(),
     )
 
 

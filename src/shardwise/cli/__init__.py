@@ -8,16 +8,17 @@ import typer
 from shardwise.cli.check import check
 from shardwise.cli.generate import generate
 from shardwise.cli.plan import plan
+from shardwise.cli.train import train
 from shardwise.errors import Error
 from shardwise.garbage import collecting_rarely
 
 app = typer.Typer(
-    help="Run an unmodified PyTorch model on whatever devices you have.",
+    help="Run or train an unmodified PyTorch model on whatever devices you have.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, plan, check):
+for command in (generate, train, plan, check):
     app.command()(command)
 
 

@@ -21,6 +21,7 @@ def check(
     plan: flags.PlanFile = None,
     dtype: flags.Dtype = "auto",
     revision: flags.Revision = None,
+    train: flags.Train = False,
     batch: flags.Batch = 4,
     length: flags.Length = 16,
     tolerance: Annotated[
@@ -31,18 +32,24 @@ def check(
     timeout: flags.Timeout = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Compare a forward pass with eager PyTorch on one device, and name the first module that differs."""
-    from shardwise.check import compare
+    """Compare with eager PyTorch on one device, and name the first module or gradient that differs."""
+    from shardwise.check import compare, compare_step
     from shardwise.options import read_options
-    from shardwise.pretrained.inputs import random_inputs
+    from shardwise.pretrained.inputs import any_loss, random_batch, random_inputs
     from shardwise.pretrained.model import load_reference
 
     options: dict[str, Any] = {"strategy": strategy, "numerics": numerics, "memory": memory, "plan": plan}
     options |= {"inline": inline, "compile": "auto" if compile is None else compile, "timeout": timeout}
     place = read_options(devices, True, **options).cluster.devices[0].place
     reference = load_reference(model, dtype, revision)
-    start = partial(shardwise.from_pretrained, model, devices, dtype=dtype, revision=revision, **options)
-    found = compare(reference, random_inputs(reference, batch, length), start, place, tolerance)
+    if train:
+        trainer = partial(shardwise.Trainer, devices=devices, **options)
+        found = compare_step(
+            reference, random_batch(reference, batch, length), any_loss, trainer, place, tolerance
+        )
+    else:
+        start = partial(shardwise.from_pretrained, model, devices, dtype=dtype, revision=revision, **options)
+        found = compare(reference, random_inputs(reference, batch, length), start, place, tolerance)
     figures = f"relative difference {found.difference:.1e}, tolerance {found.tolerance:.1e}"
     if as_json:
         summary = {

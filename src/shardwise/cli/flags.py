@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 Model = Annotated[str, Argument(help="A Hugging Face model's name, or a folder.", show_default=False)]
 Devices = Annotated[str, Option(help="Such as cpu/4, cuda:0-3 or cuda:0/4.")]
-Strategy = Annotated[str, Option(help="auto, tp, dp, or a list such as dp=2,tp=2.")]
+Strategy = Annotated[str, Option(help="auto, tp, dp, or a list such as dp=2,tp=2,zero=1.")]
 Numerics = Annotated[str, Option(help="fast: equal to one device up to rounding.")]
 Memory = Annotated[str | None, Option(help="A cap for each device, such as 20GiB.")]
 PlanFile = Annotated[str | None, Option(help="A saved plan to follow.")]
@@ -18,3 +18,4 @@ Timeout = Annotated[float | None, Option(help="Seconds before a silent device is
 Json = Annotated[bool, Option("--json", help="Print JSON for programs.")]
 Batch = Annotated[int, Option(min=1, help="Rows in the example batch.")]
 Length = Annotated[int, Option(min=1, help="Tokens in each row.")]
+Train = Annotated[bool, Option("--train", help="A training step in place of a forward pass.")]

@@ -7,6 +7,7 @@ from shardwise.graph.ir import Node, Op, aten
 from shardwise.kernels.attention import attention
 from shardwise.kernels.attention_gradient import attention_backward, attention_forward
 from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
+from shardwise.kernels.wide_product import wide_product
 
 
 def _product(left: int) -> Callable[[Node], int]:
@@ -35,7 +36,9 @@ def _attention(with_keys: int, with_values: int) -> Callable[[Node], int]:
 
 
 FLOPS: dict[Op, Callable[[Node], int]] = {
-    **dict.fromkeys([aten.mm.default, aten.bmm.default, aten.mv.default, grouped_matmul], _product(0)),
+    **dict.fromkeys(
+        [aten.mm.default, aten.bmm.default, aten.mv.default, grouped_matmul, wide_product], _product(0)
+    ),
     **dict.fromkeys([aten.addmm.default, aten.baddbmm.default], _product(1)),
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,

@@ -34,7 +34,7 @@ def _prepared(
         grouped = key.shape[1] != query.shape[1]
         trained = (operand.detach().requires_grad_() for operand in (query, key, value))
         with torch.enable_grad():  # some kernels have a forward pass for more shapes than a backward one
-            choice = torch._fused_sdp_choice(*trained, is_causal=causal, enable_gqa=grouped)
+            choice = aten._fused_sdp_choice(*trained, is_causal=causal, enable_gqa=grouped)
         if choice in (SDPBackend.CUDNN_ATTENTION.value, SDPBackend.FLASH_ATTENTION.value):
             return "flash" if choice == SDPBackend.FLASH_ATTENTION.value else "cudnn", query, key, value, None
     if (repeats := query.shape[1] // key.shape[1]) > 1:

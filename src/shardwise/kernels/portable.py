@@ -17,7 +17,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 import shardwise.kernels.attention_gradient
 import shardwise.kernels.cross_entropy
 import shardwise.kernels.grouped_matmul
-import shardwise.kernels.hashing  # noqa: F401
+import shardwise.kernels.hashing
+import shardwise.kernels.wide_product  # noqa: F401
 from shardwise.errors import Error, describe
 
 _LIBRARIES: dict[str, torch.library.Library] = {}

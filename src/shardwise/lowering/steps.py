@@ -83,13 +83,13 @@ def lower(assignment: Assignment, cluster: Cluster) -> Steps:
     for name, value in (graph.gradients or {}).items():
         wanting[value].append(name)
     for node in graph.nodes:
-        target = node.operands[0] if node.operands else None
-        overwrites = node.op is aten.index_copy.default and graph.gradients is None
-        overwrites |= node.op in _IN_PLACE and target in sums
-        # A sum that is about to be cleared can take its last term in place too.
-        is_kept = target in pending and node.results and pending[target] is node.result
-        in_place = overwrites and readers[target] == 1 and (is_kept or target in sums)
-        if lowering.compute(node, bool(in_place)) and is_kept:
+        target = node.operands[0] if node.op in _IN_PLACE and node.operands else None
+        is_kept = target is not None and pending.get(target) is node.result
+        # A training step must be able to fail without effect, except on its sums.
+        may_overwrite = target in sums or (
+            is_kept and node.op is not aten.add.Tensor and graph.gradients is None
+        )
+        if lowering.compute(node, may_overwrite and readers[node.operands[0]] == 1) and is_kept:
             del pending[node.operands[0]]
         for result in node.results:
             if result in unread:

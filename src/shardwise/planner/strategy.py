@@ -84,7 +84,9 @@ def meshes(strategy: Strategy, cluster: Cluster, graph: Graph) -> list[Mesh]:
     count = len(cluster.devices)
     choices = list(strategy.choices)
     if not choices and (graph.gradients is not None or strategy.zero):
-        grids = [(("dp", rows), ("tp", rest)) for rows, rest in reversed(_factorizations(count, 2))]
+        grids: list[tuple[tuple[str, int], ...]] = [
+            (("dp", rows), ("tp", rest)) for rows, rest in reversed(_factorizations(count, 2))
+        ]
         choices = grids[:-1] if strategy.zero and count > 1 else [(), *grids]
     is_free = not choices
     choices = choices or [(), (("auto", count),)]

@@ -1,5 +1,6 @@
 """Inputs for a checkpoint's model: prompts as tokens, and random examples."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,3 +58,27 @@ def random_inputs(model: Any, rows: int, length: int) -> dict[str, Tensor]:
     mask = torch.arange(length) < length - torch.arange(rows).unsqueeze(1) % length
     inputs = {"input_ids": ids, "attention_mask": mask.long()}
     return inputs | ({"decoder_input_ids": ids.flip(1)} if config.is_encoder_decoder else {})
+
+
+def random_batch(model: Any, rows: int, length: int) -> dict[str, Tensor]:
+    """Random inputs with labels, if the model's head takes those."""
+    inputs, kind = random_inputs(model, rows, length), type(model).__name__
+    generator, count = torch.Generator().manual_seed(1), model.config.num_labels
+    if "labels" not in inspect.signature(model.forward).parameters:
+        return inputs
+    if kind.endswith(("SequenceClassification", "ImageClassification")) and count > 1:
+        is_single = model.config.problem_type in (None, "single_label_classification")
+        return inputs | ({"labels": torch.randint(count, (rows,), generator=generator)} if is_single else {})
+    if "input_ids" in inputs and (model.can_generate() or kind.endswith("MaskedLM")):
+        return inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}
+    return inputs
+
+
+def any_loss(model: Any, batch: dict[str, Tensor]) -> Tensor:
+    """The model's own loss; without labels, a weighted sum of its first output."""
+    output = model(**batch)[0]
+    return (
+        output
+        if "labels" in batch
+        else (output * torch.arange(output.shape[-1], device=output.device).sin()).mean()
+    )

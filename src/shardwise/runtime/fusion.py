@@ -1,6 +1,6 @@
 """Group a program's nodes into segments for Inductor. Equal segments, as in repeated layers, compile once."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import getitem
@@ -38,6 +38,7 @@ class Segment:
 def segmented(
     instructions: Sequence[Instruction], outputs: Sequence[Value], place: torch.device
 ) -> list[Instruction | Segment]:
+    instructions = list(_assertions_last(instructions, place))
     last_read = {value: index for index, each in enumerate(instructions) for value in reads(each)}
     last_read |= dict.fromkeys(outputs, len(instructions))
     grouped: list[Instruction | Segment] = []
@@ -58,6 +59,20 @@ def segmented(
         results = tuple(value for value in made if last_read.get(value, -1) >= stop)
         grouped.append(Segment(tuple(nodes), tuple(ordered), results))
     return grouped
+
+
+def _assertions_last(instructions: Sequence[Instruction], place: torch.device) -> Iterator[Instruction]:
+    """An assertion would cut a segment in two, so it follows the segment."""
+    held: list[Instruction] = []
+    for each in instructions:
+        if isinstance(each, Node) and not each.results:
+            held.append(each)
+            continue
+        if not (isinstance(each, Node) and _fuses(each, place)):
+            yield from held
+            held.clear()
+        yield each
+    yield from held
 
 
 def _fuses(node: Node, place: torch.device) -> bool:
@@ -107,7 +122,8 @@ def _as_fx(segment: Segment, place: torch.device) -> torch.fx.Graph:
     made = {value: graph.placeholder(f"operand{index}") for index, value in enumerate(segment.operands)}
     for node in segment.nodes:
         call = graph.call_function(
-            FUSIBLE.get(node.op, node.op), *node.on_device(place).bind(made[value] for value in node.operands)
+            FUSIBLE.get(node.op) or node.op,
+            *node.on_device(place).bind(made[value] for value in node.operands),
         )
         if len(node.op._schema.returns) == 1:
             made[node.result] = call

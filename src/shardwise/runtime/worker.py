@@ -168,7 +168,7 @@ def main(descriptor: str, caller: str, folder: str) -> None:
                     _trim()
                 reply: tuple[str, Any] = "done", None
             except Exception as error:
-                survives = command in _WITHOUT_TRANSFERS and worker.engine.optimizers
+                survives = command in _WITHOUT_TRANSFERS and bool(worker.engine.optimizers)
                 survives = survives or (command == "run" and isinstance(error, Survived))
                 text = str(error) if isinstance(error, Error) else describe(error)
                 kind = "survived" if survives and not isinstance(error, DeviceLost) else "failed"

@@ -12,6 +12,7 @@ from shardwise.kernels.attention_gradient import attention_backward, attention_f
 from shardwise.kernels.cross_entropy import cross_entropy_backward, labelled_score, sum_of_exponentials
 from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
 from shardwise.kernels.hashing import absorb
+from shardwise.kernels.wide_product import wide_product
 from shardwise.sharding import families
 from shardwise.sharding.families import Family, along, blocks, last, line, linear, pointwise, summation
 from shardwise.sharding.notation import parse
@@ -129,6 +130,7 @@ RULES: dict[Op, Family] = {
     # Gradients.
     attention_forward: families.attention,
     attention_backward: families.attention,
+    wide_product: line("m k, k n -> m n"),
     grouped_outer: line("k m, m n, _ -> _ k n"),
     aten.convolution_backward.default: families.convolution_backward,
     aten.embedding_dense_backward.default: families.embedding_backward,

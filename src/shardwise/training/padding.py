@@ -21,7 +21,7 @@ _FILLS = {"attention_mask": 0, "decoder_attention_mask": 0, "token_type_ids": 0,
 class Padding:
     """`loss_of` gives a batch's loss without changing anything, or None if it cannot."""
 
-    def __init__(self, model: Any, loss_of: Callable[[Mapping[str, Any], bool], float | None]) -> None:
+    def __init__(self, model: Any, loss_of: Callable[[Any, bool], float | None]) -> None:
         self.model, self.loss_of = model, loss_of
         self.exact: dict[bool, set[Hashable]] = {True: set(), False: set()}
         self.verdicts: dict[Hashable, bool] = {}

@@ -16,9 +16,9 @@ from shardwise.capture.snapshot import Snapshot
 from shardwise.errors import DeviceLost, Error
 from shardwise.graph.accumulate import accumulating, with_accumulated
 from shardwise.graph.ir import SUM, Value
+from shardwise.guard import Guard
 from shardwise.placed import PlacedModel
 from shardwise.runtime.optimizer import Group
-from shardwise.guard import Guard
 from shardwise.training.optimizers import PlacedOptimizer, named_groups, needs_of, trained_names
 from shardwise.training.padding import Padding
 from shardwise.training.results import Background, Item, Result

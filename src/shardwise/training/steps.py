@@ -119,11 +119,12 @@ class Steps:
 
     def compile(self, batch: Batch, variant: Hashable, graph: Graph, needs: OptimizerNeeds) -> Step:
         found = self.placed.compiler.compile_step(graph, needs, fused=fuses(graph, self.placed.options))
-        last, earlier = (
-            each and Task(each.graph, branch=batch.call.task.branch, executable=each) for each in found[:2]
+        last, *earlier = (
+            Task(each.graph, branch=batch.call.task.branch, executable=each) for each in found[:2] if each
         )
-        assert last
-        step = self._steps.setdefault(batch.call.task, {})[variant] = Step(last, earlier, found.microbatches)
+        step = self._steps.setdefault(batch.call.task, {})[variant] = Step(
+            last, next(iter(earlier), None), found.microbatches
+        )
         return step
 
 

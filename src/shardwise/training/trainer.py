@@ -15,6 +15,7 @@ from shardwise.capture.gradients import Loss
 from shardwise.capture.modes import check_autocast
 from shardwise.capture.modules import named_tensors, plain_model
 from shardwise.errors import Error
+from shardwise.guard import Guard
 from shardwise.hardware.parse import Devices
 from shardwise.kernels.hashing import draw_seed
 from shardwise.options import read_options
@@ -26,7 +27,6 @@ from shardwise.runtime.pool import Pool
 from shardwise.runtime.stored import Stored
 from shardwise.training import checkpoint
 from shardwise.training.contents import Elsewhere, whole
-from shardwise.guard import Guard
 from shardwise.training.optimizers import check_optimizer, check_states, named_groups
 from shardwise.training.results import Result
 from shardwise.training.runner import Progress, Runner
@@ -263,14 +263,24 @@ class Trainer:
         if self._is_closed:
             return
         runner = self._runner
-        with contextlib.ExitStack() as finish:
-            finish.callback(lambda: runner.weights.stale or runner.weights.guard.remove())
-            finish.callback(self._parallel.close)
-            finish.callback(runner.background.close)
-            finish.callback(setattr, self, "_is_closed", True)
-            finish.callback(lambda: runner.weights.stale and self.sync())
+        try:
             runner.background.drain()
-            runner.background.raise_failure()
+            try:
+                runner.background.raise_failure()
+            finally:
+                if runner.weights.stale:
+                    self.sync()
+        except Error:
+            self._end()
+            raise
+        self._end()  # not after Ctrl-C, so that closing again can still fetch the weights
+
+    def _end(self) -> None:
+        self._is_closed = True
+        self._runner.background.close()
+        self._parallel.close()
+        if not self._runner.weights.stale:
+            self._runner.weights.guard.remove()
 
     def __enter__(self) -> Self:
         return self
@@ -286,4 +296,4 @@ class Trainer:
 def _clip_norm(given: Any) -> float | None:
     if given is not None and not (isinstance(given, numbers.Real) and float(given) > 0):
         raise Error(f"clip_norm={given!r} must be a number above zero, or None for no clipping")
-    return given and float(given)
+    return None if given is None else float(given)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from shardwise.capture.snapshot import Snapshot
 from shardwise.errors import Error
+from shardwise.guard import Guard
 from shardwise.placed import PlacedModel
 from shardwise.runtime.shard_files import Scattered
 from shardwise.training.contents import Contents, Elsewhere, read, weight_contents, whole
-from shardwise.guard import Guard
 
 
 class Weights:

@@ -1,0 +1,1 @@
+"""`shardwise train`: its data, its folder and its loop."""

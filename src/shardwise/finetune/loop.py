@@ -1,0 +1,199 @@
+"""Fine-tune a causal language model on a file."""
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardwise.errors import Error
+from shardwise.finetune.data import IGNORED, Position, batches
+from shardwise.finetune.folder import RunFolder
+from shardwise.generation.loop import context_length
+from shardwise.pretrained.inputs import open_tokenizer
+from shardwise.training.trainer import Trainer
+
+DEFAULT_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What decides a run's numbers, and so must not change when it is resumed."""
+
+    model: str
+    revision: str | None = None
+    dtype: str = "float32"
+    autocast: bool = False
+    batch: int = 8
+    length: int | None = None
+    lr: float = 5e-5
+    warmup: int = 0
+    decay: int = 0
+    weight_decay: float = 0.0
+    clip_norm: float = 1.0
+    lora: int = 0
+    seed: int = 0
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], stored: Mapping[str, Any] | None) -> "Settings":
+        """`given` has None for each flag that was left out."""
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, value in given.items():
+            flag = "the model" if name == "model" else f"--{name.replace('_', '-')}"
+            if isinstance(value, float) and not math.isfinite(value):
+                raise Error(f"{flag} must be a finite number, not {value}")
+            if stored is not None and stored.get(name) != value:
+                raise Error(
+                    f"this run was started with {flag} {stored.get(name)}, not {value}; keep that, or start another run"
+                )
+        known = {each.name: each.type for each in fields(cls)}
+        if any(not isinstance(value, known.get(name, ())) for name, value in (stored or {}).items()):  # type: ignore[arg-type]
+            raise Error("the settings in run.json are damaged; restore that file")
+        return cls(**{**(stored or {}), **given})
+
+    def rate(self, step: int) -> float:
+        """For the step after `step` steps: a linear rise, and then half a cosine down to a tenth."""
+        if step < self.warmup:
+            return self.lr * (step + 1) / self.warmup
+        done = min(1, (step - self.warmup) / self.decay) if self.decay else 0
+        return self.lr * (1 - 0.45 * (1 - math.cos(math.pi * done)))
+
+
+@dataclass(frozen=True)
+class Limits:
+    steps: int | None
+    epochs: int | None
+    save_every: int
+    keep: int
+
+
+def open_trainer(settings: Settings, devices: str, options: Mapping[str, Any]) -> Trainer:
+    def adamw(model: Any) -> torch.optim.Optimizer:
+        trained = [each for each in model.parameters() if each.requires_grad]
+        return torch.optim.AdamW(trained, settings.lr, weight_decay=settings.weight_decay)
+
+    torch.manual_seed(settings.seed)
+    return Trainer.from_pretrained(
+        settings.model,
+        adamw,
+        devices,
+        prepare=partial(_prepared, settings),
+        dtype=settings.dtype,
+        revision=settings.revision,
+        clip_norm=settings.clip_norm or None,
+        autocast=torch.bfloat16 if settings.autocast else None,
+        seed=settings.seed,
+        **options,
+    )
+
+
+def _prepared(settings: Settings, model: Any) -> Any:
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise Error(f"{type(model).__name__} is no causal language model; train it with `sw.Trainer`")
+    if not settings.lora:
+        return model
+    try:
+        import peft
+    except ImportError:
+        raise Error("--lora needs the package peft; `pip install peft`") from None
+    config = peft.LoraConfig(
+        r=settings.lora, lora_alpha=2 * settings.lora, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    return peft.get_peft_model(model, config)
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """The first Ctrl-C or SIGTERM is only noted, so that the run can save. A second one has its usual effect."""
+    noted: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        noted.append(number)
+        signal.signal(number, usual[number])
+
+    usual: dict[int, Any] = {
+        number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield noted
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+class Run:
+    def __init__(
+        self, trainer: Trainer, settings: Settings, data: str, folder: RunFolder, limits: Limits
+    ) -> None:
+        context = context_length(trainer.model.config)
+        length = settings.length or min(DEFAULT_LENGTH, context or DEFAULT_LENGTH)
+        if context and length > context:
+            raise Error(f"--length is {length}, and the model's context holds {context}; lower it")
+        self.trainer, self.settings = trainer, replace(settings, length=length)
+        self.folder, self.limits, self.position = folder, limits, Position()
+        if found := folder.checkpoints():
+            try:
+                self.position = Position(**trainer.load(found[-1])["data"])
+            except (KeyError, TypeError):
+                raise Error(f"{found[-1]} was not written by `shardwise train`; move it away") from None
+        self.saved_steps = trainer.steps
+        tokenizer = open_tokenizer(settings.model, settings.revision)
+        self.batches = batches(data, tokenizer, (settings.batch, length), self.position, limits.epochs)
+
+    def train(self, report: Callable[[dict[str, Any]], None]) -> int | None:
+        """Take the steps, save and export. Returns the signal, if one stopped the run before that."""
+        trainer, first = self.trainer, self.trainer.steps
+        upcoming, clock = self._next(), time.perf_counter()
+        with _noting_signals() as signals:
+            while upcoming and not signals:
+                (batch, position), rate = upcoming, self.settings.rate(trainer.steps)
+                trainer.optimizer.param_groups[0]["lr"] = rate
+                result, fault = trainer.step(batch), None
+                try:
+                    upcoming = self._next()  # while the devices work
+                except Error as error:
+                    upcoming, fault = None, error
+                row = {
+                    "step": trainer.steps,
+                    "loss": float(result),
+                    "grad_norm": float(result.grad_norm or 0),
+                    "lr": rate,
+                }
+                if not math.isfinite(row["loss"] + row["grad_norm"]):
+                    raise Error(f"at step {trainer.steps} the loss or its gradient is not finite; lower --lr")
+                if trainer.steps == first + 1:  # a run that cannot take a step leaves its folder as it was
+                    self.folder.begin(asdict(self.settings), first)
+                tokens, now = int((batch["labels"] != IGNORED).sum()), time.perf_counter()
+                row |= {
+                    "epoch": position.epoch + bool(position.digest),
+                    "tokens": tokens,
+                    "seconds": round(now - clock, 4),
+                }
+                self.position, clock = position, now
+                self.folder.note(row)
+                report(row)
+                if fault or trainer.steps % self.limits.save_every == 0:
+                    self._save()
+                if fault:
+                    raise Error(f"{fault}, and then pass --resume: step {trainer.steps} is saved") from fault
+            self._save()
+        if signals:
+            return signals[0]
+        if self.settings.lora:
+            trainer.export(self.folder.path / "adapter")
+        trainer.export(self.folder.path / "model", merge=True)
+        return None
+
+    def _next(self) -> tuple[dict[str, Any], Position] | None:
+        return None if self.trainer.steps >= (self.limits.steps or math.inf) else next(self.batches, None)
+
+    def _save(self) -> None:
+        if self.saved_steps != self.trainer.steps:
+            self.trainer.save(self.folder.checkpoint(self.trainer.steps), {"data": self.position._asdict()})
+            self.saved_steps = self.trainer.steps
+            self.folder.prune(self.limits.keep)
