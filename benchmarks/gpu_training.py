@@ -3,18 +3,29 @@
 import argparse
 
 import torch
+import transformers
 
 import shardwise as sw
 from common import llama, medians, print_machine, print_times, seconds, tokens
 
-STEPS = 5  # in a row, so that the host runs ahead of the GPU as it does in training
+STEPS = 8  # in a row, so that the host runs ahead of the GPU as it does in training
 
 
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
 
+def causal_attention(module, query, key, value, mask, scaling, **_):
+    result = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, is_causal=True, scale=scaling, enable_gqa=True
+    )
+    return result.transpose(1, 2), None
+
+
 def compiled_step(model, batch):
+    """Left to itself, `transformers` gives a compiled model a dense mask, and so slower attention."""
+    transformers.AttentionInterface.register("causal", causal_attention)
+    model.set_attn_implementation("causal")
     optimizer, compiled = adamw(model), torch.compile(model)
 
     def step():

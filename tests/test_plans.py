@@ -12,6 +12,7 @@ import shardwise as sw
 from models import build, text
 from parity import Apply, assert_same, eager
 from shardwise.sharding.layout import REPLICATED
+from steps import assert_trains_alike
 
 FIXTURE = Path(__file__).parent / "fixtures" / "plan-v1.json"
 
@@ -98,6 +99,14 @@ def stored_model():
     return nn.Sequential(nn.Linear(8, 30), nn.ReLU(), nn.Linear(30, 4))
 
 
+def test_version_2_still_opens():
+    model, path = stored_model(), FIXTURE.with_name("plan-v2.json")
+    plan = assert_trains_alike(
+        model, [torch.randn(12, 8)], "cpu/3", plan=path, loss=lambda model, x: model(x).mean()
+    )
+    assert (plan.strategy, plan.weights) == ("dp=3,zero=3,microbatches=2", sw.Plan.load(path).weights)
+
+
 def test_version_1_still_opens():
     model, x = stored_model(), torch.randn(5, 8)
     with sw.parallelize(model, "cpu/3", plan=FIXTURE, inline=True) as parallel:
@@ -121,7 +130,8 @@ def test_a_plan_for_something_else_is_refused(options, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data.update(version=2), "version 2"),
+        (lambda data: data.update(version=3), "version 3"),
+        (lambda data: data.update(version=2, zero=9, microbatches=1, recompute=False), "zero"),
         (lambda data: data.pop("mesh"), "mesh"),
         (lambda data: data["weights"]["0.weight"]["layout"][0].update(cuts=[0, 2, 1, 3]), "0.weight"),
         (lambda data: data["weights"]["0.weight"]["layout"][0].update(dim=5), "0.weight"),

@@ -135,7 +135,12 @@ def check_all_options(nodes):
                 tried += 1
                 for found, expected in zip(divided(node, option, operands, count), results, strict=True):
                     torch.testing.assert_close(
-                        found, expected, rtol=1e-4 * room, atol=1e-3 * room, equal_nan=True, msg=f"{node} under {option}"
+                        found,
+                        expected,
+                        rtol=1e-4 * room,
+                        atol=1e-3 * room,
+                        equal_nan=True,
+                        msg=f"{node} under {option}",
                     )
     return tried
 

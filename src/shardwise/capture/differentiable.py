@@ -33,10 +33,10 @@ class Attention(torch.autograd.Function):
 class _RowLosses(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, scores: Tensor, labels: Tensor) -> Tensor:
-        classes, peaks = torch.arange(scores.shape[1]), scores.amax(1)
+        classes, peaks = torch.arange(scores.shape[1]), scores.amax(1, keepdim=True)
         sums = sum_of_exponentials(scores, peaks)
         context.save_for_backward(scores, classes, labels, peaks, sums)
-        return sums.log() + (peaks - labelled_score(scores, classes, labels))
+        return sums.log().squeeze(1) + (peaks.squeeze(1) - labelled_score(scores, classes, labels))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:

@@ -62,4 +62,6 @@ def traffic(node: Node) -> list[int]:
         sizes[0] = min(sizes[0], sizes[-1])
     elif node.op in (aten.index_copy.default, aten.index_copy_.default):  # a cache is written in place
         sizes[0] = sizes[-1] = 0
+    elif node.op is aten.index_add_.default:
+        sizes[0] = sizes[-1] = sizes[-2]
     return sizes

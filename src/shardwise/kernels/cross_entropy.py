@@ -1,6 +1,7 @@
 """The parts of cross-entropy, each of which works on any part of the rows and of the classes.
 
-`scores` is (rows, classes). `classes` holds the rising numbers of its columns.
+`scores` is (rows, classes). `classes` holds the rising numbers of its columns. `peaks` and `sums` are (rows, 1),
+which is the form in which Inductor finds both in one pass.
 """
 
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ def _columns(classes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _sum_of_exponentials(scores: Tensor, peaks: Tensor) -> Tensor:
-    return torch.cat([(scores[rows] - peaks[rows, None]).exp_().sum(1) for rows in _blocks(scores)])
+    return torch.cat([(scores[rows] - peaks[rows]).exp_().sum(1, keepdim=True) for rows in _blocks(scores)])
 
 
 def _labelled_score(scores: Tensor, classes: Tensor, labels: Tensor) -> Tensor:
@@ -37,9 +38,9 @@ def _labelled_score(scores: Tensor, classes: Tensor, labels: Tensor) -> Tensor:
 def _gradient(
     scores: Tensor, classes: Tensor, labels: Tensor, peaks: Tensor, sums: Tensor, scales: Tensor
 ) -> Tensor:
-    result, factors = scores.new_empty(scores.shape), scales / sums
+    result, factors = scores.new_empty(scores.shape), scales[:, None] / sums
     for rows in _blocks(scores):
-        torch.sub(scores[rows], peaks[rows, None], out=result[rows]).exp_().mul_(factors[rows, None])
+        torch.sub(scores[rows], peaks[rows], out=result[rows]).exp_().mul_(factors[rows])
     columns, is_here = _columns(classes, labels)
     return result.scatter_add_(1, columns, torch.where(is_here, -scales, 0).unsqueeze(1))
 
@@ -47,24 +48,20 @@ def _gradient(
 def _fusible_gradient(
     scores: Tensor, classes: Tensor, labels: Tensor, peaks: Tensor, sums: Tensor, scales: Tensor
 ) -> Tensor:
-    spread = (scores - peaks[:, None]).exp() * (scales / sums)[:, None]
+    spread = (scores - peaks).exp() * (scales[:, None] / sums)
     return torch.where(classes == labels[:, None], spread - scales[:, None], spread)
-
-
-def _one_for_each_row(scores: Tensor, *_: Tensor) -> Tensor:
-    return scores.new_empty(len(scores))
 
 
 sum_of_exponentials = define(
     "sum_of_exponentials(Tensor scores, Tensor peaks) -> Tensor",
     _sum_of_exponentials,
-    _one_for_each_row,
-    lambda scores, peaks: (scores - peaks[:, None]).exp().sum(1),
+    lambda scores, peaks: torch.empty_like(peaks),
+    lambda scores, peaks: (scores - peaks).exp().sum(1, keepdim=True),
 )
 labelled_score = define(
     "labelled_score(Tensor scores, Tensor classes, Tensor labels) -> Tensor",
     _labelled_score,
-    _one_for_each_row,
+    lambda scores, *_: scores.new_empty(len(scores)),
     lambda scores, classes, labels: torch.where(classes == labels[:, None], scores, 0).sum(1),
 )
 cross_entropy_backward = define(

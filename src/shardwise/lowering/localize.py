@@ -21,6 +21,7 @@ from shardwise.lowering.program import (
     writes,
 )
 from shardwise.lowering.schedule import Begin, End, schedule
+from shardwise.lowering.sparse_rows import adding_rows
 from shardwise.lowering.steps import Convert, Step, Steps
 from shardwise.sharding.layout import PARTIAL, PARTIAL_MAX, REPLICATED, Layout, Mesh
 from shardwise.sharding.shards import Shard, overlap, shard_of
@@ -72,8 +73,8 @@ class _Device:
             emitted = len(self.builder.nodes)
             if isinstance(step, Node):
                 shards = [self.shard(value) for value in (*step.operands, *step.results)]
-                results = on_shards(self.builder, step, self.held(step.operands), shards)
-                self.local.update(zip(step.results, results, strict=True))
+                made = on_shards(self.builder, step, self.held(step.operands), shards)
+                self.local.update(zip(step.results, made, strict=True))
             elif isinstance(step, Convert):
                 self.convert(step)
             elif isinstance(step, Store):
@@ -87,19 +88,20 @@ class _Device:
             else:
                 transfer, bucket = self.transfers[step.begin.number]
                 instructions.append(Wait(transfer))
-                results = bucket.unpack(self.builder) if bucket else [transfer.result]
-                self.local.update(zip((each.result for each in step.begin.converts), results, strict=True))
+                made = bucket.unpack(self.builder) if bucket else [transfer.result]
+                self.local.update(zip((each.result for each in step.begin.converts), made, strict=True))
             instructions += self.builder.nodes[emitted:]
             if isinstance(step, Begin):
                 instructions.append(Start(self.transfers[-1][0]))
         outputs = tuple((self.local[value], self.delivered(value)) for value in self.lowered.outputs)
+        results = {value for value, _ in outputs}
         return Program(
             device=self.device,
             arguments=tuple((self.local[value], self.shard(value)) for value in graph.arguments),
             residents={name: self.local[value] for name, value in graph.residents.items()},
             constants={self.local[value]: each for value, each in graph.constants.items()}
             | self.builder.constants,
-            instructions=_needed(instructions, {value for value, _ in outputs}),
+            instructions=_needed(adding_rows(instructions, results), results),
             outputs=outputs,
             groups=groups,
             slots=slots,

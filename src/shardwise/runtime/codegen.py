@@ -120,9 +120,14 @@ def _fold_constants(
 ) -> list[Instruction]:
     """Run the small nodes that depend on constants alone, and return the rest."""
     rest: list[Instruction] = []
+    mutated = {
+        each.operands[0] for each in instructions if isinstance(each, Node) and each.op._schema.is_mutable
+    }
     for each in instructions:
         is_constant = isinstance(each, Node) and not each.is_custom and known.keys() >= set(each.operands)
-        if is_constant and all(value.nbytes <= LARGEST_FOLDED_CONSTANT for value in writes(each)):
+        if is_constant and all(
+            value.nbytes <= LARGEST_FOLDED_CONSTANT and value not in mutated for value in writes(each)
+        ):
             assert isinstance(each, Node)
             with contextlib.suppress(Exception):  # it fails again in the run, which names its module
                 evaluate([each.on_device(place)], known)

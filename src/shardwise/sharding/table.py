@@ -124,9 +124,9 @@ RULES: dict[Op, Family] = {
     aten.upsample_bilinear2d.default: along(last(2)),
     aten.upsample_bicubic2d.default: along(last(2)),
     # Cross-entropy.
-    sum_of_exponentials: line("n c, n -> n"),
+    sum_of_exponentials: line("n c, n _ -> n _"),
     labelled_score: line("n c, c, n -> n"),
-    cross_entropy_backward: line("n c, c, n, n, n, n -> n c"),
+    cross_entropy_backward: line("n c, c, n, n _, n _, n -> n c"),
     # Gradients.
     attention_forward: families.attention,
     attention_backward: families.attention,

@@ -1,0 +1,58 @@
+"""Add an embedding's gradient to another row by row, in place of making it dense first."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import torch
+
+from shardwise.graph.builder import Builder
+from shardwise.graph.ir import Node, Value, aten
+from shardwise.graph.work import FLOPS
+from shardwise.lowering.program import Instruction, reads
+
+
+def adding_rows(instructions: Sequence[Instruction], outputs: Collection[Value]) -> list[Instruction]:
+    """The other gradient is that of a tied head, or the sum over earlier micro-batches."""
+    nodes = [each for each in instructions if isinstance(each, Node) and each.results]
+    lookups = {node.result: node for node in nodes if _is_plain(node)}
+    if not lookups:
+        return list(instructions)
+    readers = Counter([*outputs, *(value for each in instructions for value in reads(each))])
+    products = {node.result for node in nodes if node.op in FLOPS and readers[node.result] == 1}
+    changed: list[Instruction] = []
+    for each in instructions:
+        if isinstance(each, Node) and each.op in (aten.add.Tensor, aten.add_.Tensor) and not each.kwargs:
+            total, lookup = each.args[0], lookups.get(each.args[1])
+            is_own = each.op is aten.add_.Tensor or total in products
+            if is_own and lookup and (total.shape, total.dtype) == (lookup.result.shape, lookup.result.dtype):
+                changed += _scattered(total, lookup, each.result)
+                continue
+        changed.append(each)
+    return changed
+
+
+def _is_plain(node: Node) -> bool:
+    """A narrow type would be rounded after each row, where the dense op sums in float32."""
+    is_lookup = node.op is aten.embedding_dense_backward.default
+    return is_lookup and node.result.dtype.itemsize > 2 and not node.arg("scale_grad_by_freq")
+
+
+def _scattered(total: Value, lookup: Node, result: Value) -> list[Node]:
+    builder, (gradient, indices) = Builder(), lookup.operands
+    builder.module, count = lookup.module, indices.numel
+    rows = builder.reshape(gradient, (count, total.shape[1]))
+    if (padding := lookup.arg("padding_idx")) >= 0:
+        skipped = builder.emit(
+            aten.eq.Scalar, (count, 1), torch.bool, builder.reshape(indices, (count, 1)), padding
+        )
+        rows = builder.emit(aten.masked_fill.Scalar, rows.shape, rows.dtype, rows, skipped, 0)
+    builder.add(
+        Node(
+            aten.index_add_.default,
+            (total, 0, builder.reshape(indices, (count,)), rows),
+            {},
+            (result,),
+            lookup.module,
+        )
+    )
+    return builder.nodes
