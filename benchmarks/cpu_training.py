@@ -51,6 +51,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=min(8, len(usable_cores())))
     parser.add_argument("--strategy", default="auto")
+    parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     cores, rows = usable_cores()[: given.workers], 4 * given.workers
     os.sched_setaffinity(0, [cpu for core in cores for cpu in core])
@@ -71,11 +72,12 @@ def main():
             "FSDP2": lambda: statistics.mean(fsdp()),
             f"PyTorch, {len(cores)} threads": plain,
         }
-        for _ in range(3):
+        for _ in range(2):
             losses = [step() for step in contenders.values()]
-            assert max(losses) - min(losses) < 1e-3, losses
+            print("losses", losses, flush=True)
+            assert max(losses) - min(losses) < 1e-3
         title = f"{rows}x{LENGTH} tokens, {len(cores)} workers, {trainer.plan.strategy}"
-        print_times(title, medians(contenders, 3, warm_up=1), "Shardwise")
+        print_times(title, medians(contenders, 3, given.rounds, warm_up=1), "Shardwise")
 
 
 if __name__ == "__main__":

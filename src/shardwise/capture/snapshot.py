@@ -14,7 +14,7 @@ from shardwise.capture.attributes import Attributes
 from shardwise.capture.modules import named_tensors
 
 SAMPLED_BYTES = 64
-_FUSED_STEPS: Counter[int] = Counter()  # by the id of a parameter; 0 counts the steps of all optimizers
+_FUSED_STEPS: Counter[int] = Counter()  # by the id of a parameter
 
 
 @functools.cache
@@ -24,7 +24,7 @@ def _count_fused_steps() -> None:
     def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
             if group.get("fused"):
-                _FUSED_STEPS.update([0, *map(id, group["params"])])
+                _FUSED_STEPS.update(map(id, group["params"]))
 
     register_optimizer_step_post_hook(count)
 
@@ -74,7 +74,7 @@ class Snapshot:
 
     def _current_marks(self) -> list[Any]:
         return [
-            _FUSED_STEPS[0],
+            *map(_FUSED_STEPS.get, map(id, self._all)),
             *map(Tensor.data_ptr, self._all),
             *map(Tensor.stride, self._all),
             *map(attrgetter("requires_grad", "shape"), self._all),

@@ -1,7 +1,6 @@
 """A worker process: one device, which does what its caller's messages say. It never runs the user's script."""
 
 import contextlib
-import ctypes
 import os
 import pickle
 import select
@@ -21,6 +20,7 @@ from shardwise.errors import DeviceLost, Error, describe
 from shardwise.graph.ir import Value
 from shardwise.hardware.cluster import Device
 from shardwise.kernels.portable import dumps
+from shardwise.runtime import allocator
 from shardwise.runtime.engine import Engine, Resident, Wanted
 from shardwise.runtime.job import Survived
 from shardwise.runtime.memory_file import MemoryFile
@@ -91,6 +91,7 @@ class Worker:
             self.connection.send(("step", (self.index, dumps(result))))
 
     def finish_step(self, key: int, pickled: bytes) -> None:
+        allocator.keep_freed_memory()
         self.engine.finish_step(key, pickle.loads(pickled))
 
     def read(self, wanted: Sequence[Wanted], offsets: Sequence[int]) -> None:
@@ -134,12 +135,6 @@ def _end_with(caller: int, folder: str) -> None:
     _end(folder)
 
 
-def _trim() -> None:
-    """Give back what reading weights or programs left free in the allocator."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 def _linger(connection: Connection) -> None:
     """Stay awake for a moment: the next call often follows at once, and a sleeping core is slow to wake."""
     watcher, deadline = select.poll(), time.monotonic() + SECONDS_TO_LINGER
@@ -165,7 +160,7 @@ def main(descriptor: str, caller: str, folder: str) -> None:
                 else:
                     getattr(worker, command)(*arguments)
                 if command in _WITHOUT_TRANSFERS:
-                    _trim()
+                    allocator.trim()
                 reply: tuple[str, Any] = "done", None
             except Exception as error:
                 survives = command in _WITHOUT_TRANSFERS and bool(worker.engine.optimizers)
