@@ -4,9 +4,11 @@ import fcntl
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,8 @@ from models import build
 from parity import assert_same, eager
 from shardwise.finetune import data
 from shardwise.finetune.data import Position, batches
+from shardwise.finetune.folder import RunFolder
+from shardwise.finetune.loop import Settings
 from shardwise.runtime import codegen
 from steps import eager_step
 
@@ -214,3 +218,9 @@ def test_plan(run, folder):
         "plan", folder, "--train", "--batch", "8", "--devices", "cuda:0-3", "--strategy", "zero=3"
     )
     assert status == 0 and out.startswith("Plan dp=4,zero=3")
+
+
+def test_the_settings_of_a_stored_run_open(tmp_path):
+    shutil.copy(Path(__file__).parent / "fixtures/run-v1.json", tmp_path / "run.json")
+    settings = Settings.of({}, RunFolder(tmp_path).settings())
+    assert (settings.batch, settings.length, settings.rate(0)) == (6, 64, 5e-5)
