@@ -1,8 +1,7 @@
 """From a batch to the tasks of a step, and running those."""
 
 import hashlib
-import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,8 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.calls import Call, RecentCalls
-from shardwise.capture.attributes import items_of
-from shardwise.capture.effects import reached_by
 from shardwise.capture.gradients import Loss, capture_loss
 from shardwise.capture.modes import Autocast
 from shardwise.capture.snapshot import Snapshot
@@ -22,10 +19,9 @@ from shardwise.errors import Error
 from shardwise.graph.ir import Graph
 from shardwise.placed import PlacedModel, Task, fuses
 from shardwise.planner.microbatches import Microbatches
+from shardwise.training.loss_state import LossState
 
 CPU = torch.device("cpu")
-MOST_WATCHED = 256
-_OPAQUE = (types.ModuleType, type, nn.Module)
 
 
 @dataclass(frozen=True)
@@ -77,10 +73,7 @@ class Steps:
     def __init__(self, placed: PlacedModel, loss: Loss) -> None:
         self.placed, self.loss = placed, loss
         self._calls = RecentCalls()
-        self._own_change: tuple[Hashable, Hashable] = (
-            None,
-            None,
-        )  # the loss's state as it left it, and as it found it
+        self._loss_state = LossState(loss)
         self._steps: WeakKeyDictionary[Task, dict[Hashable, Step]] = WeakKeyDictionary()
 
     def captured(
@@ -99,13 +92,12 @@ class Steps:
             raise Error("the batch is on the meta device, so it has no values; `sw.plan` takes those")
         place = max(tensors, key=lambda each: each.ndim > 0).device if tensors else snapshot.place
         tensors = [each.detach().clone(memory_format=torch.contiguous_format) for each in tensors]
-        state = _state_of(self.loss)
-        state = self._own_change[1] if state == self._own_change[0] else state
+        state = self._loss_state.key()
 
         def new_call() -> Call:
             model = view() if view else self.placed.model
             captured = capture_loss(model, self.loss, tensors, structure, autocast, trained)
-            self._own_change = _state_of(self.loss), state
+            self._loss_state.was_captured(state)
             return Call(captured, Task(captured.graph, branch=captured.branch), place)
 
         kinds = tuple((each.shape, each.dtype) for each in tensors)
@@ -126,22 +118,3 @@ class Steps:
             last, next(iter(earlier), None), found.microbatches
         )
         return step
-
-
-def _state_of(loss: Loss) -> Hashable:
-    """The numbers that a loss reads from its closure, its globals or its object. A change calls for a new capture."""
-    if isinstance(loss, nn.Module):
-        return Snapshot(loss).key
-    reached = [each for item in reached_by(loss) for each in (item, *_parts(item))]
-    return tuple(repr(item) for item in reached if isinstance(item, (int, float, str)))
-
-
-def _parts(item: Any) -> Iterable[Any]:
-    parts = (
-        item
-        if isinstance(item, (dict, list, tuple))
-        else ()
-        if isinstance(item, _OPAQUE)
-        else getattr(item, "__dict__", ())
-    )
-    return items_of(parts) if len(parts) <= MOST_WATCHED else ()
