@@ -1,37 +1,195 @@
-"""Notice that what a loss reads from outside its arguments has changed."""
+"""Notice that what a loss reads from outside its arguments has changed.
 
+The loss's code says what to look at. So the rest of an object that it reads from may change at no cost.
+"""
+
+import contextlib
+import functools
+import numbers
+import pickle
+import random
+import sys
 import types
-from collections.abc import Hashable, Iterable
+from collections import deque
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 
-from shardwise.capture.attributes import items_of
-from shardwise.capture.effects import reached_by
+from shardwise.capture.attributes import LARGEST
 from shardwise.capture.gradients import Loss
-from shardwise.capture.snapshot import Snapshot
+from shardwise.capture.reads import reads_of
+from shardwise.capture.snapshot import Snapshot, revision
 
-MOST_WATCHED = 256
-_OPAQUE = (types.ModuleType, type, nn.Module)
+MOST_ITEMS, MOST_LOOKS = 2048, 8192  # of all containers together, and of anything
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "peft", "shardwise", "torch", "transformers"} - {"__main__"}
+_VALUES = (str, bytes, type(None), numbers.Number, np.generic, range, torch.dtype, torch.device)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+# These run without being named.
+_METHODS = {"forward", "backward"} | {
+    f"__{each}__" for each in ("call", "getitem", "iter", "next", "len", "bool", "float", "mul", "rmul")
+}
+_MISSING = object()
+
+Snapshots = dict[int, tuple[nn.Module, Snapshot]]
 
 
-def state_of(loss: Loss) -> Hashable:
-    """The numbers that a loss reads from its closure, its globals or its object. A change calls for a new capture."""
-    if isinstance(loss, nn.Module):
-        return Snapshot(loss).key
-    reached = [each for item in reached_by(loss) for each in (item, *_parts(item))]
-    return tuple(repr(item) for item in reached if isinstance(item, (int, float, str)))
+def _is_library(module: Any) -> bool:
+    """A library's globals are its own business, and too many to look at."""
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
-def _parts(item: Any) -> Iterable[Any]:
-    parts = (
-        item
-        if isinstance(item, (dict, list, tuple))
-        else ()
-        if isinstance(item, _OPAQUE)
-        else getattr(item, "__dict__", ())
-    )
-    return items_of(parts) if len(parts) <= MOST_WATCHED else ()
+def _is_ours(item: Any) -> bool:
+    """A trainer's insides change at each step."""
+    return type(item).__module__.startswith("shardwise.")
+
+
+def _followed(item: Any, steps: tuple[Any, ...]) -> Any:
+    try:
+        for step in steps:
+            if isinstance(item, (Tensor, np.ndarray)):
+                break
+            if isinstance(step, str):
+                item = getattr(item, step, _MISSING)
+            elif isinstance(item, Mapping) and step[0] not in item:
+                break  # asking might add the key
+            elif isinstance(item, (Mapping, list, tuple)):
+                item = item[step[0]]
+            else:
+                break
+    except Exception:  # the loss need not take the branch that reads this
+        return _MISSING
+    return item
+
+
+class _Reading:
+    """All that a loss can be seen to read, at one moment. Two are equal if the loss would find the same."""
+
+    def __init__(self, loss: Loss, earlier: Snapshots) -> None:
+        self.snapshots: Snapshots = {}
+        self._earlier = earlier
+        self._marks: list[Hashable] = []
+        self._seen: dict[Hashable, tuple[int, Any]] = {}  # an object that is kept has its id to itself
+        self._waiting, self._looks, self._items = deque[Any]([loss]), 0, 0
+        # Code may hand an object on, so each of these is asked for every name that any of the code uses.
+        self._objects: list[tuple[Any, set[str]]] = []
+        self._names, self._reads_any_name = set(_METHODS), False
+        while self._waiting and self._looks < MOST_LOOKS:
+            self._looks += 1
+            self._marks.append(self._mark(self._waiting.popleft()))
+            if not self._waiting:
+                self._ask_objects()
+        self._earlier, self._hash = {}, hash(tuple(self._marks))
+
+    def _mark(self, item: Any) -> Any:
+        """What stands for the item itself. Its parts are put in line."""
+        if isinstance(item, _VALUES):
+            return type(item), item if item == item else "NaN"
+        if isinstance(item, FakeTensor):  # a capture left it, and one that reads it is refused
+            return FakeTensor
+        is_method = isinstance(item, types.MethodType)
+        identity = (id(item.__func__), id(item.__self__)) if is_method else id(item)
+        if identity in self._seen:
+            return self._seen[identity][0]
+        self._seen[identity] = len(self._seen), item
+        if is_method:
+            return self._method(item.__func__, item.__self__)
+        if isinstance(item, types.FunctionType):
+            return self._function(item, {})
+        if isinstance(item, types.BuiltinMethodType) and item.__self__ is not None:
+            self._waiting.append(item.__self__)
+            return item.__name__
+        if isinstance(item, functools.partial):
+            self._waiting += item.func, item.args, item.keywords
+            return type(item)
+        if isinstance(item, (Mapping, list, tuple, set, frozenset, deque)):
+            if fits := self._items + len(item) <= MOST_ITEMS:
+                self._items += len(item)
+                self._waiting += [*item, *item.values()] if isinstance(item, Mapping) else item
+            if not _is_library(type(item).__module__):
+                self._objects.append((item, set()))
+            return type(item), len(item), fits or identity
+        return identity, self._contents(item)
+
+    def _contents(self, item: Any) -> Hashable:
+        if isinstance(item, Tensor):  # a capture itself watches the tensors that it computes with
+            return type(item) is Tensor and item.layout == torch.strided and revision(item)
+        if isinstance(item, np.ndarray):
+            return item.shape, (
+                item if item.size <= LARGEST else item.flat[:: item.size // LARGEST]
+            ).tobytes()
+        if isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
+            return pickle.dumps(item)
+        if isinstance(item, nn.Module) and _is_library(type(item).__module__):
+            snapshot = self._earlier.get(id(item), (None, None))[1]
+            self.snapshots[id(item)] = (
+                item,
+                snapshot if snapshot and snapshot.is_current() else Snapshot(item),
+            )
+            return self.snapshots[id(item)][1].key
+        if isinstance(item, (type, types.ModuleType)):
+            if _is_library(item.__module__ if isinstance(item, type) else item.__name__):
+                return None
+            self._waiting.append(vars(item).get("__init__"))
+        if hasattr(item, "__dict__") or hasattr(item, "__slots__"):
+            self._waiting.append(_followed(item, ("__wrapped__",)))
+            self._objects.append((item, set()))
+        return None
+
+    def _method(self, function: Any, owner: Any) -> Hashable:
+        if _is_ours(owner):
+            return id(function)
+        if function is nn.Module.__call__ and isinstance(owner, nn.Module):
+            self._waiting += owner.forward, owner._forward_pre_hooks, owner._forward_hooks
+            return "call"
+        is_whole = isinstance(owner, (type, *_GENERATORS)) or (
+            isinstance(owner, nn.Module) and _is_library(type(owner).__module__)
+        )
+        if is_whole or not isinstance(function, types.FunctionType) or not function.__code__.co_argcount:
+            self._waiting += function, owner
+            return "method"
+        if "super" in function.__code__.co_names:
+            inherited = (vars(kind).get(function.__name__) for kind in type(owner).__mro__)
+            self._waiting += (types.MethodType(each, owner) for each in inherited if callable(each))
+        return self._function(function, {function.__code__.co_varnames[0]: owner})
+
+    def _function(self, function: types.FunctionType, variables: dict[str, Any]) -> Hashable:
+        code, is_own = function.__code__, not _is_library(function.__globals__.get("__name__"))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # a variable that is not set yet
+                variables[name] = cell.cell_contents
+        scopes: dict[str, Mapping[str, Any]] = {"variable": variables}
+        if is_own:
+            scopes |= {"global": function.__globals__, "module": sys.modules}
+            self._names |= reads_of(code).names
+            self._reads_any_name |= reads_of(code).computes_names
+            self._waiting += function.__defaults__, function.__kwdefaults__
+        for scope, name, steps in reads_of(code).paths if is_own or variables else ():
+            if name in scopes.get(scope, ()):
+                self._waiting.append(_followed(scopes[scope][name], steps))
+        return code
+
+    def _ask_objects(self) -> None:
+        for number, (item, asked) in enumerate(self._objects):
+            held = getattr(item, "__dict__", ()) if self._reads_any_name and not _is_ours(item) else ()
+            names = self._names.union(each for each in held if not each.startswith("__")) - asked
+            asked |= names
+            self._looks += len(names) // 8  # few of them exist, and a miss is quick
+            for name in sorted(names):
+                if (part := _followed(item, (name,))) is not _MISSING:
+                    self._marks.append((number, name))
+                    self._waiting.append(part)
+            if self._looks >= MOST_LOOKS:
+                return
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Reading) and self._marks == other._marks
 
 
 class LossState:
@@ -39,11 +197,14 @@ class LossState:
 
     def __init__(self, loss: Loss) -> None:
         self.loss = loss
-        self._own_change: tuple[Hashable, Hashable] = None, None  # as the loss left it, and as it found it
+        self._snapshots: Snapshots = {}
+        self._own_changes = 0
 
     def key(self) -> Hashable:
-        state = state_of(self.loss)
-        return self._own_change[1] if state == self._own_change[0] else state
+        reading = _Reading(self.loss, self._snapshots)
+        self._snapshots = reading.snapshots
+        return reading, self._own_changes
 
     def was_captured(self, key: Hashable) -> None:
-        self._own_change = state_of(self.loss), key
+        """A loss that changes what it reads has to run again, even if it comes back to an earlier state."""
+        self._own_changes += self.key() != key
