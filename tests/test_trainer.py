@@ -98,6 +98,24 @@ def test_the_optimizers_state_goes_to_the_devices_and_comes_back():
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["tensor", "module"])
+def test_gradient_hooks_may_come_and_go(kind):
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False).requires_grad_(False))
+    optimizer, batch = torch.optim.SGD(model.parameters(), 0.0), torch.ones(1, 1)
+    with sw.Trainer(model, optimizer, "cpu", loss=lambda model, x: model(x).sum()) as trainer:
+        plain = float(trainer.step(batch).grad_norm)
+        for factor in (5, 3):
+            with (
+                model[0].weight.register_hook(lambda gradient, factor=factor: gradient * factor)
+                if kind == "tensor"
+                else model[1].register_full_backward_hook(
+                    lambda _, given, __, factor=factor: (given[0] * factor,)
+                )
+            ):
+                assert float(trainer.step(batch).grad_norm) == pytest.approx(factor * plain)
+        assert float(trainer.step(batch).grad_norm) == pytest.approx(plain)
+
+
 def test_a_group_added_later():
     model, batch = trainable("llama"), batch_for("llama")
     reference, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 DEEPEST, LARGEST = 4, 4096
 _OPAQUE = (Tensor, str, type, types.FunctionType, types.MethodType, types.ModuleType, logging.Logger)
 _COLLECTIONS = (dict, list, set, deque)
-_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+CAPTURED_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def items_of(container: Any) -> Iterable[Any]:
@@ -30,7 +30,7 @@ class Attributes:
         self._arrays: list[np.ndarray] = []
         for attributes in list(self.containers.values()):
             for name, item in attributes.items():
-                if not (name.startswith("_") and "hook" in name) or name in _FORWARD_HOOKS:
+                if not (name.startswith("_") and "hook" in name) or name in CAPTURED_HOOKS:
                     self._reach(item, DEEPEST)
         for item in also:
             self._reach(item, DEEPEST)

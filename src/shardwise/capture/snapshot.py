@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from shardwise.capture.attributes import Attributes
+from shardwise.capture.attributes import CAPTURED_HOOKS, Attributes
 from shardwise.capture.modules import named_tensors
 
 SAMPLED_BYTES = 64
@@ -58,19 +58,28 @@ class Snapshot:
             for kind in sorted(kinds, key=id)
             if not kind.__module__.startswith(("torch.", "builtins"))
         ]
-        hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+        hooks = [getattr(nn.modules.module, f"_global{name}") for name in CAPTURED_HOOKS]
         self._attributes = Attributes(model, [*classes, *hooks])
         described = [
             (name, tuple(each.shape), each.dtype, each.requires_grad) for name, each in self.tensors.items()
         ]
-        self.key = self._attributes, repr(described)
+        self._all = list(self.tensors.values())
+        self.key = self._attributes, repr(described), *self._gradient_hooks()
         places = (tensor.device for tensor in self.tensors.values() if not tensor.is_meta)
         self.place = next(places, torch.device("cpu"))
 
-        self._all = list(self.tensors.values())
         self._versioned = [each for each in self._all if not each.is_inference()]
         self._samples = list(map(_sample, self._all))
         self._marks, self._bytes = self._current_marks(), b"".join(self._samples)
+
+    def _gradient_hooks(self) -> list[tuple[int, ...]]:
+        """A hook's key is a number that no other hook ever gets."""
+        return [
+            (position, *hooks)
+            for kind in ("_backward_hooks", "_post_accumulate_grad_hooks")
+            for position, hooks in enumerate(map(attrgetter(kind), self._all))
+            if hooks
+        ]
 
     def _current_marks(self) -> list[Any]:
         return [
@@ -79,6 +88,7 @@ class Snapshot:
             *map(Tensor.stride, self._all),
             *map(attrgetter("requires_grad", "shape"), self._all),
             *map(attrgetter("_version"), self._versioned),
+            *self._gradient_hooks(),
         ]
 
     def is_current(self) -> bool:
