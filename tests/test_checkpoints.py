@@ -93,6 +93,8 @@ def test_extra_comes_back_as_it_was(tmp_path):
         trainer.save(tmp_path, [extra, tensors])
         with pytest.raises(sw.Error, match="cannot hold a function"):
             trainer.save(tmp_path, {"f": lambda: 0})
+        with pytest.raises(sw.Error, match=r"cannot hold torch\.complex128"):
+            trainer.save(tmp_path, torch.ones(2, dtype=torch.complex128))
         found = trainer.load(tmp_path)
     assert repr(found[0]) == repr(extra)
     torch.testing.assert_close(found[1], tensors)
@@ -180,6 +182,15 @@ def test_another_model_is_refused(tmp_path):
         (nn.Sequential(nn.Linear(3, 4)), "which the model lacks"),
     ]:
         with trainer_of(model) as trainer, pytest.raises(sw.Error, match=message):
+            trainer.load(tmp_path)
+
+
+def test_a_weight_that_was_frozen_then_and_is_trained_now_is_named(tmp_path):
+    with small() as trainer:
+        trainer.save(tmp_path)
+        trainer.model[0].bias.requires_grad_(True)
+        trainer.step(BATCH)
+        with pytest.raises(sw.Error, match=r"0\.bias was frozen when .* new trainer"):
             trainer.load(tmp_path)
 
 
@@ -276,6 +287,76 @@ def test_lora_from_a_checkpoint_to_an_adapter_and_a_merged_model(tmp_path, setti
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     for model in (merged, peft.PeftModel.from_pretrained(build("llama"), tmp_path / "adapter")):
         assert_same(eager(model, **batch).logits, eager(reference, **batch).logits, 1e-4)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    build("llama").save_pretrained(folder := tmp_path_factory.mktemp("base"))
+    return folder
+
+
+def resized(model):
+    model.resize_token_embeddings(110, mean_resizing=False)
+    return model
+
+
+def prompted(kind, **settings):
+    config = kind(task_type="CAUSAL_LM", num_virtual_tokens=3, **settings)
+    return lambda model: peft.get_peft_model(model, config)
+
+
+ADAPTERS = {
+    "prompt": prompted(peft.PromptTuningConfig),
+    "prefix": prompted(peft.PrefixTuningConfig, prefix_projection=True, encoder_hidden_size=4),
+    "resized": lambda model: lora(resized(model)),
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_an_adapter_is_what_peft_would_save(tmp_path, base, kind):
+    model = ADAPTERS[kind](transformers.AutoModelForCausalLM.from_pretrained(base))
+    with trainer_of(model, "cpu/2") as trainer:
+        trainer.step(batch_for("llama", 2)), trainer.export(tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    found, expected = (
+        load_file(tmp_path / each / "adapter_model.safetensors") for each in ("ours", "theirs")
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_an_export_loses_no_trained_weight(tmp_path):
+    model, batch = lora(build("llama"), trainable_token_indices=[3, 4], bias="all"), batch_for("llama", 2)
+    batch["input_ids"][:, 0] = 3
+    model.get_base_model().model.norm.requires_grad_(True)
+    with trainer_of(model) as trainer:
+        trainer.step(batch), trainer.export(tmp_path / "merged", merge=True)
+        with pytest.raises(sw.Error, match=r"norm\.weight was trained but is no part"):
+            trainer.export(tmp_path / "adapter")
+        model.get_base_model().more = nn.Linear(1, 1)
+        with pytest.raises(sw.Error, match=r"leaves more\.weight"):
+            trainer.export(tmp_path / "more", merge=True)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert_same(eager(merged, **batch).logits, eager(model, **batch).logits, 1e-4)
+
+
+PREPARATIONS = {
+    "a write": lambda model: model.lm_head.weight.data.mul_(0.5),
+    "a write to a row": lambda model: model.lm_head.weight.data[0].zero_(),
+    "new data": lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.data * 2),
+    "a read": lambda model: torch.zeros(72).add_(model.model.norm.weight.data),
+    "DoRA": lambda model: lora(model, use_dora=True),
+    "PiSSA": lambda model: lora(model, init_lora_weights="pissa"),
+    "tokens": lambda model: lora(model, trainable_token_indices=[3]),
+}
+
+
+@pytest.mark.parametrize("kind", PREPARATIONS)
+def test_prepare_cannot_use_the_values_of_weights(base, kind):
+    def prepare(model):
+        PREPARATIONS[kind](model)
+
+    with pytest.raises(sw.Error, match="sees only their shapes; load the model"):
+        sw.Trainer.from_pretrained(base, sgd, "cpu", prepare=prepare)
 
 
 @pytest.mark.parametrize("name", [name for name in BUILDERS if name != "plain"])

@@ -33,7 +33,9 @@ def write_tensors(path: str, tensors: Mapping[str, Tensor]) -> None:
     try:
         save_file(_apart(tensors), path, {"format": "pt"})
         flush(path)
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
+    except KeyError as error:  # from its table of types
+        raise Error(f"safetensors files cannot hold {error}; convert that tensor to another type") from error
+    except (OSError, SafetensorError, ValueError) as error:
         raise Error(
             f"cannot write {path} ({describe(error)}); free some space, or choose another folder"
         ) from error

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from shardwise.capture.modules import stand_in
-from shardwise.errors import Error
+from shardwise.errors import Error, describe
 from shardwise.pretrained.files import INDEX, WEIGHTS
 from shardwise.runtime.shard_files import write_tensors
 from shardwise.training.publishing import publishing
@@ -45,7 +45,9 @@ def export(weights: Weights, folder: str | os.PathLike[str], merge: bool, tokeni
         if is_adapter:
             _write_adapter(model, weights, draft)
         else:
-            _write_model(base, _merged(model, weights) if has_adapter else _own(weights), draft)
+            _write_model(
+                base, _fitting(base, _merged(model, weights)) if has_adapter else _own(weights), draft
+            )
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
         written = {each.name for each in draft.iterdir()}
@@ -105,42 +107,105 @@ def _write_model(model: Any, tensors: Iterator[tuple[str, Tensor]], draft: Path)
 
 
 def _write_adapter(model: Any, weights: Weights, draft: Path) -> None:
-    """`peft` picks what it wants from a state dict. The frozen weights in it need no contents."""
-    tensors, keys = weights.placed.snapshot().tensors, weights.keys()
-    marks = [f".{adapter}" for adapter in model.peft_config]
-    own = {name for name in tensors if name in weights.changed or any(mark in name for mark in marks)}
-    embeddings = {
-        id(each.weight)
-        for each in (model.get_input_embeddings(), model.get_output_embeddings())
-        if hasattr(each, "weight")
-    }
-    found = dict(
-        weights.read([name for name, each in tensors.items() if name in own or id(each) in embeddings])
-    )
-    state = {key: found.get(name, tensors[name]) for key, name in keys.items() if isinstance(name, str)}
-    lost = [
-        name
-        for name in weights.changed
-        if isinstance(tensors[name], nn.Parameter) and not any(mark in name for mark in marks)
+    """`peft` saves a copy of the model, in which only the weights that it may want have their latest contents."""
+    from peft import get_peft_model_state_dict
+
+    tensors, marks = weights.placed.snapshot().tensors, [f".{adapter}" for adapter in model.peft_config]
+    layers = [
+        each for each in (model.get_input_embeddings(), model.get_output_embeddings()) if each is not None
     ]
-    if lost and all(getattr(each, "bias", "none") == "none" for each in model.peft_config.values()):
-        raise Error(f"{min(lost)} was trained but is no part of the adapter; export with `merge=True`")
-    with weights.guard.lifted():
-        model.save_pretrained(
-            str(draft), state_dict=state, save_embedding_layers=_has_adapted_embeddings(model)
-        )
-
-
-def _has_adapted_embeddings(model: Any) -> bool:
-    return any(
-        hasattr(each, "base_layer") for each in (model.get_input_embeddings(), model.get_output_embeddings())
+    embeddings = {id(each) for layer in layers for each in layer.parameters()}
+    own = {name for name in tensors if any(mark in name for mark in marks)}
+    others = {name for name in weights.changed - own if isinstance(tensors[name], nn.Parameter)}
+    with_embeddings = (
+        any(hasattr(each, "base_layer") for each in layers)
+        or any(id(tensors[name]) in embeddings for name in others)
+        or _may_be_resized(model.get_base_model().config)
     )
+    wanted = [
+        name
+        for name, each in tensors.items()
+        if name in own
+        or name in weights.changed
+        or each.ndim < 2
+        or (with_embeddings and id(each) in embeddings)
+    ]
+    latest = {id(tensors[name]): _like(tensors[name], each) for name, each in weights.read(wanted)}
+    twin: Any = stand_in(model, lambda tensor: latest.get(id(tensor), tensor))
+    saved = {
+        each.data_ptr()
+        for adapter in model.peft_config
+        for each in get_peft_model_state_dict(
+            twin, None, adapter, save_embedding_layers=with_embeddings
+        ).values()
+    }
+    if lost := [name for name in others if latest[id(tensors[name])].data_ptr() not in saved]:
+        raise Error(
+            f"{min(lost)} was trained but is no part of the adapter; export with `merge=True`, "
+            "or save `trainer.state_dict()`"
+        )
+    twin.save_pretrained(str(draft), save_embedding_layers=with_embeddings)
+
+
+def _like(tensor: Tensor, contents: Tensor) -> Tensor:
+    return nn.Parameter(contents, False) if isinstance(tensor, nn.Parameter) else contents
+
+
+def _may_be_resized(config: Any) -> bool:
+    """Whether the vocabulary may differ from that of the checkpoint. `peft` would ask the Hub."""
+    size = getattr(config.get_text_config(), "vocab_size", None)
+    if not (size and config.name_or_path):
+        return False
+    try:
+        first = type(config).from_pretrained(config.name_or_path, local_files_only=True)
+    except (OSError, ValueError):
+        return True
+    return first.get_text_config().vocab_size != size
+
+
+def _fitting(base: Any, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Refuse all but the keys and shapes of the model's class. `transformers` would fill the gaps at random."""
+    kind, remedy = type(base).__name__, "export without `merge`, or save `trainer.state_dict()`"
+    try:
+        with torch.device("meta"):
+            expected = type(base)(copy.deepcopy(base.config)).state_dict(keep_vars=True)
+    except Exception as error:
+        raise Error(f"cannot build a {kind} from its config ({describe(error)}); {remedy}") from error
+    found = set()
+    for key, tensor in tensors:
+        if key not in expected or expected[key].shape != tensor.shape:
+            raise Error(f"merging leaves {key}, for which a {kind} has no place; {remedy}")
+        found.add(id(expected[key]))
+        yield key, tensor
+    if missing := [key for key, each in expected.items() if id(each) not in found]:
+        raise Error(f"merging leaves no {missing[0]}, which a {kind} needs; {remedy}")
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    return isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper))
+
+
+@torch.no_grad()
+def _unwrapped(layer: Any, path: str) -> nn.Module:
+    try:
+        while _is_wrapper(layer):
+            if hasattr(type(layer), "unload_and_optionally_merge_module"):
+                layer = layer.unload_and_optionally_merge_module(
+                    merge=True, safe_merge=False, adapter_names=None
+                )
+            else:
+                layer.merge()
+                layer = layer.base_layer
+    except Exception as error:
+        raise Error(f"`peft` cannot merge {path} ({describe(error)}); export without `merge`") from error
+    return layer
 
 
 def _merged(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
     """`peft` merges each adapted layer, on a copy that alone has its contents."""
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
     if any(each.is_prompt_learning for each in model.peft_config.values()):
         raise Error("a learned prompt cannot be merged into weights; export without `merge`")
     names = {id(tensor): name for name, tensor in weights.placed.snapshot().tensors.items()}
@@ -150,22 +215,15 @@ def _merged(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         if id(tensor) not in names:
             return tensor
         ((_, contents),) = weights.read([names[id(tensor)]])
-        return nn.Parameter(contents, False) if isinstance(tensor, nn.Parameter) else contents
+        return _like(tensor, contents)
 
     def walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
-        if isinstance(module, BaseTunerLayer) or hasattr(module, "modules_to_save"):
-            layer: Any = stand_in(module, filled)
+        if _is_wrapper(module):
             if any(uses[id(each)] > 1 for each in module.parameters()):
                 raise Error(
                     f"{prefix[:-1]} is tied to another weight, which merging would change too; export without `merge`"
                 )
-            with torch.no_grad():
-                while hasattr(layer, "merge") and hasattr(layer, "base_layer"):
-                    layer.merge()
-                    layer = layer.base_layer
-            if hasattr(layer, "modules_to_save"):
-                layer = layer.modules_to_save[layer.active_adapters[0]]
-            yield from layer.state_dict(prefix=prefix).items()
+            yield from _unwrapped(stand_in(module, filled), prefix[:-1]).state_dict(prefix=prefix).items()
             return
         buffers = {
             key: each

@@ -112,10 +112,16 @@ class Weights:
             if saved != own:
                 raise Error(f"{name} is {saved} in the checkpoint {folder}, and {own} in the model; {remedy}")
         for name, expected in frozen.items():
-            if self._hash(name) != expected:
+            if self._hash(name) == expected:
+                continue
+            if name in self.changed:
                 raise Error(
-                    f"the frozen weight {name} differs from the one that {folder} was trained with; {remedy}"
+                    f"{name} was frozen when {folder} was saved, so only its hash is there, and it has been "
+                    "trained or loaded since; build the model again as it first was, and load with a new trainer"
                 )
+            raise Error(
+                f"the frozen weight {name} differs from the one that {folder} was trained with; {remedy}"
+            )
 
     def restore(self, stored: Mapping[str, Elsewhere]) -> None:
         """Buffers go to the model, where its Python may read them. Parameters go straight to the devices."""
