@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers as tf
 
+import shardwise as sw
 from models import build
 from parity import assert_same, eager
 from shardwise.finetune import data
@@ -117,6 +118,23 @@ def test_another_run_is_never_overwritten(run, folder, text, tmp_path):
     assert "another run is writing" in run(*command, "--resume")[2]
     os.close(descriptor)
     assert before == {each: each.read_bytes() for each in out.rglob("*") if each.is_file()}
+
+
+def test_a_damaged_checkpoint_is_to_be_moved_away(run, folder, text, tmp_path):
+    out = tmp_path / "out"
+    command = "train", folder, "--data", text, "--out", str(out), *SMALL, "--devices", "cpu", "--steps", "2"
+    assert run(*command, "--save-every", "1")[0] == 0
+    (out / "step-2/checkpoint.json").write_text("{")
+    assert f"move {out / 'step-2'} away, and --resume will go on from step-1" in run(*command, "--resume")[2]
+
+
+def test_after_the_first_epoch_all_of_the_data_must_be_the_same(folder, text):
+    later = [position for _, position in stream(text, folder) if position.epoch]
+    assert not later[0].digest and later[1].digest
+    Path(text).write_text("\n".join([*LINES[:-1], "w5 w6"]))
+    for position in later[:2]:
+        with pytest.raises(sw.Error, match="differs from the data"):
+            stream(text, folder, position)
 
 
 def stream(path, folder, start=Position(), epochs=2):  # noqa: B008

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
 from itertools import chain, count, islice
 from typing import Any, NamedTuple, TextIO
@@ -28,12 +29,16 @@ class Record(NamedTuple):
 
 
 class Position(NamedTuple):
-    """`tokens` of record number `record` have been used. `digest` is a hash of the records up to that one."""
+    """`tokens` of record number `record` have been used. `digest` is a hash of the records up to that one.
+
+    After the first epoch, `whole` is the hash of all records.
+    """
 
     epoch: int = 0
     record: int = 0
     tokens: int = 0
     digest: str = ""
+    whole: str = ""
 
 
 def records(path: str) -> Iterator[Record]:
@@ -109,26 +114,30 @@ def batches(
     path: str, tokenizer: Any, shape: tuple[int, int], start: Position, epochs: int | None
 ) -> Iterator[tuple[dict[str, Any], Position]]:
     """Each batch, with the position after it. The last of an epoch is filled up with tokens that do not count."""
-    size = shape[0] * shape[1]
+    size, whole = shape[0] * shape[1], start.whole
+    differs = f"{path} differs from the data that this run has used so far; restore it, or start another run"
+    if whole:
+        deque(_hashed(records(path), digest := hashlib.sha256()), maxlen=0)
+        if digest.hexdigest() != whole:
+            raise Error(differs)
     for epoch in count(start.epoch) if epochs is None else range(start.epoch, epochs):
         here = start if epoch == start.epoch else Position(epoch)
         digest, tokens, is_empty = hashlib.sha256(), list[int](), not here.digest
         stream = enumerate(_hashed(records(path), digest))
         first = list(islice(stream, here.record, here.record + 1))
         if here.digest and (not first or digest.hexdigest() != here.digest):
-            raise Error(
-                f"{path} differs from the data that this run has used so far; restore it, or start another run"
-            )
+            raise Error(differs)
         for index, record in chain(first, stream):
             own, used = _tokenized(record, tokenizer, path), here.tokens if index == here.record else 0
             while used < len(own):
                 taken = own[used : used + size - len(tokens)]
                 tokens, used = tokens + taken, used + len(taken)
                 if len(tokens) == size:
-                    yield _batch(tokens, shape), Position(epoch, index, used, digest.hexdigest())
+                    yield _batch(tokens, shape), Position(epoch, index, used, digest.hexdigest(), whole)
                     tokens, is_empty = [], False
+        whole = digest.hexdigest()
         if len(tokens) > 1:
-            yield _batch(tokens, shape), Position(epoch + 1)
+            yield _batch(tokens, shape), Position(epoch + 1, whole=whole)
         elif is_empty:
             raise Error(f"{path} has fewer than two tokens; check --data")
 

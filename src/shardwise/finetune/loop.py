@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from shardwise.finetune.data import IGNORED, Position, batches
 from shardwise.finetune.folder import RunFolder
 from shardwise.generation.loop import context_length
 from shardwise.pretrained.inputs import open_tokenizer
+from shardwise.training.checkpoint import INDEX
 from shardwise.training.trainer import Trainer
 
 DEFAULT_LENGTH = 256
@@ -126,6 +128,21 @@ def _noting_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def _resumed(trainer: Trainer, checkpoints: list[Path]) -> Position:
+    *earlier, latest = checkpoints
+    try:
+        return Position(**trainer.load(latest)["data"])
+    except (KeyError, TypeError):
+        raise Error(f"{latest} was not written by `shardwise train`; move it away") from None
+    except Error as error:
+        if (latest / INDEX).is_file() and " is damaged " not in str(error):
+            raise
+        outcome = f"go on from {earlier[-1].name}" if earlier else "start again from the first step"
+        raise Error(
+            f"{str(error).rpartition('; ')[0]}; move {latest} away, and --resume will {outcome}"
+        ) from error
+
+
 class Run:
     def __init__(
         self, trainer: Trainer, settings: Settings, data: str, folder: RunFolder, limits: Limits
@@ -137,10 +154,7 @@ class Run:
         self.trainer, self.settings = trainer, replace(settings, length=length)
         self.folder, self.limits, self.position = folder, limits, Position()
         if found := folder.checkpoints():
-            try:
-                self.position = Position(**trainer.load(found[-1])["data"])
-            except (KeyError, TypeError):
-                raise Error(f"{found[-1]} was not written by `shardwise train`; move it away") from None
+            self.position = _resumed(trainer, found)
         self.saved_steps = trainer.steps
         tokenizer = open_tokenizer(settings.model, settings.revision)
         self.batches = batches(data, tokenizer, (settings.batch, length), self.position, limits.epochs)
