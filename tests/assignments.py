@@ -13,15 +13,16 @@ from shardwise.graph.evaluate import evaluate
 from shardwise.graph.recompute import made_of_weights, recomputing
 from shardwise.hardware.parse import parse_cluster
 from shardwise.lowering.check import check_transfers
-from shardwise.lowering.localize import localize
-from shardwise.lowering.steps import lower
+from shardwise.lowering.lower import lower
+from shardwise.lowering.program import Run, Window
 from shardwise.planner.assign import fits
+from shardwise.planner.programs import timetable
 from shardwise.planner.units import units_of
 from shardwise.runtime.engine import Engine, Resident
 from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import PARTIAL, Axis, Mesh
 from shardwise.sharding.rule import Cut, operand_layout, result_layout
-from shardwise.sharding.shards import shard_of
+from shardwise.sharding.shards import shards_on
 
 
 def mesh_of(*sizes):
@@ -88,20 +89,27 @@ def random_assignment(graph, mesh, rng):
     )
 
 
+def programs_of(assignment, cluster):
+    runs, limits = (
+        [Run(0, 0, tuple(map(Window, range(len(assignment.outputs)))))],
+        [1] * assignment.stage_count,
+    )
+    return timetable([lower(assignment, cluster)], runs, limits, cluster, {}, range(len(cluster.devices)))[1]
+
+
 def run(assignment, arguments, weights=None, engine=None, cluster=None):
-    graph, mesh = assignment.graph, assignment.mesh
+    graph, count = assignment.graph, assignment.stage_count
+    mesh = Mesh((Axis("pp", (1.0,) * count),) * (count > 1) + assignment.mesh.axes)
     cluster = cluster or parse_cluster(f"cpu/{mesh.size}")
-    programs = localize(lower(assignment, cluster), range(mesh.size))
+    programs = programs_of(assignment, cluster)
     check_transfers(programs)
     engine = engine or Engine(dict(enumerate(cluster.devices)))
+    layouts = {
+        each: mesh.on_stages(assignment.stages_of(each), assignment.inputs[each]) for each in graph.inputs
+    }
     engine.place(
         [
-            Resident(
-                name,
-                value.dtype,
-                [shard_of(value.shape, assignment.inputs[value], at) for at in mesh.coordinates],
-                weights[name],
-            )
+            Resident(name, value.dtype, shards_on(mesh, value.shape, layouts[value]), weights[name])
             for name, value in graph.residents.items()
         ]
     )

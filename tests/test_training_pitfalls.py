@@ -278,3 +278,37 @@ def test_a_rate_that_drops_to_zero_compiles_nothing():
     ]
     assert not any(torch.equal(states[0][name], states[1][name]) for name in states[0])
     assert plans[0] is plans[2]
+
+
+def test_the_users_optimizer_is_not_silently_behind():
+    model, batch = trainable("llama"), batch_for("llama")
+    reference = copy.deepcopy(model)
+    optimizers = sgd(model), sgd(reference)
+    with sw.Trainer(model, optimizers[0], "cpu/2", strategy="tp", inline=True) as trainer:
+        for _ in range(2):
+            trainer.step(batch)
+            eager_step(reference, optimizers[1], batch)
+            with pytest.warns(UserWarning, match="lacks the state"):
+                optimizers[0].state_dict()
+            trainer.sync(optimizer=True)
+            for optimizer in optimizers:
+                for state in optimizer.state.values():
+                    state["momentum_buffer"].mul_(-3)
+        trainer.step(batch)
+        next(iter(optimizers[0].state.values()))["momentum_buffer"].zero_()
+        with pytest.raises(sw.Error, match="state was changed"):
+            trainer.step(batch)
+    eager_step(reference, optimizers[1], batch)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_a_step_follows_the_callers_autocast():
+    losses = []
+    for own, callers in ((None, False), (None, True), (torch.bfloat16, False)):
+        model = trainable("llama")
+        with (
+            sw.Trainer(model, sgd(model), "cpu", autocast=own) as trainer,
+            torch.autocast("cpu", enabled=callers),
+        ):
+            losses.append(float(trainer.step(batch_for("llama"))))
+    assert losses[0] != losses[1] == losses[2]

@@ -99,7 +99,7 @@ def plan(
         graph = capture_loss(
             model, loss or default_loss, *flatten(((example,), {}), "the batch"), casting, trained
         ).graph
-        return compiler.compile_step(graph, needs, fused=fuses(graph, chosen), plan_only=True).last.plan
+        return compiler.compile_step(graph, needs, fused=fuses(graph, chosen), plan_only=True).plan
     if isinstance(example, Mapping):
         arguments: Any = (), dict(example)
     else:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise import debug
 from shardwise.errors import Error
@@ -13,16 +13,16 @@ from shardwise.garbage import collecting_rarely
 from shardwise.graph.ir import STATE, SUM, Graph, Value
 from shardwise.graph.text import format_graph
 from shardwise.lowering.check import check_transfers
-from shardwise.lowering.localize import localize
 from shardwise.lowering.program import Program, format_program
 from shardwise.options import Options
-from shardwise.planner.assign import Problem
+from shardwise.planner.appraise import Outcome, Tactics
+from shardwise.planner.assign import ONCE, Copies, Problem
 from shardwise.planner.microbatches import Microbatches
 from shardwise.planner.plan import Plan, Weight
-from shardwise.planner.search import Outcome, search
+from shardwise.planner.search import search
 from shardwise.planner.strategy import meshes
-from shardwise.planner.training import Tactics, search_step
-from shardwise.sharding.layout import Layout, Mesh
+from shardwise.planner.training import search_step
+from shardwise.sharding.layout import Layout, Mesh, stages_of
 from shardwise.sharding.rule import Option
 
 # A training plan leaves the rest of a GPU's memory to the driver, the kernels and the allocator's gaps.
@@ -31,7 +31,7 @@ USABLE_CAPACITY = 0.9
 
 @dataclass(frozen=True)
 class Executable:
-    """`graph` is the one that was planned, which for a training step differs from the one that was given."""
+    """`graph` is the one that was planned, which may have more residents than the one that was given."""
 
     graph: Graph
     plan: Plan
@@ -39,30 +39,37 @@ class Executable:
     outputs: Sequence[Value]
     layouts: Mapping[str, Layout]  # of the residents
     optimized: Mapping[str, Layout]  # of the weights as the optimizer gets them
-
-
-class StepExecutable(NamedTuple):
-    last: Executable
-    earlier: Executable | None
     microbatches: Microbatches | None
+
+    def arguments(self, given: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.microbatches.arguments(given) if self.microbatches else given
 
 
 class OptimizerNeeds(NamedTuple):
-    """The state's size as a multiple of each weight's, and whether the optimizer must see whole tensors."""
+    """The state's size as a multiple of each weight's; whether the optimizer must see whole tensors, and all."""
 
     state: Mapping[str, float]
     whole: bool
+    together: bool = False
 
 
 def _executable(outcome: Outcome, plan_only: bool) -> Executable:
-    plan, steps = outcome.plan, outcome.steps
+    plan, table = outcome.plan, outcome.timetable
     debug.show("plan", lambda: _format_plan(plan))
-    programs = [] if plan_only else localize(steps, range(plan.mesh.size))
-    debug.show("programs", lambda: "\n".join(map(format_program, programs or localize(steps, [0]))))
+    programs = [] if plan_only else table.programs(range(plan.mesh.size))
+    firsts = range(0, plan.mesh.size, plan.mesh.inner.size)
+    debug.show("programs", lambda: "\n".join(map(format_program, programs or table.programs(firsts))))
     if programs:
         check_transfers(programs)
-    layouts = {name: steps.layouts[value] for name, value in steps.graph.residents.items()}
-    return Executable(steps.graph, plan, programs, steps.outputs, layouts, steps.optimized)
+    return Executable(
+        outcome.graph,
+        plan,
+        programs,
+        outcome.outputs,
+        outcome.layouts,
+        outcome.optimized,
+        outcome.microbatches,
+    )
 
 
 def _format_plan(plan: Plan) -> str:
@@ -80,7 +87,7 @@ class Compiler:
         self.mesh = given and given.mesh
         self.weights: dict[str, Weight] = dict(given.weights) if given else {}
         self.sums: dict[str, Layout] = {}
-        self.tactics = given and Tactics(given.zero, given.microbatches, given.recompute)
+        self.tactics = given and Tactics(given.zero, given.microbatches, given.recompute, given.schedule)
         self.precedents: dict[Hashable, list[Option]] = {}
         if given and given.model != fingerprint(model):
             raise Error("the plan is for a model with other parameters; plan again for this one")
@@ -92,16 +99,21 @@ class Compiler:
         state: Mapping[str, Layout] | None = None,
         *,
         replicate_outputs: bool = False,
+        copies: Copies = ONCE,
         plan_only: bool = False,
     ) -> Executable:
         """`state` has the layouts that another graph gave the residents that are not weights."""
-        problem = replace(self._problem(graph, state or {}), replicate_outputs=replicate_outputs)
-        return self._adopted(_executable(search(problem, self._meshes(graph)), plan_only))
+        problem = replace(
+            self._problem(graph, state or {}), replicate_outputs=replicate_outputs, copies=copies
+        )
+        return self._adopted(
+            _executable(search(problem, self._meshes(graph), self.options.strategy.microbatches), plan_only)
+        )
 
     @collecting_rarely()
     def compile_step(
         self, graph: Graph, optimizer: OptimizerNeeds, *, fused: bool, plan_only: bool = False
-    ) -> StepExecutable:
+    ) -> Executable:
         """Later steps keep the first one's ZeRO stage, and take more micro-batches only if they must."""
         strategy, cluster = self.options.strategy, self.options.cluster
         devices = [
@@ -110,23 +122,37 @@ class Compiler:
             else each
             for each in cluster.devices
         ]
+        stages = self.mesh.stages.size if self.mesh else 1
+        apart = (
+            name
+            for name in optimizer.state
+            if name in self.weights and len(stages_of(self.weights[name].layout)) < stages
+        )
+        if optimizer.together and (name := next(apart, None)):
+            raise Error(
+                f"the plan puts {name} on some stages, and this optimizer needs all together; plan again with it"
+            )
         problem = replace(
             self._problem(graph, self.sums),
             cluster=replace(cluster, devices=tuple(devices)),
             optimizer_state=optimizer.state,
             whole_optimizer=optimizer.whole,
+            optimizer_needs_all=optimizer.together,
         )
         if self.tactics:
             strategy = replace(strategy, zero=self.tactics.zero)
         # Dividing the optimizer's work costs no more traffic than replicating it, so `auto` starts there.
         least = self.tactics or Tactics(zero=int(not strategy.choices and not optimizer.whole))
         found = search_step(problem, self._meshes(graph), strategy, least, fused)
-        last = self._adopted(_executable(found.last, plan_only))
         self.tactics = found.tactics
-        self.sums |= {name: layout for name, layout in last.layouts.items() if name.startswith(SUM)}
-        return StepExecutable(
-            last, _executable(found.earlier, plan_only) if found.earlier else None, found.microbatches
-        )
+        self.sums |= {name: layout for name, layout in found.layouts.items() if name.startswith(SUM)}
+        return self._adopted(_executable(found, plan_only))
+
+    @property
+    def depth(self) -> int:
+        """The steps that the pipeline has, or will at least have."""
+        named = (dict(choice).get("pp", 1) for choice in self.options.strategy.choices)
+        return self.mesh.depth if self.mesh else min(named, default=1)
 
     def _problem(self, graph: Graph, state: Mapping[str, Layout]) -> Problem:
         debug.show("graph", lambda: format_graph(graph))

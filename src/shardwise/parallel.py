@@ -1,6 +1,7 @@
 """The object that `parallelize` and `from_pretrained` return."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -89,6 +90,16 @@ class Parallel:
                 return generate(self._traced(), self._placed, self._generations, inputs, arguments)
             finally:
                 self._is_generating = False
+
+    def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+        """Record the calls in a `with` block, and write them as a trace that Perfetto opens."""
+
+        def between_calls(work: Callable[[], Any]) -> Any:
+            self._await_submitted()
+            with self._running:
+                return work()
+
+        return self._placed.recording(path, between_calls)
 
     def close(self) -> None:
         """Finish the submitted calls, end the workers, and free the devices' memory."""

@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,17 +18,21 @@ from shardwise.graph.ir import STATE, Graph, Value
 from shardwise.guard import refuse_stale
 from shardwise.kernels.inductor import has_compiler
 from shardwise.options import Options
+from shardwise.planner.assign import ONCE, Copies
+from shardwise.planner.microbatches import CALL_SUM, ROWS
 from shardwise.planner.plan import Plan
 from shardwise.runtime.engine import Engine, Resident, Source
 from shardwise.runtime.optimizer import Hyperparameters
+from shardwise.runtime.perfetto import check_path, write_trace
 from shardwise.runtime.pool import Pool
 from shardwise.runtime.shard_files import Scattered
 from shardwise.runtime.stored import Stored
 from shardwise.runtime.strides import better_transposed
 from shardwise.sharding.layout import Layout
-from shardwise.sharding.shards import shard_of
+from shardwise.sharding.shards import shards_on
 
 MOST_LOADED_PROGRAMS = 32
+STEPS_IN_BURST = 16
 # With fewer bytes of weights, `compile="auto"` expects fusion to cost more time than it saves.
 SMALLEST_FUSED_MODEL = 2**28
 
@@ -39,11 +44,21 @@ class Task:
     graph: Graph
     leader: "Task | None" = None
     replicate_outputs: bool = False
+    copies: Copies = ONCE
     is_brief: bool = False  # too little of the time is spent in it for fusion to pay
     branch: str = ""  # the source line, if any, that read the host's copy of a buffer
     executable: Executable | None = None
     compiler: Compiler | None = None  # that made it on demand
     key: int = field(default_factory=itertools.count().__next__)
+
+    @cached_property
+    def burst(self) -> "Task":
+        """Several steps in one program. A group's next step begins while the other groups are on their way."""
+        return Task(self.graph, self, self.replicate_outputs, self.copies._replace(steps=STEPS_IN_BURST))
+
+    @property
+    def residents(self) -> Mapping[str, Value]:
+        return (self.executable or self).graph.residents
 
 
 @dataclass(frozen=True)
@@ -116,11 +131,41 @@ class PlacedModel:
         self, task: Task, snapshot: Snapshot, arguments: Sequence[Tensor], place: torch.device
     ) -> list[Tensor]:
         with self._using(task, snapshot):
-            return self.engine.run(task.key, arguments, self._compiled(task).outputs, place)
+            executable = self.compiled(task)
+            try:
+                return self.engine.run(task.key, executable.arguments(arguments), executable.outputs, place)
+            except BaseException as error:
+                if self.engine.is_intact and not isinstance(error, DeviceLost):
+                    self.drop(self.residents(CALL_SUM))  # they may hold some of the micro-batches
+                raise
 
     def repeat(self, task: Task, snapshot: Snapshot, count: int) -> Generator[list[Any]]:
         with self._using(task, snapshot):
-            yield from self.engine.repeat(task.key, count)
+            yield from self.engine.repeat(task.key, count, task.copies.groups)
+
+    @contextlib.contextmanager
+    def recording(
+        self, path: str | os.PathLike[str], do: Callable[[Callable[[], Any]], Any]
+    ) -> Iterator[None]:
+        """Write a trace of what the devices do meanwhile. `do` runs a function when no call is under way."""
+
+        def on_engine(method: str) -> Any:
+            with self.on_devices():
+                return getattr(self.engine, method)()
+
+        check_path(path)
+        do(lambda: on_engine("start_recording"))
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Error):
+                do(lambda: on_engine("stop_recording"))
+            raise
+        write_trace(
+            path,
+            do(lambda: on_engine("stop_recording")),
+            [each.name for each in self.options.cluster.devices],
+        )
 
     def close(self) -> None:
         self._refusal = Error(f"this model was closed; {self._remedy}")
@@ -143,7 +188,7 @@ class PlacedModel:
     def prepare(self, task: Task, snapshot: Snapshot) -> None:
         """Compile and load the task, and bring its residents up to date."""
         with self.on_devices():
-            executable = self._compiled(task)
+            executable = self.compiled(task)
             if self._loaded.get(task) is not snapshot:
                 self._load(task, executable, snapshot)
             self._loaded.pop(task, None)
@@ -157,7 +202,7 @@ class PlacedModel:
 
     def drop(self, names: Collection[str]) -> None:
         """Take residents off the devices, with the programs that use them."""
-        stale = [each for each in self._loaded if not each.graph.residents.keys().isdisjoint(names)]
+        stale = [each for each in self._loaded if not each.residents.keys().isdisjoint(names)]
         for each in stale:
             del self._loaded[each]
         dropped = [name for name in names if self._held.pop(name, None)]
@@ -237,18 +282,18 @@ class PlacedModel:
             )
         self._adopt(start_engine(self.options))
 
-    def _compiled(self, task: Task) -> Executable:
+    def compiled(self, task: Task) -> Executable:
         if task.executable is None or task.compiler not in (None, self.compiler):
             task.executable, task.compiler = None, self.compiler
-            state = self._compiled(task.leader).layouts if task.leader else None
+            state = self.compiled(task.leader).layouts if task.leader else None
             task.executable = self.compiler.compile(
-                task.graph, state, replicate_outputs=task.replicate_outputs
+                task.graph, state, replicate_outputs=task.replicate_outputs, copies=task.copies
             )
         return task.executable
 
     def _load(self, task: Task, executable: Executable, snapshot: Snapshot) -> None:
         """Bring the task's residents up to date, and load its programs if they are not there."""
-        graph, mesh = task.graph, executable.plan.mesh
+        graph, mesh = executable.graph, executable.plan.mesh
         new, written = dict[str, _Held](), graph.written
         for name, value in graph.residents.items():
             is_written = name in written
@@ -267,7 +312,7 @@ class PlacedModel:
             Resident(
                 name,
                 held.dtype,
-                [shard_of(held.shape, held.layout, coordinates) for coordinates in mesh.coordinates],
+                shards_on(mesh, held.shape, held.layout),
                 None if name.startswith(STATE) else self.source(name, snapshot.tensors[name]),
                 held.is_borrowed,
                 tuple(device for device, names in enumerate(transposed) if name in names),
@@ -279,6 +324,8 @@ class PlacedModel:
             oldest = next(iter(self._loaded))
             del self._loaded[oldest]
             self.engine.unload([oldest.key])
+            used = {name for each in (task, *self._loaded) for name in each.residents}
+            self.drop([name for name in self.residents(ROWS) + self.residents(CALL_SUM) if name not in used])
         self.engine.place(residents)
         self._held |= new
         if task not in self._loaded:

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import math
+from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +19,7 @@ from shardwise.generation.sampling import Sampler, State
 from shardwise.generation.settings import Settings, read_settings
 from shardwise.generation.steps import Decoder, decoder_kind
 from shardwise.generation.tasks import Step, decoding_task, prefill_task
-from shardwise.placed import PlacedModel
+from shardwise.placed import PlacedModel, Task
 
 CPU = torch.device("cpu")
 SHORTEST_PROMPT = 16
@@ -80,21 +82,57 @@ def _generate(
     )
     sampler, numbers = Sampler.of(settings, ids.shape[1])
     decoder = decoder_kind(model)(sampler, min(capacity, context or capacity), is_padded=not mask.all())
-    prefill = _prefill(model, snapshot, cache, decoder, prompt, numbers, Autocast.at(place))
-    tensors = [*prompt.values(), *numbers.values()]
-    prefill.check(tensors, reads_gpu=False)
+    parts = _grouped(prompt, numbers, placed.compiler.depth)
+    prefill = _prefill(model, snapshot, cache, decoder, *parts[0], len(parts), Autocast.at(place))
+    tensors = [[*own.values(), *others.values()] for own, others in parts]
+    for each in tensors:
+        prefill.check(each, reads_gpu=False)
 
     if streamer is not None:
         streamer.put(ids)
-    first = [each.tolist() for each in placed.run(prefill.task, snapshot, tensors, CPU)]
-    assert prefill.task.leader is not None
     columns = []
-    with contextlib.closing(placed.repeat(prefill.task.leader, snapshot, count - 1)) as later:
-        for tokens, _ in itertools.chain([first], () if first[1] or count == 1 else later):
-            columns.append([token for (token,) in tokens])
+    with contextlib.closing(
+        _outputs(placed, snapshot, prefill.task, [*itertools.chain(*tensors)], count)
+    ) as steps:
+        for outputs in steps:
+            columns.append([token for group in outputs[::2] for (token,) in group][: len(ids)])
             if streamer is not None:
                 streamer.put(torch.tensor(columns[-1], device=CPU))
+            if all(outputs[1::2]):
+                break
     return torch.cat([ids, torch.tensor(columns, device=CPU).T], dim=1).to(place)
+
+
+def _grouped(prompt: State, numbers: State, depth: int) -> list[tuple[State, State]]:
+    """A group of rows for each step of the pipeline, so that all have work. The last row fills up the last group."""
+    count = len(prompt["ids"])
+    size = math.ceil(count / depth)
+    groups = torch.arange(math.ceil(count / size) * size, device=CPU).clamp(max=count - 1).split(size)
+    return [
+        (
+            {name: each[rows] if each.ndim else each for name, each in prompt.items()},
+            numbers | {"rows": rows[:, None]},
+        )
+        for rows in groups
+    ]
+
+
+def _outputs(
+    placed: PlacedModel, snapshot: Snapshot, prefill: Task, tensors: list[Tensor], count: int
+) -> Generator[list[Any]]:
+    """For each of `count` steps, each group's tokens and whether it is done."""
+    yield (first := [each.tolist() for each in placed.run(prefill, snapshot, tensors, CPU)])
+    assert prefill.leader is not None
+    burst = prefill.leader.burst
+    bursts = (count - 1) // burst.copies.steps if burst.copies.groups > 1 else 0
+    try:
+        for task, times in ((burst, bursts), (prefill.leader, count - 1 - bursts * burst.copies.steps)):
+            with contextlib.closing(placed.repeat(task, snapshot, times)) as later:
+                for outputs in later if times else ():
+                    yield from (outputs[at : at + len(first)] for at in range(0, len(outputs), len(first)))
+    finally:
+        if bursts:
+            placed.plan = placed.compiled(prefill.leader).plan
 
 
 def context_length(config: Any) -> int | None:
@@ -155,6 +193,7 @@ def _prefill(
     decoder: Decoder,
     prompt: State,
     numbers: State,
+    groups: int,
     autocast: Autocast,
 ) -> Call:
     """The call that reads the prompt. Its task's leader decodes, and serves prompts of any length."""
@@ -164,10 +203,10 @@ def _prefill(
 
         def new_decoding() -> Call:
             step = Step.of(decoder.decode, model, autocast, first.examples())
-            return Call(step.capture, decoding_task(step, list(first.state)), CPU)
+            return Call(step.capture, decoding_task(step, list(first.state), groups), CPU)
 
-        key = snapshot.key, autocast, replace(decoder, is_padded=True), repr(first.state)
+        key = snapshot.key, autocast, replace(decoder, is_padded=True), repr(first.state), groups
         return Call(first.capture, prefill_task(first, cache.get(key, new_decoding).task), CPU)
 
-    key = snapshot.key, autocast, decoder, prompt["ids"].shape, numbers["counts"].shape
+    key = snapshot.key, autocast, decoder, prompt["ids"].shape, numbers["counts"].shape, groups
     return cache.get(key, new_prefill)

@@ -63,9 +63,8 @@ class Sampler:
             scores = scores.masked_fill((tokens == ends.T).any(0) & (state["made"] < fewest), -torch.inf)
         if self.samples:
             scores = self._truncated((scores - scores.amax(1, keepdim=True)) / temperature, top_p, min_p)
-            rows = torch.arange(scores.shape[0]).unsqueeze(1)
             # The largest score after adding Gumbel noise is a draw from the softmax.
-            scores = scores - torch.log(-torch.log(uniform(seed, [rows, state["made"], tokens])))
+            scores = scores - torch.log(-torch.log(uniform(seed, [state["rows"], state["made"], tokens])))
         token = torch.where(state["done"], pad, scores.argmax(1, keepdim=True))
         done = state["done"] | (token == ends).any(1, keepdim=True)
         changes = {"token": token, "done": done, "made": state["made"] + 1}

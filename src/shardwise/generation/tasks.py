@@ -15,6 +15,7 @@ from shardwise.generation.sampling import State
 from shardwise.graph.builder import prune
 from shardwise.graph.ir import STATE, Graph, Value
 from shardwise.placed import Task
+from shardwise.planner.assign import Copies
 
 FEWEST_FUSED_TOKENS = 1024
 
@@ -48,18 +49,22 @@ class Step:
         }
 
 
-def decoding_task(step: Step, names: list[str]) -> Task:
+def decoding_task(step: Step, names: list[str], groups: int) -> Task:
     """The step took the whole state, in the order of `names`, as its arguments."""
     graph = step.capture.graph
     state = dict(zip(names, graph.arguments, strict=True))
-    return Task(_keeping(replace(graph, arguments=()), step, state), replicate_outputs=True)
+    return Task(
+        _keeping(replace(graph, arguments=()), step, state), replicate_outputs=True, copies=Copies(groups)
+    )
 
 
 def prefill_task(step: Step, decoding: Task) -> Task:
     """Decoding runs far more often, so it is planned first and prefill adopts its layouts."""
     kept = [name for name in step.state if STATE + name in decoding.graph.residents]
     graph = _keeping(step.capture.graph, step, {name: Value.like(step.state[name]) for name in kept})
-    return Task(graph, decoding, is_brief=graph.arguments[0].numel < FEWEST_FUSED_TOKENS)
+    return Task(
+        graph, decoding, copies=decoding.copies, is_brief=graph.arguments[0].numel < FEWEST_FUSED_TOKENS
+    )
 
 
 def _keeping(graph: Graph, step: Step, state: Mapping[str, Value]) -> Graph:

@@ -15,6 +15,7 @@ class Builder:
         self.producers: dict[Value, Node] = {}
         self.constants: dict[Value, torch.Tensor] = {}
         self.module = ""
+        self.stage: int | None = None
         self._seen: dict[Hashable, Node] = {}
 
     def add(self, node: Node) -> tuple[Value, ...]:
@@ -27,7 +28,7 @@ class Builder:
         return first.results
 
     def emit(self, op: Op, shape: Sequence[int], dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Value:
-        return self.add(Node(op, args, kwargs, (Value(tuple(shape), dtype),), self.module))[0]
+        return self.add(Node(op, args, kwargs, (Value(tuple(shape), dtype),), self.module, self.stage))[0]
 
     def constant(self, tensor: torch.Tensor) -> Value:
         value = Value.like(tensor)

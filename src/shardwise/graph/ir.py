@@ -64,13 +64,17 @@ def _parameters(op: Op) -> dict[str, tuple[int, Any]]:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One op. `module` is the path of the module whose `forward` ran it."""
+    """One op. `module` is the path of the module whose `forward` ran it.
+
+    `stage` says which devices run it, where they differ. An op without one runs wherever its results are needed.
+    """
 
     op: Op
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: tuple[Value, ...]
     module: str = ""
+    stage: int | None = None
 
     @cached_property
     def operands(self) -> tuple[Value, ...]:
@@ -121,7 +125,8 @@ class Node:
     def on(self, operands: Iterable[Value], results: Sequence[Value] | None = None) -> "Node":
         """The same op on other values."""
         args, kwargs = self.bind(operands)
-        return Node(self.op, args, kwargs, self.results if results is None else tuple(results), self.module)
+        results = self.results if results is None else tuple(results)
+        return Node(self.op, args, kwargs, results, self.module, self.stage)
 
     def on_device(self, device: torch.device) -> "Node":
         """The node with any tensor that it makes from nothing put on `device`."""

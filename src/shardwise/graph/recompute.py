@@ -15,7 +15,10 @@ from shardwise.graph.ir import Graph, Node, Value, aten
 from shardwise.graph.work import FLOPS
 
 
-def _passes(graph: Graph) -> tuple[Sequence[Node], Sequence[Node]]:
+def passes(graph: Graph) -> tuple[Sequence[Node], Sequence[Node]]:
+    """The forward and the backward nodes."""
+    if graph.gradients is None:
+        return graph.nodes, ()
     last = graph.producers.get(graph.outputs[0])
     count = graph.nodes.index(last) + 1 if last else 0
     return graph.nodes[:count], graph.nodes[count:]
@@ -27,7 +30,7 @@ def recomputing(graph: Graph, dropped: Collection[Value]) -> Graph:
     What it is made from is read through an alias, which is a value of its own to the planner. So a dropped
     weight is gathered a second time, and no later pass takes the new nodes for repeats of the old.
     """
-    forward, backward = _passes(graph)
+    forward, backward = passes(graph)
     nodes, position = list(forward), {node: index for index, node in enumerate(forward)}
     again: dict[Value, Value] = {}
 
@@ -61,7 +64,7 @@ def recomputing(graph: Graph, dropped: Collection[Value]) -> Graph:
 def made_of_weights(graph: Graph, weights: Collection[str]) -> set[Value]:
     """The weights, and their views and casts."""
     found = {value for name, value in graph.residents.items() if name in weights}
-    for node in _passes(graph)[0]:
+    for node in passes(graph)[0]:
         if (node.is_view or node.op is aten._to_copy.default) and found.issuperset(node.operands):
             found.update(node.results)
     return found
@@ -69,7 +72,7 @@ def made_of_weights(graph: Graph, weights: Collection[str]) -> set[Value]:
 
 def free_when_fused(graph: Graph) -> set[Value]:
     """Element-wise results that a fused backward kernel can get from what it reads anyway, or from less."""
-    forward, backward = _passes(graph)
+    forward, backward = passes(graph)
     kept = {*graph.inputs, *(operand for node in backward for operand in node.operands)}
     stored: set[Value] = set()  # a matmul or attention needs these in memory
     for node in reversed(graph.nodes):
@@ -91,7 +94,7 @@ def free_when_fused(graph: Graph) -> set[Value]:
 
 def inside_segments(graph: Graph) -> set[Value]:
     """Cut the forward pass where few bytes are alive, and keep only those and the last segment's values."""
-    forward, backward = _passes(graph)
+    forward, backward = passes(graph)
     varying, roots = set(graph.arguments), dict[Value, Value]()
     born: dict[Value, int] = {}
     dies: dict[Value, int] = {}

@@ -30,7 +30,10 @@ def _attention(with_keys: int, with_values: int) -> Callable[[Node], int]:
     def count(node: Node) -> int:
         query, key, value = node.args[:3]
         widths = with_keys * key.shape[3] + with_values * value.shape[3]
-        return 2 * math.prod(query.shape[:3]) * key.shape[2] * widths
+        rows, keys = query.shape[2], key.shape[2]
+        diagonal = min(rows, keys) if node.args[4] else 0
+        pairs = diagonal * (diagonal + 1) // 2 + (rows - diagonal) * keys
+        return 2 * math.prod(query.shape[:2]) * pairs * widths
 
     return count
 
@@ -39,7 +42,7 @@ FLOPS: dict[Op, Callable[[Node], int]] = {
     **dict.fromkeys(
         [aten.mm.default, aten.bmm.default, aten.mv.default, grouped_matmul, wide_product], _product(0)
     ),
-    **dict.fromkeys([aten.addmm.default, aten.baddbmm.default], _product(1)),
+    **dict.fromkeys([aten.addmm.default, aten.addmm_.default, aten.baddbmm.default], _product(1)),
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     grouped_outer: lambda node: 2 * node.args[0].numel * node.result.shape[2],

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwise.hardware.emulation import emulation
+
 
 @dataclass(frozen=True)
 class Speed:
@@ -25,16 +27,23 @@ GPU = Speed(flops=5e13, half_flops=6.5e14, bandwidth=2.7e12, overhead=1e-6)
 
 @dataclass(frozen=True)
 class Link:
-    """Seconds for an empty transfer, and bytes a second into each device."""
+    """Seconds for an empty transfer, and bytes a second into each device.
+
+    A link `is_background` if the devices can compute while it works.
+    """
 
     latency: float
     bandwidth: float
+    is_background: bool = True
+
+    def seconds(self, size: float) -> float:
+        return self.latency + size / self.bandwidth
 
 
-SHARED_MEMORY = Link(latency=8e-5, bandwidth=4e9)
+SHARED_MEMORY = Link(latency=8e-5, bandwidth=4e9, is_background=False)
 BETWEEN_SLICES = Link(latency=1e-5, bandwidth=3e11)
 BETWEEN_GPUS = Link(latency=1.5e-5, bandwidth=1.5e11)
-HOST_TO_GPU = Link(latency=5e-5, bandwidth=1e10)
+HOST_TO_GPU = Link(latency=5e-5, bandwidth=1e10, is_background=False)
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,8 @@ class Cluster:
     def link(self) -> Link:
         places = {device.place for device in self.devices}
         if self.is_cpu:
-            return SHARED_MEMORY
+            slowed = emulation().bandwidth
+            return Link(SHARED_MEMORY.latency, slowed) if slowed else SHARED_MEMORY
         if any(place.type == "cpu" for place in places):
             return HOST_TO_GPU
         return BETWEEN_GPUS if self.is_whole_gpus or len(places) > 1 else BETWEEN_SLICES

@@ -18,6 +18,7 @@ import shardwise.kernels.attention_gradient
 import shardwise.kernels.cross_entropy
 import shardwise.kernels.grouped_matmul
 import shardwise.kernels.hashing
+import shardwise.kernels.merge_attention
 import shardwise.kernels.wide_product  # noqa: F401
 from shardwise.errors import Error, describe
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from shardwise.graph.builder import Builder
 from shardwise.graph.ir import Value
-from shardwise.lowering.local_ops import narrowed
+from shardwise.lowering.narrowing import narrowed
 from shardwise.lowering.program import Move
 from shardwise.lowering.steps import Convert, Steps
 from shardwise.sharding.layout import PARTIAL, REPLICATED, Split, largest_fraction
@@ -32,7 +32,7 @@ def bucket_key(lowered: Steps, convert: Convert) -> Hashable:
     if kind == "all_gather":
         split = layout[convert.axis]
         dims = [each.dim for each in layout if isinstance(each, Split)]
-        if not isinstance(split, Split) or split.outer > 1 or dims.count(split.dim) > 1:
+        if not isinstance(split, Split) or split.outer > 1 or split.mirrored or dims.count(split.dim) > 1:
             return None
     return None if kind == "all_to_all" else (kind, convert.axis, convert.source.dtype)
 

@@ -3,27 +3,46 @@
 from collections.abc import Iterable
 
 from shardwise.graph.ir import Value
-from shardwise.lowering.program import Move, Program, Transfer, reads, roots_of, writes
+from shardwise.lowering.program import COMPUTE, START, Body, Move, Program, Transfer, reads, roots_of, writes
 
 
 def peak_bytes(program: Program) -> int:
     """The most bytes of tensors that are alive at once. A kernel's own scratch memory is not counted."""
-    inputs = [*(value for value, _ in program.arguments), *program.residents.values(), *program.constants]
-    roots = roots_of(program.instructions)
-    last_use: dict[Value, int] = {}
-    for index, each in enumerate(program.instructions):
+    residents = {name: value for body in program.bodies for name, value in body.residents.items()}
+    constants = (value for body in program.bodies for value in body.constants)
+    alive = peak = sum(
+        value.nbytes
+        for value in (*(each.value for each in program.arguments), *residents.values(), *constants)
+    )
+    changes = list(map(_changes, program.bodies))
+    for event in program.order:
+        if event.kind == COMPUTE:
+            rise, net = changes[program.runs[event.run].body][event.number]
+            peak, alive = max(peak, alive + rise), alive + net
+        elif (transfer := program.transfer(event)).is_send:  # the transport holds it until the wait
+            alive += transfer.source.nbytes * (1 if event.kind == START else -1)
+    return max(peak, peak_bytes(program.ending) if program.ending else 0)
+
+
+def _changes(body: Body) -> list[tuple[int, int]]:
+    """For each block, the most bytes that it adds to those alive, and what it has added at its end."""
+    roots, last_use = roots_of(body.instructions), dict[Value, int]()
+    for index, each in enumerate(body.instructions):
         last_use.update({roots.get(value, value): index for value in (*reads(each), *writes(each))})
-    for value in (*inputs, *(value for value, _ in program.outputs)):
+    ends = [*(each.value for each in body.arguments), *(each.value for each in body.outputs)]
+    for value in (*ends, *body.residents.values(), *body.constants):
         last_use.pop(roots.get(value, value), None)
-    freed = [0] * len(program.instructions)
+    freed = [0] * len(body.instructions)
     for value, index in last_use.items():
         freed[index] += value.nbytes
-    alive = peak = sum(value.nbytes for value in inputs)
-    for each, released in zip(program.instructions, freed, strict=True):
-        alive += sum(value.nbytes for value in writes(each) if value not in roots)
-        peak = max(peak, alive)
-        alive -= released
-    return peak
+    changes, released = [], iter(freed)
+    for block in body.blocks:
+        rise = net = 0
+        for each in block:
+            net += sum(value.nbytes for value in writes(each) if value not in roots)
+            rise, net = max(rise, net), net - next(released)
+        changes.append((rise, net))
+    return changes
 
 
 def moved_bytes(transfer: Transfer, moves: Iterable[Move], device: int, has_all_reduce: bool) -> int:

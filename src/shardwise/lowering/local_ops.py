@@ -6,9 +6,11 @@ import torch
 
 from shardwise.graph.builder import Builder, Replacement
 from shardwise.graph.ir import Node, Op, Value, aten
+from shardwise.kernels.attention_gradient import attention_backward, attention_forward
 from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
+from shardwise.lowering.ring_blocks import block
 from shardwise.sharding.layout import PARTIAL_MAX
-from shardwise.sharding.shards import Shard, overlap
+from shardwise.sharding.shards import Shard
 from shardwise.sharding.table import rule_for
 
 # Takes the node on local shapes, the node on whole shapes, and the shards of its operands and then its results.
@@ -19,11 +21,13 @@ def on_shards(
     builder: Builder, node: Node, operands: Sequence[Value], shards: Sequence[Shard]
 ) -> list[Value]:
     """Add what `node` does on these parts of its operands, and give its parts of the results."""
-    builder.module = node.module
+    builder.module, builder.stage = node.module, node.stage
     shapes = [shard.shape for shard in shards[len(operands) :]]
     local = node.on(
         operands, [Value(shape, whole.dtype) for shape, whole in zip(shapes, node.results, strict=True)]
     )
+    if node.op in (attention_forward, attention_backward) and shards[1].bands[2]:
+        return block(builder, local, shards)
     if rule_for(node).bias is not None and local.result.numel:
         if node.op is aten.index_put.default and not local.operands[-1].numel:
             return [operands[0]]
@@ -168,20 +172,3 @@ LOCAL_FORMS: dict[Op, LocalForm] = {
     aten.view.dtype: _reinterpret,
     aten.view_as_complex.default: _reinterpret,
 }
-
-
-def narrowed(builder: Builder, value: Value, have: Shard, want: Shard) -> Value:
-    """The part `want` of a value that holds `have`. They differ along one dimension at most."""
-    result = Value(want.shape, value.dtype)
-    if result.shape == value.shape or not result.numel:
-        return value if result.shape == value.shape else builder.full(result, 0)
-    dim = next(dim for dim in range(value.ndim) if value.shape[dim] != result.shape[dim])
-    size, pieces = value.shape[dim], overlap(have, want)
-    start, period, repeat, length = pieces[0].source[dim]
-    if len(pieces) == 1 and repeat == 1:
-        return builder.slice(value, dim, start, start + length)
-    if len(pieces) == 1 and repeat * period == size and start + length <= period:
-        folded = builder.reshape(value, (*value.shape[:dim], repeat, period, *value.shape[dim + 1 :]))
-        return builder.reshape(builder.slice(folded, dim + 1, start, start + length), result.shape)
-    positions = builder.constant(torch.from_numpy(have.indices(dim).searchsorted(want.indices(dim))))
-    return builder.emit(aten.index_select.default, result.shape, value.dtype, value, dim, positions)

@@ -1,18 +1,20 @@
-"""One device's program, from the steps that all share."""
+"""One device's body, from the steps that all of its stage share."""
 
-import math
 from collections.abc import Iterable
 from functools import lru_cache
 
 from shardwise.graph.builder import Builder
 from shardwise.graph.ir import Node, Shape, Value
 from shardwise.lowering.buckets import Bucket, kind_of
-from shardwise.lowering.local_ops import narrowed, on_shards
+from shardwise.lowering.local_ops import on_shards
+from shardwise.lowering.narrowing import narrowed
 from shardwise.lowering.program import (
+    Argument,
+    Body,
     Instruction,
     Move,
     Optimize,
-    Program,
+    Output,
     Start,
     Store,
     Transfer,
@@ -22,29 +24,16 @@ from shardwise.lowering.program import (
 )
 from shardwise.lowering.schedule import Begin, End, schedule
 from shardwise.lowering.sparse_rows import adding_rows
-from shardwise.lowering.steps import Convert, Step, Steps
+from shardwise.lowering.steps import Convert, Receive, Send, Step, Steps
+from shardwise.lowering.summed_products import adding_products
 from shardwise.sharding.layout import PARTIAL, PARTIAL_MAX, REPLICATED, Layout, Mesh
 from shardwise.sharding.shards import Shard, overlap, shard_of
 
 
-def localize(lowered: Steps, devices: Iterable[int]) -> list[Program]:
-    order, mesh = schedule(lowered), lowered.mesh
-    begins = [each for each in order if isinstance(each, Begin)]
-    sources = {
-        tuple((each.source.shape, lowered.layouts[each.source], each.source.dtype) for each in begin.converts)
-        for begin in begins
-    }
-    sizes = [
-        sum(math.prod(shard_of(shape, layout, at).shape) * dtype.itemsize for shape, layout, dtype in bucket)
-        for bucket in sources
-        for at in mesh.coordinates
-    ]
-    axes = {each.converts[0].axis for each in begins}
-    groups = tuple(sorted({mesh.group(device, axis) for device in range(mesh.size) for axis in axes}))
-    slots = max((each.slot + 1 for each in begins), default=0)
-    return [
-        _Device(lowered, device).program(order, groups, slots, max(sizes, default=0)) for device in devices
-    ]
+def localize(lowered: Steps, devices: Iterable[int]) -> list[Body]:
+    """`devices` are counted from the first of the stage."""
+    order = schedule(lowered)
+    return [_Device(lowered, device).body(order) for device in devices]
 
 
 class _Device:
@@ -53,7 +42,8 @@ class _Device:
         self.coordinates = lowered.mesh.coordinates[device]
         self.builder = Builder()
         self.local: dict[Value, Value] = {value: self.new_value(value) for value in lowered.graph.inputs}
-        self.transfers: list[tuple[Transfer, Bucket | None]] = []
+        self.transfers: dict[int, tuple[Transfer, Bucket | None]] = {}
+        self.first = lowered.stage * lowered.mesh.size
 
     def shard(self, value: Value) -> Shard:
         return shard_of(value.shape, self.lowered.layouts[value], self.coordinates)
@@ -61,13 +51,7 @@ class _Device:
     def new_value(self, value: Value) -> Value:
         return Value(self.shard(value).shape, value.dtype)
 
-    def program(
-        self,
-        order: list[Step | Begin | End],
-        groups: tuple[tuple[int, ...], ...],
-        slots: int,
-        slot_bytes: int,
-    ) -> Program:
+    def body(self, order: list[Step | Begin | End]) -> Body:
         graph, instructions = self.lowered.graph, list[Instruction]()
         for step in order:
             emitted = len(self.builder.nodes)
@@ -84,7 +68,9 @@ class _Device:
                 weights, gradients, new = map(self.held, (step.weights, step.gradients, step.results))
                 instructions.append(Optimize(step.names, weights, gradients, self.local[step.norm], new))
             elif isinstance(step, Begin):
-                self.transfers.append(self.transfer(step))
+                self.transfers[step.number] = self.transfer(step)
+            elif isinstance(step, (Send, Receive)):
+                instructions.append(self.between_stages(step))
             else:
                 transfer, bucket = self.transfers[step.begin.number]
                 instructions.append(Wait(transfer))
@@ -92,21 +78,39 @@ class _Device:
                 self.local.update(zip((each.result for each in step.begin.converts), made, strict=True))
             instructions += self.builder.nodes[emitted:]
             if isinstance(step, Begin):
-                instructions.append(Start(self.transfers[-1][0]))
-        outputs = tuple((self.local[value], self.delivered(value)) for value in self.lowered.outputs)
-        results = {value for value, _ in outputs}
-        return Program(
-            device=self.device,
-            arguments=tuple((self.local[value], self.shard(value)) for value in graph.arguments),
-            residents={name: self.local[value] for name, value in graph.residents.items()},
-            constants={self.local[value]: each for value, each in graph.constants.items()}
-            | self.builder.constants,
-            instructions=_needed(adding_rows(instructions, results), results),
-            outputs=outputs,
-            groups=groups,
-            slots=slots,
-            slot_bytes=slot_bytes,
+                instructions.append(Start(self.transfers[step.number][0]))
+        outputs = tuple(
+            Output(position, self.local[value], self.delivered(value))
+            for position, value in self.lowered.outputs.items()
         )
+        live = {each.value for each in outputs}
+        needed = _needed(adding_products(adding_rows(instructions, live), live), live)
+        constants = {
+            self.local[value]: each for value, each in graph.constants.items()
+        } | self.builder.constants
+        return Body(
+            device=self.first + self.device,
+            arguments=tuple(
+                Argument(position, self.local[value], self.shard(value))
+                for position, value in enumerate(graph.arguments)
+                if self.local[value] in live
+            ),
+            residents={name: self.local[value] for name, value in graph.residents.items()},
+            constants={value: each for value, each in constants.items() if value in live},
+            instructions=needed,
+            outputs=outputs,
+        )
+
+    def between_stages(self, step: Send | Receive) -> Start | Wait:
+        own, peer = self.first + self.device, step.stage * self.lowered.mesh.size + self.device
+        if isinstance(step, Receive):
+            self.local[step.result] = self.new_value(step.result)
+        value = self.local[step.source if isinstance(step, Send) else step.result]
+        pieces = overlap(shard_of(value.shape), shard_of(value.shape))
+        moves = (Move(peer, value.shape, pieces),) if pieces else ()
+        if isinstance(step, Send):
+            return Start(Transfer(step.number, "send", (own, peer), value, value, False, moves, ()))
+        return Wait(Transfer(step.number, "send", (peer, own), value, value, False, (), moves))
 
     def held(self, values: Iterable[Value]) -> tuple[Value, ...]:
         return tuple(self.local[value] for value in values)
@@ -132,9 +136,12 @@ class _Device:
             bucket = Bucket(self.lowered, begin.converts, self.device)
             source = bucket.pack(self.builder, self.held(each.source for each in begin.converts))
             result, moves = bucket.result, bucket.moves()
-        kind, group = kind_of(self.lowered, step), mesh.group(self.device, step.axis)
-        sums = before[step.axis] == PARTIAL
-        return Transfer(begin.number, kind, group, source, result, sums, *moves, begin.slot), bucket
+        group = tuple(self.first + each for each in mesh.group(self.device, step.axis))
+        sends, receives = (
+            tuple(each._replace(peer=self.first + each.peer) for each in side) for side in moves
+        )
+        kind, sums = kind_of(self.lowered, step), before[step.axis] == PARTIAL
+        return Transfer(begin.number, kind, group, source, result, sums, sends, receives), bucket
 
     def delivered(self, value: Value) -> tuple:
         """Of several replicas, the first delivers."""
@@ -160,6 +167,7 @@ def _moves(
 
 
 def _needed(instructions: list[Instruction], live: set[Value]) -> tuple[Instruction, ...]:
+    """`live` gains all that these read."""
     kept = []
     for each in reversed(instructions):
         pure = isinstance(each, Node) and each.results and not each.op._schema.is_mutable

@@ -1,7 +1,8 @@
-"""What one device runs: a list of nodes on its shards, and of transfers to start and to wait for."""
+"""What one device runs: bodies of nodes on its shards and of transfers, and the order of their runs' blocks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -27,8 +28,8 @@ class Move(NamedTuple):
 class Transfer:
     """One device's part in an exchange within `group`. Its moves include the one from itself to itself.
 
-    What arrives is summed if `sums` is set, and otherwise tiles the result. Transfers that are under way at
-    the same time have different `slot`s, which a transport may use to keep their buffers apart.
+    What arrives is summed if `sums` is set, and otherwise tiles the result. A `send` goes from the first of two
+    devices to the second. The sender's body only starts it, and the receiver's only waits for it.
     """
 
     number: int
@@ -39,7 +40,10 @@ class Transfer:
     sums: bool
     sends: tuple[Move, ...]
     receives: tuple[Move, ...]
-    slot: int
+
+    @property
+    def is_send(self) -> bool:
+        return self.kind == "send"
 
 
 class Start(NamedTuple):
@@ -85,33 +89,125 @@ class Optimize(NamedTuple):
 Instruction = Node | Start | Wait | Store | Optimize
 
 
-@dataclass(frozen=True)
-class Program:
-    """Each output comes with the pieces of the whole result that this device is to deliver.
+class Argument(NamedTuple):
+    position: int
+    value: Value
+    shard: Shard
 
-    `groups`, `slots` and `slot_bytes` are equal in all programs of one graph.
-    """
+
+class Output(NamedTuple):
+    """`pieces` are those of the whole result that this device is to deliver. Without a position it stays there."""
+
+    position: int | None
+    value: Value
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """One device's part of one graph. Its starts and waits, the stops, cut it into blocks."""
 
     device: int
-    arguments: tuple[tuple[Value, Shard], ...]
+    arguments: tuple[Argument, ...]
     residents: Mapping[str, Value]
     constants: Mapping[Value, torch.Tensor]
     instructions: tuple[Instruction, ...]
-    outputs: tuple[tuple[Value, tuple[Piece, ...]], ...]
-    groups: tuple[tuple[int, ...], ...]
-    slots: int
-    slot_bytes: int
+    outputs: tuple[Output, ...]
 
     @property
     def nodes(self) -> list[Node]:
         return [each for each in self.instructions if isinstance(each, Node)]
 
+    @cached_property
+    def stops(self) -> list[Start | Wait]:
+        return [each for each in self.instructions if isinstance(each, (Start, Wait))]
+
+    @cached_property
+    def transfers(self) -> dict[int, Transfer]:
+        return {each.transfer.number: each.transfer for each in self.stops}
+
     @property
-    def transfers(self) -> list[Transfer]:
-        return [each.transfer for each in self.instructions if isinstance(each, Start)]
+    def blocks(self) -> list[list[Instruction]]:
+        """Each but the first begins with a stop."""
+        blocks: list[list[Instruction]] = [[]]
+        for each in self.instructions:
+            if isinstance(each, (Start, Wait)):
+                blocks.append([])
+            blocks[-1].append(each)
+        return blocks
+
+
+class Window(NamedTuple):
+    """Where a run's output lies in the call's output number `position`: all of it, or (dim, start, length)."""
+
+    position: int
+    part: tuple[int, int, int] | None = None
+
+    def of(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        return outputs[self.position].narrow(*self.part) if self.part else outputs[self.position]
+
+
+class Run(NamedTuple):
+    """One micro-batch's pass through a body. It takes the call's arguments from `first_argument` on."""
+
+    body: int
+    first_argument: int = 0
+    windows: tuple[Window, ...] = ()
+
+
+COMPUTE, START, WAIT = "compute", "start", "wait"
+
+
+class Event(NamedTuple):
+    """Compute a run's block of this `number`, or start or wait for its transfer of that `number`.
+
+    `serial` is a transfer's place in the one order in which all devices start theirs. A transport may keep what
+    is sent at `offset` in a buffer of the sender's.
+    """
+
+    kind: str
+    run: int
+    number: int
+    serial: int = 0
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    """`runs`, `groups` and `buffer_bytes` are equal on all devices. `ending` runs from the optimizer's step on."""
+
+    device: int
+    bodies: tuple[Body, ...]
+    runs: tuple[Run, ...]
+    order: tuple[Event, ...]
+    groups: tuple[tuple[int, ...], ...] = ()
+    buffer_bytes: int = 0
+    ending: "Program | None" = None
+
+    @property
+    def parts(self) -> "list[Program]":
+        return [self, self.ending] if self.ending else [self]
+
+    @property
+    def arguments(self) -> list[Argument]:
+        """Of all runs, with their positions among the call's."""
+        return [
+            each._replace(position=run.first_argument + each.position)
+            for run in self.runs
+            for each in self.bodies[run.body].arguments
+        ]
+
+    @property
+    def starts(self) -> list[tuple[Event, Transfer]]:
+        return [(each, self.transfer(each)) for each in self.order if each.kind == START]
+
+    def transfer(self, event: Event) -> Transfer:
+        return self.bodies[self.runs[event.run].body].transfers[event.number]
 
 
 def reads(instruction: Instruction) -> tuple[Value, ...]:
+    if isinstance(instruction, Wait) and instruction.transfer.is_send:
+        return ()
     return (instruction.transfer.source,) if isinstance(instruction, (Start, Wait)) else instruction.operands
 
 
@@ -132,36 +228,41 @@ def roots_of(instructions: Iterable[Instruction]) -> dict[Value, Value]:
     return roots
 
 
-def at_optimizer(program: Program) -> tuple[Program, Program | None]:
+def at_optimizer(body: Body) -> tuple[Body, Body | None]:
     """The part before the optimizer's step, whose last outputs are the arguments of the rest."""
-    instructions = program.instructions
+    instructions = body.instructions
     at = next((index for index, each in enumerate(instructions) if isinstance(each, Optimize)), None)
     if at is None:
-        return program, None
-    known = {*program.residents.values(), *program.constants}
+        return body, None
+    known = {*body.residents.values(), *body.constants}
     known.update(value for each in instructions[at:] for value in writes(each))
     handed = dict.fromkeys(value for each in instructions[at:] for value in reads(each) if value not in known)
+    outputs = (*body.outputs, *(Output(None, each, ()) for each in handed))
+    arguments = tuple(Argument(position, each, shard_of(each.shape)) for position, each in enumerate(handed))
     return (
-        replace(
-            program,
-            instructions=instructions[:at],
-            outputs=(*program.outputs, *((each, ()) for each in handed)),
-        ),
-        replace(
-            program,
-            arguments=tuple((each, shard_of(each.shape)) for each in handed),
-            instructions=instructions[at:],
-            outputs=(),
-        ),
+        replace(body, instructions=instructions[:at], outputs=outputs),
+        replace(body, arguments=arguments, instructions=instructions[at:], outputs=()),
     )
 
 
 def format_program(program: Program) -> str:
+    lines = [line for part in program.parts for body in part.bodies for line in _format_body(body)]
+    if len(program.runs) > 1:
+        lines.append(
+            f"of {len(program.runs)} runs, the last takes the second body. The order of (run, block):"
+        )
+        lines.append(
+            " ".join(f"({each.run}, {each.number})" for each in program.order if each.kind == COMPUTE)
+        )
+    return "\n  ".join([f"device {program.device}:", *lines])
+
+
+def _format_body(body: Body) -> list[str]:
     names = Names()
-    lines = [f"argument {names.typed(value)}" for value, _ in program.arguments]
-    lines += [f"resident {names.typed(value)}  # {name}" for name, value in program.residents.items()]
-    lines += [f"constant {names.typed(value)}" for value in program.constants]
-    for each in program.instructions:
+    lines = [f"argument {names.typed(each.value)}" for each in body.arguments]
+    lines += [f"resident {names.typed(value)}  # {name}" for name, value in body.residents.items()]
+    lines += [f"constant {names.typed(value)}" for value in body.constants]
+    for each in body.instructions:
         if isinstance(each, Node):
             lines.append(format_node(each, names))
         elif isinstance(each, Store):
@@ -178,5 +279,4 @@ def format_program(program: Program) -> str:
             )
         else:
             lines.append(f"{names.typed(each.transfer.result)} = wait #{each.transfer.number}")
-    lines.append("return " + ", ".join(names[value] for value, _ in program.outputs))
-    return "\n  ".join([f"device {program.device}:", *lines])
+    return [*lines, "return " + ", ".join(names[each.value] for each in body.outputs)]

@@ -1,7 +1,4 @@
-"""One order for all devices, in which transfers start early and are waited for late.
-
-Every device starts transfers in the same order and waits for them in that order, so none can deadlock.
-"""
+"""One order for all devices of a stage, in which transfers start early and are waited for late."""
 
 from bisect import bisect_left
 from collections import defaultdict, deque
@@ -12,7 +9,7 @@ from shardwise.graph.ir import STATE, Node, Value, aten
 from shardwise.graph.work import FLOPS
 from shardwise.lowering.buckets import bucket_key, held_bytes
 from shardwise.lowering.program import Optimize
-from shardwise.lowering.steps import Convert, Step, Steps
+from shardwise.lowering.steps import Convert, Send, Step, Steps
 
 # A transfer holds memory from its start, so it is moved up by at most this many steps.
 FURTHEST_HOIST = 48
@@ -29,7 +26,6 @@ class Begin(NamedTuple):
 
     converts: tuple[Convert, ...]
     number: int
-    slot: int
 
 
 class End(NamedTuple):
@@ -42,8 +38,9 @@ def schedule(lowered: Steps) -> list[Step | Begin | End]:
     order = _Order(lowered, lazy)
     for index, step in enumerate(steps):
         order.begin(starts.get(index, ()))
-        if isinstance(step, Optimize):
-            order.flush()
+        if isinstance(step, (Optimize, Send)):
+            if isinstance(step, Optimize) or step.source in order.missing:
+                order.flush()
             order.items.append(step)
         elif id(step) in lazy:
             order.defer(step)
@@ -73,7 +70,11 @@ def _lazy(lowered: Steps) -> set[int]:
     urgent: set[Value] = set()
     lazy = set()
     for step in reversed(lowered.steps) if lowered.graph.gradients is not None else ():
-        if _is_heavy(step) or not urgent.isdisjoint(step.results):
+        if (
+            _is_heavy(step)
+            or (isinstance(step, Send) and step.is_urgent)
+            or not urgent.isdisjoint(step.results)
+        ):
             urgent.update(step.operands)
         else:
             lazy.add(id(step))
@@ -117,8 +118,7 @@ class _Order:
         self.lowered, self.lazy = lowered, lazy
         self.items: list[Step | Begin | End] = []
         self.under_way: deque[Begin] = deque()
-        # A spare slot lets a device start its next transfer while a slower one still reads the last.
-        self.free, self.slots, self.count = deque([0, 1]), 2, 0
+        self.count = lowered.sends
         self.missing: set[Value] = set()  # the results of deferred steps
         self.waiting: dict[Value, list[Step]] = defaultdict(list)
         self.ready: deque[Step] = deque()
@@ -140,17 +140,13 @@ class _Order:
         for convert in converts:
             buckets[self.key(convert) or convert].append(convert)
         for bucket in buckets.values():
-            if not self.free:
-                self.free.append(self.slots)
-                self.slots += 1
-            self.under_way.append(Begin(tuple(bucket), self.count, self.free.popleft()))
+            self.under_way.append(Begin(tuple(bucket), self.count))
             self.items.append(self.under_way[-1])
             self.count += 1
 
     def end_oldest(self) -> None:
         done = self.under_way.popleft()
         self.items.append(End(done))
-        self.free.append(done.slot)
         self.arrived([each.result for each in done.converts])
 
     def await_(self, convert: Convert) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from shardwise.graph.ir import SUM, Graph, Value
 from shardwise.hardware.cluster import Cluster
 from shardwise.planner.constraints import batch_splits, follow_batch, splitting, weights_to_split
 from shardwise.planner.costs import AxisCosts
+from shardwise.planner.sequence import follow_sequence
 from shardwise.planner.solver import Choice, solve
 from shardwise.planner.units import Unit, candidate_options, tie, units_of
 from shardwise.planner.zero import divide_state
@@ -31,6 +33,16 @@ WEIGHT_REREADS = 2.0
 FRUGAL_SECONDS_PER_BYTE = 1e-7
 
 
+class Copies(NamedTuple):
+    """A call runs the graph `steps` times for each of `groups`, which have their own arguments, outputs and state."""
+
+    groups: int = 1
+    steps: int = 1
+
+
+ONCE = Copies()
+
+
 @dataclass(frozen=True)
 class Problem:
     """`fixed` has the layouts of the residents that already lie on the devices. `weights` names the model's
@@ -46,9 +58,11 @@ class Problem:
     parameters: frozenset[str]
     fixed: Mapping[str, Layout] = field(default_factory=dict)
     replicate_outputs: bool = False
+    copies: Copies = ONCE
     zero: int = 0
     optimizer_state: Mapping[str, float] = field(default_factory=dict)
     whole_optimizer: bool = False  # it is not element-wise
+    optimizer_needs_all: bool = False  # one weight's step may depend on the others
     precedents: dict[Hashable, list[Option]] = field(default_factory=dict)
 
 
@@ -63,12 +77,18 @@ def assign(
         is_last = index == len(mesh.axes) - 1
         if mesh.axes[index].role == "dp":
             options: list[Option] | None = axis.by_batch()
+        elif mesh.axes[index].role == "cp":
+            options = axis.by_sequence()
         elif graph.gradients is not None:
             options = axis.by_precedent()
         else:
             options = axis.by_cost(budget if is_last else None, frugal)
         if options is None:
             return None
+        options = [
+            option if fits(option, earlier) else unit.rule.whole()
+            for unit, option, earlier in zip(units, options, placements, strict=True)
+        ]
         placements = [(*earlier, option) for earlier, option in zip(placements, options, strict=True)]
     inputs, nodes = len(graph.inputs), len(graph.nodes)
     assignment = Assignment(
@@ -123,12 +143,26 @@ class _Axis:
             for name, value in graph.residents.items()
             if name not in weights and graph.gradients is None
         ]
-        sums = {value: PARTIAL for name, value in graph.residents.items() if name.startswith(SUM)}
-        inputs = {**batch_splits([*graph.arguments, *state], self.shares), **sums}
-        own = {*sums, *(value for name, value in graph.residents.items() if name in weights)}
+        inputs = {**batch_splits([*graph.arguments, *state], self.shares), **self.sums()}
+        return self.unless_given(follow_batch(self.units, inputs, self.shares))
+
+    def by_sequence(self) -> list[Option]:
+        return self.unless_given(follow_sequence(self.problem.graph, self.units, self.sums(), self.shares))
+
+    def sums(self) -> dict[Value, AxisLayout]:
+        return {
+            value: PARTIAL for name, value in self.problem.graph.residents.items() if name.startswith(SUM)
+        }
+
+    def unless_given(self, options: list[Option]) -> list[Option]:
+        own = {
+            value
+            for value, name in self.names.items()
+            if name in self.problem.weights or name.startswith(SUM)
+        }
         return [
             (own.isdisjoint(unit.results) and self.given(unit)) or option
-            for unit, option in zip(self.units, follow_batch(self.units, inputs, self.shares), strict=True)
+            for unit, option in zip(self.units, options, strict=True)
         ]
 
     def by_precedent(self) -> list[Option] | None:

@@ -30,13 +30,16 @@ def batch_splits(values: Sequence[Value], shares: Sequence[float]) -> dict[Value
 
 
 def follow_batch(
-    units: Sequence[Unit], inputs: Mapping[Value, AxisLayout], shares: Sequence[float]
+    units: Sequence[Unit],
+    inputs: Mapping[Value, AxisLayout],
+    shares: Sequence[float],
+    chosen: Mapping[Node, Option] | None = None,
 ) -> list[Option]:
-    """Data parallelism: each op keeps its operands' split or partial sum if it can, and otherwise runs whole."""
+    """Each op that is not `chosen` keeps its operands' split or partial sum if it can, and otherwise runs whole."""
     layouts: dict[Value | None, AxisLayout] = {}
     options, from_batch = [], {value for value, layout in inputs.items() if layout != PARTIAL}
     for unit in units:
-        option: Option | None = None
+        option = chosen.get(unit.node) if chosen and unit.node else None
         if unit.node is None and unit.results:
             layout = inputs.get(unit.results[0], REPLICATED)
             option = Option((layout,), (layout,))
@@ -51,7 +54,7 @@ def follow_batch(
                 option = option or next(
                     (each for each in unit.rule.on_partial_sums() if each.operands == have), None
                 )
-        if unit.node and not from_batch.isdisjoint(unit.operands):
+        if unit.node and ((option and option.divides) or not from_batch.isdisjoint(unit.operands)):
             from_batch.update(unit.results)
             option = option or _by_rows(unit, from_batch, shares)
         options.append(option or unit.rule.whole())

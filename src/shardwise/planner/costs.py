@@ -1,4 +1,4 @@
-"""Predicted seconds of ops, of transfers and of whole programs."""
+"""Predicted seconds of ops and of transfers."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,7 @@ from operator import mul
 
 from shardwise.graph.ir import Node
 from shardwise.graph.work import flops, traffic
-from shardwise.hardware.cluster import Cluster, Link, Speed
-from shardwise.lowering.count import moved_bytes
-from shardwise.lowering.program import Optimize, Program
+from shardwise.hardware.cluster import Link, Speed
 from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Partial, Split, largest_fraction
 from shardwise.sharding.rule import Option, Placement, operand_layout, result_layout
 
@@ -25,19 +23,8 @@ def op_seconds(node: Node, speed: Speed, work: float, bytes_moved: float) -> flo
     return max(work / rate, bytes_moved / speed.bandwidth)
 
 
-def program_seconds(program: Program, cluster: Cluster, optimizer_bytes: int) -> float:
-    """A program's time, if no transfer is hidden and no peer is late."""
-    speed, link = cluster.devices[program.device].speed, cluster.link
-    compute = sum(
-        speed.overhead + op_seconds(node, speed, flops(node), sum(traffic(node))) for node in program.nodes
-    )
-    # The optimizer reads and writes its state and the weights, and reads the gradients.
-    weights = [value for each in program.instructions if isinstance(each, Optimize) for value in each.weights]
-    compute += (2 * optimizer_bytes + 3 * sum(value.nbytes for value in weights)) / speed.bandwidth
-    received = [
-        moved_bytes(each, each.receives, program.device, cluster.is_whole_gpus) for each in program.transfers
-    ]
-    return compute + len(received) * link.latency + sum(received) / link.bandwidth
+def node_seconds(node: Node, speed: Speed) -> float:
+    return op_seconds(node, speed, flops(node), sum(traffic(node)))
 
 
 def _fraction(layout: AxisLayout, index: int) -> float:

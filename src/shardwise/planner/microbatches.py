@@ -1,4 +1,4 @@
-"""Divide a training graph's batch in time.
+"""Divide a graph's batch in time.
 
 The batch is followed through the graph as under `dp`. What needs the whole batch's data, such as the count of
 labels, is computed first, on the host. What needs sums over all micro-batches runs with the last of them.
@@ -6,7 +6,7 @@ labels, is computed first, on the host. What needs sums over all micro-batches r
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,16 +16,21 @@ from shardwise.graph.accumulate import add_to, summing_type
 from shardwise.graph.builder import Builder, prune
 from shardwise.graph.evaluate import evaluate
 from shardwise.graph.ir import STATE, SUM, Graph, Node, Value, ancestors, aten
-from shardwise.graph.work import FLOPS
+from shardwise.graph.work import flops
 from shardwise.lowering.local_ops import on_shards
+from shardwise.lowering.program import Run, Window
 from shardwise.planner.constraints import batch_size, follow_batch
 from shardwise.planner.units import units_of
 from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Split
 from shardwise.sharding.rule import Option
-from shardwise.sharding.shards import shard_of, take
+from shardwise.sharding.shards import Shard, shard_of, take, view_of
 from shardwise.sharding.table import rule_for
 
 Feed = tuple[Value, AxisLayout]
+ROWS = f"{STATE}rows."  # starts the names of the residents in which micro-batches put their rows together
+CALL_SUM = f"{SUM}call."  # starts the names of the sums of a call that does not train
+# If more of the work would wait for the last micro-batch, the batch stays whole.
+MOST_LATE_WORK = 0.2
 
 
 @dataclass(frozen=True)
@@ -37,18 +42,25 @@ class Microbatches:
     last: Graph
     prologue: Graph
     feeds: tuple[Feed, ...]
+    runs: tuple[Run, ...]
 
-    def arguments(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Those of each micro-batch, from those of the whole graph."""
+    def arguments(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Those of one micro-batch after the other, from those of the whole graph."""
         place = next((each.device for each in tensors if each.ndim), torch.device("cpu"))
         given = {**dict(zip(self.prologue.arguments, tensors, strict=True)), **self.prologue.constants}
         known = {value: tensor.to(place) for value, tensor in given.items()}
         evaluate((node.on_device(place) for node in self.prologue.nodes), known)
-        for index in range(self.count):
-            shards = [
-                (known[value], shard_of(value.shape, (layout,), (index,))) for value, layout in self.feeds
-            ]
-            yield [take(whole, shard, whole.new_empty(shard.shape)) for whole, shard in shards]
+        shards = [
+            (known[value], shard_of(value.shape, (layout,), (index,)))
+            for index in range(self.count)
+            for value, layout in self.feeds
+        ]
+        return [_part(whole, shard) for whole, shard in shards]
+
+
+def _part(whole: Tensor, shard: Shard) -> Tensor:
+    found = view_of(whole, shard)
+    return take(whole, shard, whole.new_empty(shard.shape)) if found is None else found
 
 
 class _Indivisible(Exception):
@@ -77,9 +89,11 @@ def in_microbatches(graph: Graph, most: int, multiple: int) -> Microbatches | No
         replace(each.graph, arguments=tuple(each.fed(*feed) for feed in feeds)) for each in pieces
     )
     nodes = ancestors([*graph.nodes, *loop.ranges.values()], [value for value, _ in feeds])
-    return Microbatches(
-        count, earlier, last, Graph(graph.arguments, {}, graph.constants, tuple(nodes), ()), tuple(feeds)
+    prologue = Graph(graph.arguments, {}, graph.constants, tuple(nodes), ())
+    runs = (
+        Run(int(at == count - 1), at * len(feeds), loop.windows(at, at == count - 1)) for at in range(count)
     )
+    return Microbatches(count, earlier, last, prologue, tuple(feeds), tuple(runs))
 
 
 class _Loop:
@@ -94,14 +108,14 @@ class _Loop:
         self.graph, self.layouts = graph, dict.fromkeys(graph.inputs, REPLICATED) | inputs
         self.options: dict[Node, Option] = {}  # of the nodes that need not wait
         self.data, self.late = {*graph.arguments, *graph.constants}, set[Value]()
-        self.totals = set(graph.results)  # the values that are needed for the whole batch
+        self.totals = set[Value]()  # the values that are needed for the whole batch
+        late_work = 0
         self.feeds: dict[Feed, None] = {}
         self.ranges: dict[Value, Node] = {}
         for node, option in zip(graph.nodes, options, strict=False):
             pairs = zip(node.operands, option.operands, strict=True)
-            if any(self.must_wait(*pair) for pair in pairs):
-                if node.op in FLOPS and option.divides:
-                    raise _Indivisible  # the backward pass would run on the whole batch after all
+            if any(self.must_wait(node, *pair) for pair in pairs):
+                late_work += flops(node) * option.divides
                 self.late.update(node.results)
                 self.totals.update(node.operands)
                 option = rule_for(node).whole()
@@ -110,12 +124,37 @@ class _Loop:
             self.layouts.update(zip(node.results, option.results, strict=True))
             if self.data.issuperset(node.operands) and not node.is_custom:
                 self.data.update(node.results)
-        if not any(option.divides for option in self.options.values()):
+        divides = any(option.divides for option in self.options.values())
+        if not divides or late_work > MOST_LATE_WORK * sum(map(flops, graph.nodes)):
             raise _Indivisible
+        # Each micro-batch delivers its own rows of these outputs.
+        self.direct = {
+            value: layout
+            for value in graph.outputs
+            if isinstance(layout := self.layouts[value], Split)
+            and layout.outer == 1
+            and value not in self.data
+        }
+        self.totals.update(
+            replace(graph, outputs=tuple(each for each in graph.outputs if each not in self.direct)).results
+        )
 
-    def must_wait(self, value: Value, wanted: AxisLayout) -> bool:
-        have = self.layouts[value]
+    def must_wait(self, node: Node, value: Value, wanted: AxisLayout) -> bool:
+        """A sum over the micro-batches, such as a tied weight's gradient, goes to another stage only once."""
+        have, made = self.layouts[value], self.graph.producers.get(value)
+        if have == PARTIAL and made and made.stage != node.stage:
+            return True
         return value in self.late or (value not in self.data and have not in (wanted, REPLICATED))
+
+    def windows(self, index: int, is_last: bool) -> tuple[Window, ...]:
+        found = []
+        for position, value in enumerate(self.graph.outputs):
+            if split := self.direct.get(value):
+                start, stop = (each * value.shape[split.dim] // split.extent for each in split.part(index))
+                found.append(Window(position, (split.dim, start, stop - start)))
+            elif is_last:
+                found.append(Window(position))
+        return (*found, Window(len(self.graph.outputs)))  # a step's last output is the norm
 
 
 class _Piece:
@@ -135,16 +174,27 @@ class _Piece:
                 for result in node.results:
                     if result in loop.totals and result not in loop.data:
                         self.gather(result)
-        whole = (
-            graph.with_results(lambda each: self.fetch(each, REPLICATED))
-            if is_last
-            else Graph((), {}, {}, (), (), {}, {})
+        self.builder.stage = None
+        outputs = tuple(
+            self.fetch(each, loop.direct.get(each, REPLICATED))
+            for each in graph.outputs
+            if is_last or each in loop.direct
         )
+        whole = Graph((), {}, {}, (), ())
+        if is_last:
+            whole = replace(graph, outputs=()).with_results(lambda each: self.fetch(each, REPLICATED))
         if self.builder.constants:
             raise _Indivisible  # they say which rows this micro-batch has, so no other could share its graph
         nodes, updates = tuple(self.builder.nodes), {**whole.updates, **self.updates}
         self.graph = prune(
-            replace(whole, residents=self.residents, constants=graph.constants, nodes=nodes, updates=updates)
+            replace(
+                whole,
+                residents=self.residents,
+                constants=graph.constants,
+                nodes=nodes,
+                outputs=outputs,
+                updates=updates,
+            )
         )
 
     def compute(self, node: Node, option: Option) -> None:
@@ -158,6 +208,7 @@ class _Piece:
         if (value, wanted) in self.versions:
             return self.versions[value, wanted]
         if wanted == PARTIAL:
+            self.builder.stage = None
             return self.fetch(value, REPLICATED) if self.is_last else self.builder.full(value, 0)
         node = self.loop.graph.producers.get(value)
         if node and self.loop.layouts[value] == REPLICATED:
@@ -185,7 +236,7 @@ class _Piece:
             return
         part = self.versions[value, layout]
         if isinstance(layout, Split):
-            name, kept = self.resident(f"{STATE}rows.", Value.like(value))
+            name, kept = self.resident(ROWS, Value.like(value))
             size = value.shape[layout.dim]
             numbers = self.loop.ranges.setdefault(
                 value, Node(aten.arange.default, (size,), {}, (Value((size,), torch.int64),))
@@ -195,12 +246,15 @@ class _Piece:
                 aten.index_copy.default, value.shape, value.dtype, kept, layout.dim, positions, part
             )
         elif layout == PARTIAL:
-            name, kept = self.resident(SUM, Value(value.shape, summing_type(value.dtype)))
+            name, kept = self.resident(
+                CALL_SUM if self.loop.graph.gradients is None else SUM,
+                Value(value.shape, summing_type(value.dtype)),
+            )
             total = add_to(builder, kept, part)
         else:
             raise _Indivisible
+        self.versions[value, REPLICATED], builder.stage = builder.cast(total, value.dtype), None
         self.updates[name] = builder.full(kept, 0) if self.is_last else total
-        self.versions[value, REPLICATED] = builder.cast(total, value.dtype)
 
     def resident(self, prefix: str, value: Value) -> tuple[str, Value]:
         """Graphs for other batch shapes find the same names for their gradients, and so share the memory."""

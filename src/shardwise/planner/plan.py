@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 
 from shardwise.errors import Error, describe
 from shardwise.graph.ir import Shape
-from shardwise.sharding.layout import REPLICATED, Axis, AxisLayout, Layout, Mesh, Split
+from shardwise.planner.strategy import SCHEDULES
+from shardwise.sharding.layout import REPLICATED, Axis, AxisLayout, Layout, Mesh, On, Split
 
 FORMAT = "shardwise-plan"
 VERSION = 2
+MOST_ROUNDS = 16
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Plan:
 
     `replicated` lists, as (op, module), the matmuls and the ops without a rule that run whole on every device.
     `model` is a hash of the names and shapes of the model's parameters. `recompute` says whether a training step
-    computes activations again in its backward pass, and so keeps few of them.
+    computes activations again in its backward pass, and so keeps few of them. `schedule` is that of a pipeline
+    that trains.
     """
 
     strategy: str
@@ -55,6 +58,7 @@ class Plan:
     zero: int = 0
     microbatches: int = 1
     recompute: bool = False
+    schedule: str = ""
 
     def __str__(self) -> str:
         rows: list[tuple[str, ...]] = [("device", "flops", "parameters", "peak memory", "sent")]
@@ -72,6 +76,7 @@ class Plan:
         lines = [f"Plan {self.strategy}, predicted {self.predicted_seconds * 1e3:,.2f} ms a call"]
         lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
         lines += ["activations are recomputed in the backward pass"] * self.recompute
+        lines += [f"the pipeline's schedule is {self.schedule}"] * bool(self.schedule)
         for op, count in Counter(op for op, _ in self.replicated).items():
             module = next(module for other, module in self.replicated if other == op) or "the model"
             lines.append(f"replicated: {op} in {module}" + (f" and {count - 1} more" if count > 1 else ""))
@@ -95,7 +100,7 @@ class Plan:
             "weights": {
                 name: {
                     "shape": shape,
-                    "layout": [asdict(each) if isinstance(each, Split) else None for each in layout],
+                    "layout": list(map(_entry, layout)),
                 }
                 for name, (shape, layout) in self.weights.items()
             },
@@ -103,6 +108,7 @@ class Plan:
             "zero": self.zero,
             "microbatches": self.microbatches,
             "recompute": self.recompute,
+            "schedule": self.schedule,
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -121,15 +127,14 @@ class Plan:
             data = json.loads(Path(path).read_bytes())
             _require(data["format"] == FORMAT, "it is another kind of file")
             if data["version"] == 1:
-                data |= {"zero": 0, "microbatches": 1, "recompute": False}
+                data |= {"zero": 0, "microbatches": 1, "recompute": False, "schedule": ""}
+                data["mesh"] = [{**axis, "branches": 1, "rounds": 1} for axis in data["mesh"]]
             elif data["version"] != VERSION:
                 raise Error(
                     f"the plan {path} has version {data['version']!r}, not {VERSION}; upgrade Shardwise"
                 )
-            mesh = Mesh(tuple(Axis(axis["role"], tuple(map(float, axis["shares"]))) for axis in data["mesh"]))
-            for axis in mesh.axes:
-                valid = axis.size > 1 and all(0 < share < math.inf for share in axis.shares)
-                _require(valid and axis.role in ("dp", "tp", "auto"), "a mesh axis is invalid")
+            mesh = Mesh(tuple(_axis(index, entry) for index, entry in enumerate(data["mesh"])))
+            _require(data["schedule"] in ("", *SCHEDULES), "schedule is invalid")
             _require(
                 math.prod(axis.size for axis in mesh.axes) <= len(data["devices"]), "its mesh is too large"
             )
@@ -151,6 +156,7 @@ class Plan:
                 zero,
                 microbatches,
                 recompute,
+                data["schedule"],
             )
         except (
             OSError,
@@ -174,9 +180,37 @@ def _require(condition: bool, fault: str) -> None:
         raise ValueError(fault)
 
 
+def _entry(layout: AxisLayout) -> dict[str, Any] | None:
+    if isinstance(layout, Split):
+        return {"dim": layout.dim, "outer": layout.outer, "cuts": layout.cuts}
+    return asdict(layout) if isinstance(layout, On) else None
+
+
+def _axis(index: int, entry: dict[str, Any]) -> Axis:
+    axis = Axis(entry["role"], tuple(map(float, entry["shares"])), entry["branches"], entry["rounds"])
+    _require(
+        axis.size > 1
+        and all(0 < share < math.inf for share in axis.shares)
+        and (axis.role in ("dp", "cp", "tp", "auto") or (axis.role, index) == ("pp", 0))
+        and all(type(each) is int and each > 0 for each in (axis.branches, axis.rounds))
+        and axis.size % axis.branches == 0
+        and axis.rounds <= MOST_ROUNDS,
+        "a mesh axis is invalid",
+    )
+    return axis
+
+
 def _weight(name: str, entry: dict[str, Any], mesh: Mesh) -> Weight:
     shape, layout = tuple(entry["shape"]), list[AxisLayout]()
     for axis, each in zip(mesh.axes, entry["layout"], strict=True):
+        if axis.role == "pp":
+            stages = tuple(each["stages"])
+            is_valid = all(type(stage) is int and 0 <= stage < axis.size for stage in stages)
+            _require(
+                is_valid and list(stages) == sorted(set(stages)) != [], f"the stages of {name} are invalid"
+            )
+            layout.append(On(stages))
+            continue
         if each is None:
             layout.append(REPLICATED)
             continue

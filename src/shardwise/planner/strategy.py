@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shardwise.errors import Error
@@ -11,8 +11,9 @@ from shardwise.graph.ir import Graph
 from shardwise.hardware.cluster import Cluster
 from shardwise.sharding.layout import Axis, Mesh
 
-WORDS = ("dp", "tp")  # in the order of the mesh: the axis with the most traffic joins neighbours
-PLANNED_WORDS = ("pp", "branch", "cp")
+# In the order of the mesh: the axis with the most traffic joins neighbours.
+WORDS = ("pp", "branch", "dp", "cp", "tp")
+SCHEDULES = ("1f1b", "interleaved", "zero-bubble")
 _TACTICS = {"zero": range(4), "microbatches": range(1, 10**9), "recompute": range(2)}
 
 
@@ -24,15 +25,19 @@ class Strategy:
     zero: int | None = None
     microbatches: int | None = None
     recompute: int | None = None
+    schedule: str | None = None
 
 
 def parse_strategy(text: str, device_count: int) -> Strategy:
-    usage = "use 'auto', 'tp', 'dp' or a list like 'dp=2,tp=2,zero=1,microbatches=4'"
+    usage = "use 'auto', 'tp', 'dp', 'pp', 'branch', 'cp' or a list like 'dp=2,pp=2,zero=1,microbatches=4'"
     numbers: dict[str, int | None] = {}
-    for item in "".join(str(text).lower().split()).split(","):
+    items = "".join(str(text).lower().split()).split(",")
+    named = [each.removeprefix("schedule=") for each in items if each.startswith("schedule=")]
+    schedule = ",".join(named) if named else None
+    if schedule is not None and schedule not in SCHEDULES:
+        raise Error(f"the strategy {text!r} needs one schedule of {', '.join(SCHEDULES)}; name that")
+    for item in (each for each in items if not each.startswith("schedule=")):
         match = re.fullmatch(r"([a-z]+)(?:=(0|[1-9]\d{0,8}))?", item)
-        if match and match[1] in PLANNED_WORDS:
-            raise Error(f"the strategy {match[1]!r} is not supported yet; {usage}")
         if match and match[1] in _TACTICS:
             if int(match[2] or -1) not in _TACTICS[match[1]]:
                 forms = "zero=1, 2 or 3, microbatches=1 or more, and recompute=0 or 1"
@@ -44,10 +49,12 @@ def parse_strategy(text: str, device_count: int) -> Strategy:
         numbers[match[1]] = int(match[2]) if match[2] else None
     tactics = {word: numbers.pop(word, None) for word in _TACTICS}
     numbers = numbers or {"dp" if tactics["zero"] else "auto": None}
-    if tactics["zero"] and list(numbers) == ["tp"]:
+    if tactics["zero"] and numbers.keys().isdisjoint(("dp", "auto")):
         raise Error(f"the strategy {text!r} has zero without dp, whose devices would share the state; add dp")
+    if schedule and "pp" not in numbers:
+        raise Error(f"the strategy {text!r} has a schedule without pp, whose stages would follow it; add pp")
     if list(numbers) == ["auto"]:
-        return Strategy((), **tactics)
+        return Strategy((), tactics["zero"], tactics["microbatches"], tactics["recompute"])
     words = [word for word in (*WORDS, "auto") if word in numbers]
     choices = [
         tuple(zip(words, sizes, strict=True))
@@ -62,13 +69,13 @@ def parse_strategy(text: str, device_count: int) -> Strategy:
         )
     # A word that is named should divide something, if the device count allows it.
     used = [sum(size > 1 for word, size in choice if word != "auto") for choice in choices]
-    return Strategy(
-        tuple(choice for choice, count in zip(choices, used, strict=True) if count == max(used)), **tactics
-    )
+    best = tuple(choice for choice, count in zip(choices, used, strict=True) if count == max(used))
+    return Strategy(best, tactics["zero"], tactics["microbatches"], tactics["recompute"], schedule)
 
 
 def format_strategy(degrees: Iterable[tuple[str, int]], zero: int = 0, microbatches: int = 1) -> str:
-    text = ",".join(f"{word}={size}" for word, size in degrees if size > 1) or "dp=1"
+    pairs = sorted(degrees, key=lambda pair: pair[0] != "dp")
+    text = ",".join(f"{word}={size}" for word, size in pairs if size > 1) or "dp=1"
     return text + f",zero={zero}" * (zero > 0) + f",microbatches={microbatches}" * (microbatches > 1)
 
 
@@ -93,23 +100,27 @@ def meshes(strategy: Strategy, cluster: Cluster, graph: Graph) -> list[Mesh]:
     # With more devices than key-value groups, a second axis divides each group's heads and repeats the group.
     groups = min((node.args[1].shape[1] for node in graph.nodes if node.op in ATTENTIONS), default=1)
     for *outer, (word, size) in filter(None, list(choices)):
-        if word != "dp" and 1 < groups < size and size % groups == 0:
+        if word in ("tp", "auto") and 1 < groups < size and size % groups == 0:
             choices.append((*outer, (word, groups), (word, size // groups)))
     if is_free:
         choices += [(("dp", rows), ("auto", rest)) for rows, rest in _factorizations(count, 2)[1:-1][:3]]
-    found = (_mesh([(word, size) for word, size in choice if size > 1], cluster) for choice in choices)
-    return list(dict.fromkeys(found))
+    rounds = 2 if strategy.schedule == "interleaved" else 1
+    return list(dict.fromkeys(_mesh(choice, cluster, rounds) for choice in choices))
 
 
-def _mesh(axes: list[tuple[str, int]], cluster: Cluster) -> Mesh:
+def _mesh(choice: Sequence[tuple[str, int]], cluster: Cluster, rounds: int) -> Mesh:
+    depth, branches = (dict(choice).get(word, 1) for word in ("pp", "branch"))
+    others = (each for each in choice if each[0] not in ("pp", "branch"))
+    axes = [(word, size) for word, size in (("pp", depth * branches), *others) if size > 1]
     grid = Mesh(tuple(Axis(word, (1.0,) * size) for word, size in axes))
     shares = [[0.0] * size for _, size in axes]
     for device, coordinates in zip(cluster.devices, grid.coordinates, strict=False):
         for axis, index in enumerate(coordinates):
             shares[axis][index] += device.speed.flops
+    stages = branches, rounds if depth > 1 else 1
     return Mesh(
         tuple(
-            Axis(word, tuple(round(each / min(row), 3) for each in row))
+            Axis(word, tuple(round(each / min(row), 3) for each in row), *(stages if word == "pp" else ()))
             for (word, _), row in zip(axes, shares, strict=True)
         )
     )

@@ -17,6 +17,11 @@ def data_axis(mesh: Mesh) -> int | None:
     return next((index for index, axis in enumerate(mesh.axes) if axis.role == "dp"), None)
 
 
+def data_devices(mesh: Mesh) -> int:
+    axis = data_axis(mesh)
+    return 1 if axis is None else mesh.axes[axis].size
+
+
 def divide_state(
     assignment: Assignment,
     stage: int,

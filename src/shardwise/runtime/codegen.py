@@ -1,4 +1,4 @@
-"""Turn a program into a Python generator, which pauses before each wait."""
+"""Turn a body into a Python generator, which pauses at each stop."""
 
 import contextlib
 import math
@@ -14,9 +14,8 @@ from shardwise.graph.evaluate import evaluate
 from shardwise.graph.ir import SUM, Node, Op, Value, aten, leaves, map_leaves
 from shardwise.graph.text import Code, Names
 from shardwise.kernels.library import KERNELS
-from shardwise.lowering.program import Instruction, Optimize, Program, Start, Store, Wait, reads, writes
+from shardwise.lowering.program import Body, Instruction, Optimize, Start, Store, Wait, reads, writes
 from shardwise.runtime.fusion import Fused, Segment, segmented
-from shardwise.runtime.transport import Channel
 
 LARGEST_FOLDED_CONSTANT = 2**16
 _FILE_NAME = "<shardwise program>"
@@ -42,77 +41,57 @@ _BINDINGS: dict[Op, Callable[..., Any]] = {
 _ARITHMETIC = (aten.add.Tensor, aten.mul.Tensor)
 _WIDE_FLOATS = (torch.float32, torch.float64)
 
-Run = Generator[None, None, tuple[Tensor, ...]]
-
 
 @dataclass(frozen=True)
 class Routine:
-    """`start` takes the shards of the arguments. `lines` says what each line of its source does.
+    """`start` takes a dict, in which transfers' sources and results lie by number, and the shards of the arguments.
 
-    `transfers` has, by line, the calls that move data. `memory` has the addresses of its weights and constants.
+    `lines` says what each line of its source does. `memory` has the addresses of its weights and constants.
     """
 
-    start: Callable[..., Run]
+    start: Callable[..., Generator[None, None, tuple[Tensor, ...]]]
     lines: Sequence[str]
-    transfers: Mapping[int, tuple[Callable[[Tensor], Any], Value]]
     memory: set[int]
 
-    def failed_line(self, error: BaseException) -> int | None:
-        frames = traceback.extract_tb(error.__traceback__)
-        return next(
-            (frame.lineno - 2 for frame in frames if frame.filename == _FILE_NAME and frame.lineno), None
-        )
-
     def culprit(self, error: BaseException) -> str:
-        line = self.failed_line(error)
-        return "the program" if line is None else self.lines[line]
-
-    def release_peers(self, error: BaseException, place: torch.device) -> bool:
-        """After an op has failed, do the remaining transfers on zeros. Returns whether that was possible."""
-        line = self.failed_line(error)
-        if line is None or line in self.transfers:
-            return False
-        for call, value in (each for later, each in self.transfers.items() if later > line):
-            call(torch.zeros(value.shape, dtype=value.dtype, device=place))
-        return True
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = (
+            self.lines[each.lineno - 2] for each in frames if each.filename == _FILE_NAME and each.lineno
+        )
+        return next(lines, "the program")
 
 
 def generate(
-    program: Program,
+    body: Body,
     residents: Mapping[str, Tensor],
-    channels: Sequence[Channel],
     place: torch.device,
     fuse: bool,
     optimize: Callable[..., Sequence[Tensor]] | None = None,
 ) -> Routine:
-    known = {value: tensor.to(place) for value, tensor in program.constants.items()}
-    instructions = _fold_constants(program.instructions, known, place)
-    held = {value: residents[name] for name, value in program.residents.items()}
+    known = {value: tensor.to(place) for value, tensor in body.constants.items()}
+    instructions = _fold_constants(body.instructions, known, place)
+    held = {value: residents[name] for name, value in body.residents.items()}
     instructions = _fold_views(instructions, held)
-    outputs = [value for value, _ in program.outputs]
+    outputs = [each.value for each in body.outputs]
     steps = segmented(instructions, outputs, place) if fuse else instructions
 
-    writer = _Writer(channels, place, optimize)
+    writer = _Writer(place, optimize)
     used = [_values(step) for step in steps]
     last_use = {value: index for index, values in enumerate(used) for value in values}
     last_use |= dict.fromkeys(outputs, len(steps))
     fixed = {value: tensor for value, tensor in (known | held).items() if value in last_use}
     writer.scope |= {writer.names[value]: tensor for value, tensor in fixed.items()}
-    lines = [f"def run({writer.listed([value for value, _ in program.arguments])}):"]
+    lines = [f"def run(mail, {writer.listed([each.value for each in body.arguments])}):"]
     for index, (step, values) in enumerate(zip(steps, used, strict=True)):
         dead = [value for value in dict.fromkeys(values) if last_use[value] == index and value not in fixed]
-        lines.append(f" {writer.statement(step)}" + (f"; del {writer.listed(dead)}" if dead else ""))
+        line = f" {writer.statement(step)}" + (f"; del {writer.listed(dead)}" if dead else "")
+        lines.append(line + "; yield" * isinstance(step, Start))
     lines += [f" return ({writer.listed(outputs)})", " yield"]
     exec(compile("\n".join(lines), _FILE_NAME, "exec"), writer.scope)
-    transfers = {
-        line: (writer.end_of(step), step.transfer.source)
-        for line, step in enumerate(steps)
-        if isinstance(step, (Start, Wait))
-    }
     kept = [*(known[value] for value in fixed if value in known)]
     kept += [tensor for name, tensor in residents.items() if not name.startswith(SUM)]
     memory = {tensor.untyped_storage().data_ptr() for tensor in kept}
-    return Routine(writer.scope.pop("run"), [_describe(step) for step in steps], transfers, memory)
+    return Routine(writer.scope.pop("run"), [_describe(step) for step in steps], memory)
 
 
 def _fold_constants(
@@ -166,8 +145,8 @@ def _describe(step: Instruction | Segment) -> str:
 class _Writer:
     """Only numbers and names of its own reach the source. Everything else is passed in `scope`."""
 
-    def __init__(self, channels: Sequence[Channel], place: torch.device, optimize: Any) -> None:
-        self.channels, self.place, self.optimize = channels, place, optimize
+    def __init__(self, place: torch.device, optimize: Any) -> None:
+        self.place, self.optimize = place, optimize
         self.names = Names()
         self.scope: dict[str, Any] = {}
 
@@ -181,10 +160,6 @@ class _Writer:
         self.scope[name] = item
         return Code(name)
 
-    def end_of(self, step: Start | Wait) -> Callable[[Tensor], Any]:
-        channel = self.channels[step.transfer.number]
-        return channel.start if isinstance(step, Start) else channel.wait
-
     def statement(self, step: Instruction | Segment) -> str:
         names = self.names
         if isinstance(step, Segment):
@@ -196,9 +171,10 @@ class _Writer:
             lists = f"[{self.listed(step.weights)}], [{self.listed(step.gradients)}]"
             call = f"{self.literal(self.optimize)}({self.literal(step.names)}, {lists}, {names[step.norm]})"
             return f"[{self.listed(step.results)}] = {call}"
-        if isinstance(step, (Start, Wait)):
-            call = f"{self.literal(self.end_of(step))}({names[step.transfer.source]})"
-            return call if isinstance(step, Start) else f"yield; {names[step.transfer.result]} = {call}"
+        if isinstance(step, Start):
+            return f"mail[{step.transfer.number}] = {names[step.transfer.source]}"
+        if isinstance(step, Wait):
+            return f"yield; {names[step.transfer.result]} = mail.pop({step.transfer.number})"
         call = self.call(step.on_device(self.place))
         if step.is_custom:
             return f"[{self.listed(step.results)}] = {self.literal(_checked)}({call}, {self.literal(step)})"

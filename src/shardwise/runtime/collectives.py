@@ -29,21 +29,44 @@ class Collectives:
     def channels(self, program: Program) -> list[Channel]:
         for ranks in program.groups:
             if ranks not in self.groups:
-                self.groups[ranks] = dist.new_group(list(ranks), timeout=_NO_LIMIT)
+                self.groups[ranks] = dist.new_group(sorted(ranks), timeout=_NO_LIMIT)
                 if self.device in ranks:  # connect now, in the same order on all devices
                     dist.all_reduce(torch.zeros(1, device=self.place), group=self.groups[ranks])
-        return [_channel(transfer, self.groups[transfer.group]) for transfer in program.transfers]
+        return [self._channel(transfer, self.groups[transfer.group]) for _, transfer in program.starts]
 
     def finish(self) -> None:
         pass
 
+    def _channel(self, transfer: Transfer, group: Any) -> Channel:
+        if transfer.is_send:
+            return _Send(transfer, group, self.place)
+        is_native = transfer.kind == "all_reduce" and transfer.source.dtype in _SUMMABLE
+        return _AllReduce(group) if is_native else _Exchange(transfer, group)
 
-def _channel(transfer: Transfer, group: Any) -> Channel:
-    is_native = transfer.kind == "all_reduce" and transfer.source.dtype in _SUMMABLE
-    return _AllReduce(group) if is_native else _Exchange(transfer, group)
+
+class _Send(Channel):
+    """A broadcast between two ranks. Each direction has a group, and so a stream, of its own."""
+
+    def __init__(self, transfer: Transfer, group: Any, place: torch.device) -> None:
+        self.transfer, self.group, self.place = transfer, group, place
+        self.under_way: list[tuple[Any, Tensor]] = []
+
+    def start(self, source: Tensor | None) -> None:
+        value, sender, work = self.transfer.result, self.transfer.group[0], None
+        tensor = torch.empty(value.shape, dtype=value.dtype, device=self.place) if source is None else source
+        tensor = tensor.resolve_conj().resolve_neg().contiguous()
+        if value.numel:
+            work = dist.broadcast(_as_bytes(tensor.view(-1)), sender, self.group, async_op=True)
+        self.under_way.append((work, tensor))
+
+    def wait(self) -> Tensor | None:
+        work, tensor = self.under_way.pop()
+        if work:
+            work.wait()
+        return None if self.transfer.sends else tensor
 
 
-class _AllReduce:
+class _AllReduce(Channel):
     def __init__(self, group: Any) -> None:
         self.group = group
         self.under_way: list[tuple[Any, Tensor]] = []
@@ -52,13 +75,13 @@ class _AllReduce:
         result = source.clone(memory_format=torch.contiguous_format)
         self.under_way.append((dist.all_reduce(result, group=self.group, async_op=True), result))
 
-    def wait(self, source: Tensor) -> Tensor:
+    def wait(self) -> Tensor:
         work, result = self.under_way.pop()
         work.wait()
         return result
 
 
-class _Exchange:
+class _Exchange(Channel):
     """Pieces travel packed by peer. Equal parts use the backend's own collective; others go peer to peer."""
 
     def __init__(self, transfer: Transfer, group: Any) -> None:
@@ -100,7 +123,7 @@ class _Exchange:
             work = dist.all_to_all_single(_as_bytes(arriving), _as_bytes(packed), received, sent, **options)
         self.under_way.append((work, packed, arriving))
 
-    def wait(self, source: Tensor) -> Tensor:
+    def wait(self) -> Tensor:
         work, _, arriving = self.under_way.pop()
         work.wait()
         shape, boxes = self.transfer.result.shape, self.receive_boxes
@@ -110,7 +133,7 @@ class _Exchange:
             parts = arriving.view(len(self.transfer.group), -1).unbind()
             arriving, boxes = torch.empty_like(parts[0]), boxes[: len(boxes) // len(parts)]
             add_up(parts, arriving)
-        result = source.new_empty(shape)
+        result = arriving.new_empty(shape)
         for part, flat in _paired(result, boxes, arriving):
             part.copy_(flat)
         return result

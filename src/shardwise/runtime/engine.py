@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +12,13 @@ from torch import Tensor
 from shardwise.errors import DeviceLost, Error, describe
 from shardwise.graph.ir import Value
 from shardwise.hardware.cluster import Device
-from shardwise.lowering.program import Program, at_optimizer
+from shardwise.lowering.program import Program
 from shardwise.runtime.codegen import Routine, generate
 from shardwise.runtime.in_process import InProcess
-from shardwise.runtime.job import CudaJob, GraphPool, Job, Shards
+from shardwise.runtime.job import CudaJob, GraphPool, Job, Shards, is_recordable
 from shardwise.runtime.optimizer import Group, Hyperparameters, ShardOptimizer
+from shardwise.runtime.player import Player
+from shardwise.runtime.recorder import Recorder, Span
 from shardwise.runtime.shard_files import Scattered, file_hash, write_tensors
 from shardwise.runtime.stored import Stored
 from shardwise.runtime.streams import lanes
@@ -31,7 +33,7 @@ class Resident(NamedTuple):
 
     name: str
     dtype: torch.dtype
-    shards: Sequence[Shard]
+    shards: Mapping[int, Shard]
     source: Source | None
     borrow: bool = False
     transposed_on: tuple[int, ...] = ()  # the devices that keep a matrix by columns
@@ -43,6 +45,11 @@ class Wanted(NamedTuple):
     name: str
     value: Value
     shards: Mapping[int, Shard]
+
+
+def is_done(outputs: Sequence[Any], groups: int) -> bool:
+    """Each run of a loop's program has one flag among its outputs. The groups' last ones count."""
+    return all([each for each in outputs if isinstance(each, bool)][-groups:])
 
 
 class Engine:
@@ -65,12 +72,13 @@ class Engine:
         self.endings: dict[int, Job] = {}  # the parts of programs from the optimizer's step on
         self.handed: Shards = ()  # what the latest run left for its ending
         self.described: dict[int, dict[str, Tensor]] = {}  # the optimizers' tensors, by their latest names
+        self.recorder: Recorder | None = None
 
     def place(self, residents: Sequence[Resident]) -> None:
         """Programs that use an earlier resident of the same name must be unloaded first."""
         with self._running():
             for name, dtype, shards, source, borrow, transposed_on in residents:
-                for index in self.devices.keys() & range(len(shards)):
+                for index in self.devices.keys() & shards.keys():
                     shard, place = shards[index], self.devices[index].place
                     self.residents[index].pop(name, None)
                     may_borrow = borrow and isinstance(source, Tensor) and source.device == place
@@ -85,25 +93,43 @@ class Engine:
                     self.residents[index][name] = tensor
 
     def load(self, key: int, programs: Sequence[Program], fuse: bool) -> None:
-        routines, endings, last_routines = [], [], []
+        routines, endings = list[list[Routine]](), list[list[Routine]]()
         with self._running():
-            firsts, lasts = zip(*map(at_optimizer, programs), strict=True)
-            for program, first, last in zip(programs, firsts, lasts, strict=True):
-                index = program.device
-                setting = self.residents[index], self.transport.channels(program), self.devices[index].place
-                routines.append(generate(first, *setting, fuse))
-                if last:
-                    step = functools.partial(self.optimizers[index].step, foreign=routines[-1].memory)
-                    endings.append(last)
-                    last_routines.append(generate(last, *setting, False, step))
-        self.jobs[key] = self._job(firsts, routines)
-        self.jobs[key].releases_peers = bool(self.optimizers) and not isinstance(self.transport, InProcess)
-        if endings:
-            self.endings[key] = self._job(endings, last_routines)
+            for program in programs:
+                setting = self.residents[program.device], self.devices[program.device].place
+                routines.append([generate(body, *setting, fuse) for body in program.bodies])
+                if program.ending:
+                    step = functools.partial(
+                        self.optimizers[program.device].step, foreign=routines[-1][-1].memory
+                    )
+                    endings.append([generate(body, *setting, False, step) for body in program.ending.bodies])
+            self.jobs[key] = self._job(programs, routines)
+            self.jobs[key].releases_peers = bool(self.optimizers) and not isinstance(
+                self.transport, InProcess
+            )
+            if endings:
+                self.endings[key] = self._job([each.parts[1] for each in programs], endings)
 
-    def _job(self, programs: Sequence[Program], routines: Sequence[Routine]) -> Job:
-        parts = programs, routines, self.devices, self.transport
-        return CudaJob(*parts, self.lanes, self.graphs) if self.graphs else Job(*parts)
+    def _job(self, programs: Sequence[Program], routines: Sequence[Sequence[Routine]]) -> Job:
+        players = [
+            Player(program, own, self.transport.channels(program), self.devices[program.device])
+            for program, own in zip(programs, routines, strict=True)
+        ]
+        if self.graphs:
+            return CudaJob(players, self.transport, self.lanes, self.graphs, is_recordable(programs))
+        return Job(players, self.transport)
+
+    def _recorded(self, job: Job) -> Job:
+        job.recorder = self.recorder
+        return job
+
+    def start_recording(self) -> None:
+        with self._running():
+            self.recorder = Recorder(self.gpu)
+
+    def stop_recording(self) -> list[Span]:
+        recorder, self.recorder = self.recorder, None
+        return recorder.spans() if recorder else []
 
     def unload(self, keys: Sequence[int], names: Sequence[str] = ()) -> None:
         """Forget these programs and residents."""
@@ -126,12 +152,15 @@ class Engine:
     def run_into(self, key: int, arguments: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Run on whole arguments, and write this process's pieces of the whole outputs."""
         with self._running():
-            job, self.handed = self.jobs[key], ()
-            results = job.run(arguments)
-            for program, shards in zip(job.programs, results, strict=True):
-                for (_, pieces), shard, whole in zip(program.outputs, shards, outputs, strict=False):
-                    copy_pieces(shard, whole, pieces)
-            self.handed = [shards[len(outputs) :] for shards in results]
+            job, self.handed = self._recorded(self.jobs[key]), ()
+            handed = [list[Tensor]() for _ in job.players]
+            for player, shards, kept in zip(job.players, job.run(arguments), handed, strict=True):
+                for (window, pieces), shard in zip(player.outputs, shards, strict=True):
+                    if window:
+                        copy_pieces(shard, window.of(outputs), pieces)
+                    else:
+                        kept.append(shard)
+            self.handed = handed
 
     def start_optimizer(self, pickled: bytes) -> None:
         """Give each device a new optimizer without state."""
@@ -140,11 +169,14 @@ class Engine:
             for index, device in self.devices.items():
                 self.optimizers.setdefault(index, ShardOptimizer(device.place)).start(pickled)
 
-    def adopt_state(self, states: Mapping[str, Any], count: int) -> None:
-        """The first `count` devices' optimizers take the residents that `states` names."""
+    def adopt_state(self, states: Mapping[str, Any], holders: Mapping[str, Collection[int]]) -> None:
+        """The optimizers of each weight's holders take the residents that its state names."""
         with self._running():
-            for index in self.devices.keys() & range(count):
-                self.optimizers[index].adopt(states, self.residents[index])
+            for index, optimizer in self.optimizers.items():
+                optimizer.adopt(
+                    {name: each for name, each in states.items() if index in holders[name]},
+                    self.residents[index],
+                )
 
     def finish_step(self, key: int, settings: Hyperparameters) -> None:
         """Run the rest of the program that has just run: the optimizer's step, and the stores."""
@@ -153,13 +185,13 @@ class Engine:
                 optimizer.configure(settings)
             handed, self.handed = self.handed, ()
             if key in self.endings:
-                self.endings[key].run_on(handed)
+                self._recorded(self.endings[key]).run_on(handed)
 
-    def describe_optimizer(self) -> tuple[dict[str, Any], list[Group]]:
-        """The first device's state and groups. `read` and `write` know the tensors by the names given here."""
+    def describe_optimizer(self) -> list[tuple[dict[str, Any], list[Group]]]:
+        """Each device's state and groups. `read` and `write` know the tensors by the names given here."""
         found = {index: optimizer.describe() for index, optimizer in self.optimizers.items()}
         self.described = {index: tensors for index, (_, _, tensors) in found.items()}
-        return found[min(found)][:2]
+        return [each[:2] for each in found.values()]
 
     def _held(self, index: int, name: str) -> Tensor:
         return self.residents[index][name] if name in self.residents[index] else self.described[index][name]
@@ -184,17 +216,17 @@ class Engine:
                 write_tensors(path, {key: self._held(index, name) for key, name in names.items()})
         return {path: file_hash(path) for path in own}
 
-    def repeat(self, key: int, count: int) -> Iterator[list[Any]]:
+    def repeat(self, key: int, count: int, groups: int) -> Iterator[list[Any]]:
         """Run a program without arguments up to `count` times, and give its replicated outputs as lists.
 
-        A true last output ends the loop. A GPU is kept one run ahead, so it may run once more than that.
+        A GPU is kept one run ahead, so it may run once more after it `is_done`.
         """
         under_way: deque[tuple[list[Tensor], torch.Event | None]] = deque()
         for step in range(count):
             with self._running():
                 outputs = [
                     each.to("cpu", non_blocking=bool(self.gpu), copy=True)
-                    for each in self.jobs[key].run(())[0]
+                    for each in self._recorded(self.jobs[key]).run(())[0]
                 ]
                 under_way.append((outputs, self.latest_stream.record_event() if self.latest_stream else None))
             while len(under_way) > (self.gpu is not None and step < count - 1):
@@ -202,8 +234,8 @@ class Engine:
                 if event:
                     with self._running():
                         event.synchronize()
-                yield [each.tolist() for each in outputs]
-                if outputs[-1]:
+                yield (listed := [each.tolist() for each in outputs])
+                if is_done(listed, groups):
                     return
 
     def close(self) -> None:

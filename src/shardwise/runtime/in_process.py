@@ -1,5 +1,6 @@
-"""Transfers between devices whose programs run in one process, in step with each other."""
+"""Transfers between devices whose programs run in one process. They happen in the order that NCCL keeps."""
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -7,8 +8,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from shardwise.graph.ir import Node
-from shardwise.lowering.program import Optimize, Program, Start, Transfer, Wait, roots_of
+from shardwise.graph.ir import Node, Value
+from shardwise.lowering.check import Key, next_for_all
+from shardwise.lowering.program import Body, Optimize, Program, Start, Transfer, Wait, roots_of
 from shardwise.runtime.streams import Lane
 from shardwise.runtime.transport import Channel, assemble
 from shardwise.sharding.shards import copy_pieces
@@ -24,6 +26,7 @@ class _Exchange:
     ready: dict[int, torch.Event] = field(default_factory=dict)
     done: dict[int, torch.Event] = field(default_factory=dict)
     shared: tuple[Tensor, torch.Event] | None = None  # one result for all, and when its memory is free
+    has_happened: bool = False
 
 
 class InProcess:
@@ -31,46 +34,70 @@ class InProcess:
 
     def __init__(self, places: Mapping[int, torch.device], lanes: Mapping[int, Lane]) -> None:
         self.places, self.lanes = places, lanes
-        self.exchanges: dict[tuple[int, tuple[int, ...]], _Exchange] = {}
+        self.exchanges: dict[Key, _Exchange] = {}
+        self.queues: dict[int, deque[Key]] = {device: deque() for device in places}
         self.lent: dict[int, tuple[Tensor, list[torch.Event]]] = {}
 
     def channels(self, program: Program) -> list[Channel]:
         lane, channels = self.lanes.get(program.device), list[Channel]()
-        work = [each for each in program.instructions if not (isinstance(each, Node) and each.is_view)]
-        roots = roots_of(program.instructions)
-        steps = [each for each in work if isinstance(each, Optimize)]
-        overwritten = {roots.get(value, value) for each in steps for value in each.operands}
-        for start, after in pairwise(work):
-            if isinstance(start, Start):
-                # With nothing to overlap, a second stream would only add the delay of two events.
-                is_alone = isinstance(after, Wait) and after.transfer is start.transfer
-                own = lane._replace(transfer=lane.compute) if lane and is_alone else lane
-                is_shared = start.transfer.kind == "all_gather" and start.transfer.result not in overwritten
-                kind = _SharedGather if lane and lane.keeper and is_shared else _Channel
-                channels.append(kind(self, program.device, start.transfer, own))
+        alone = {each for body in program.bodies for each in _alone(body)}
+        overwritten = {each for part in program.parts for body in part.bodies for each in _overwritten(body)}
+        roots = roots_of(each for body in program.bodies for each in body.instructions)
+        overwritten = {roots.get(each, each) for each in overwritten}
+        for event, transfer in program.starts:
+            # With nothing to overlap, a second stream would only add the delay of two events.
+            own = lane._replace(transfer=lane.compute) if lane and transfer in alone else lane
+            is_shared = transfer.kind == "all_gather" and transfer.result not in overwritten
+            kind = _SharedGather if lane and lane.keeper and is_shared else _Channel
+            channels.append(kind(self, program.device, event.serial, transfer, own))
         return channels
 
     def finish(self) -> None:
         self.exchanges.clear()
         self.lent.clear()
+        for queue in self.queues.values():
+            queue.clear()
 
 
-class _Channel:
-    def __init__(self, transport: InProcess, device: int, transfer: Transfer, lane: Lane | None) -> None:
-        self.transport, self.device, self.transfer = transport, device, transfer
-        self.lane = lane
-        self.key = transfer.number, transfer.group
+def _alone(body: Body) -> list[Transfer]:
+    work = (each for each in body.instructions if not (isinstance(each, Node) and each.is_view))
+    return [
+        start.transfer
+        for start, after in pairwise(work)
+        if isinstance(start, Start) and isinstance(after, Wait) and after.transfer is start.transfer
+    ]
+
+
+def _overwritten(body: Body) -> list[Value]:
+    return [value for each in body.instructions if isinstance(each, Optimize) for value in each.operands]
+
+
+class _Channel(Channel):
+    def __init__(
+        self, transport: InProcess, device: int, serial: int, transfer: Transfer, lane: Lane | None
+    ) -> None:
+        self.transport, self.device, self.transfer, self.lane = transport, device, transfer, lane
+        self.key = serial, transfer.group
+        self.has_result = not transfer.is_send or device == transfer.group[1]
 
     def start(self, source: Tensor) -> None:
-        exchange = self.transport.exchanges.setdefault(self.key, _Exchange())
-        value, place = self.transfer.result, self.transport.places[self.device]
+        transport = self.transport
+        exchange = transport.exchanges.setdefault(self.key, _Exchange())
         exchange.channels[self.device], exchange.sources[self.device] = self, source
-        exchange.results[self.device] = torch.empty(value.shape, dtype=value.dtype, device=place)
+        self.offer(exchange)
+        transport.queues[self.device].append(self.key)
+        for exchange in map(transport.exchanges.__getitem__, next_for_all(transport.queues, self.device)):
+            for channel in exchange.channels.values():
+                if channel.has_result and not exchange.shared:
+                    channel.receive(exchange)
+            exchange.has_happened = True
+
+    def offer(self, exchange: _Exchange) -> None:
+        value, place = self.transfer.result, self.transport.places[self.device]
+        if self.has_result:
+            exchange.results[self.device] = torch.empty(value.shape, dtype=value.dtype, device=place)
         if self.lane:
             exchange.ready[self.device] = self.lane.compute.record_event()
-        if len(exchange.sources) == len(self.transfer.group):
-            for channel in exchange.channels.values():
-                channel.receive(exchange)
 
     def receive(self, exchange: _Exchange) -> None:
         if self.lane is None:
@@ -82,32 +109,35 @@ class _Channel:
             assemble(self.transfer, exchange.sources, exchange.results[self.device])
         exchange.done[self.device] = self.lane.transfer.record_event()
 
-    def wait(self, source: Tensor) -> Tensor:
+    def is_ready(self) -> bool:
+        return self.transport.exchanges[self.key].has_happened
+
+    def wait(self) -> Tensor | None:
         exchange = self.transport.exchanges[self.key]
+        source = exchange.sources.pop(self.device)
         if self.lane:
             # A source's memory may be reused only after its readers are done. By the next wait they long are.
             _, readers = self.transport.lent.get(self.device, (None, []))
-            for event in (
-                *readers,
-                *(exchange.done.values() if exchange.shared else [exchange.done[self.device]]),
-            ):
+            writers = (
+                event for device, event in exchange.done.items() if exchange.shared or device == self.device
+            )
+            for event in (*readers, *writers):
                 self.lane.compute.wait_event(event)
             self.transport.lent[self.device] = (
                 source,
                 [exchange.done[move.peer] for move in self.transfer.sends],
             )
-        result = exchange.results.pop(self.device)
-        if not exchange.results:
+        if not exchange.sources:
             del self.transport.exchanges[self.key]
-        return result
+        return exchange.results.pop(self.device, None)
 
 
 class _SharedGather(_Channel):
     """Slices share their memory, so each writes its own part of one result that all of them read."""
 
-    def start(self, source: Tensor) -> None:
+    def offer(self, exchange: _Exchange) -> None:
         assert self.lane and self.lane.keeper
-        exchange = self.transport.exchanges.setdefault(self.key, _Exchange())
+        source = exchange.sources[self.device]
         if exchange.shared is None:
             # The allocator reuses memory within a stream. Any slice may have been the last to read it.
             for lane in self.transport.lanes.values():

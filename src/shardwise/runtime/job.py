@@ -1,62 +1,55 @@
-"""Run the routines of a process's devices in step. On one GPU, record them as a CUDA graph and replay it."""
+"""Run the programs of a process's devices in turn. On one GPU, record them as a CUDA graph and replay it."""
 
 import contextlib
 import re
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from shardwise.errors import Error, describe
-from shardwise.hardware.cluster import Device
 from shardwise.kernels.blas import own_workspaces, target_multiprocessors
 from shardwise.kernels.memory import unowned
 from shardwise.kernels.waits import watching_for_waits
 from shardwise.lowering.program import Program
-from shardwise.runtime.codegen import Routine
+from shardwise.runtime.player import Player, Survived
+from shardwise.runtime.recorder import Recorder
 from shardwise.runtime.streams import Lane
 from shardwise.runtime.transport import Transport
 from shardwise.sharding.shards import take
 
-Shards = Sequence[Sequence[Tensor]]  # for each program, its part of each argument or output
+Shards = Sequence[Sequence[Tensor]]  # for each device, its part of each argument or output
 
 # Engines on one GPU share streams, and a stream that is being recorded must get no other work.
 _LAUNCHING = threading.RLock()
 _SOLVER = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|solve|geqrf|ormqr")
 
 
-class Survived(Error):
-    """A failure in a worker after which no peer waits for it, and its residents are as they were."""
-
-
 class Job:
     releases_peers = False  # a worker that holds trained weights must outlive a failed op
+    recorder: Recorder | None = None
 
-    def __init__(
-        self,
-        programs: Sequence[Program],
-        routines: Sequence[Routine],
-        devices: Mapping[int, Device],
-        transport: Transport,
-    ) -> None:
-        # The routines have taken the place of the instructions, which would hold megabytes.
-        self.programs = [replace(each, instructions=(), constants={}) for each in programs]
-        self.routines, self.devices, self.transport = routines, devices, transport
+    def __init__(self, players: Sequence[Player], transport: Transport) -> None:
+        self.players, self.transport = players, transport
 
     def run(self, arguments: Sequence[Tensor]) -> Shards:
         """The shards of the outputs. They are valid until the engine's next run."""
-        return self.execute([self.inputs_of(program, arguments) for program in self.programs])
+        return self.execute(self.inputs(arguments))
 
-    def inputs_of(self, program: Program, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        place = self.devices[program.device].place
+    def inputs(self, arguments: Sequence[Tensor]) -> Shards:
         return [
-            whole
-            if whole.shape == value.shape and whole.is_cpu and whole.device == place and whole.is_contiguous()
-            else take(whole, shard, torch.empty(value.shape, dtype=value.dtype, device=place))
-            for (value, shard), whole in zip(program.arguments, arguments, strict=True)
+            [
+                whole
+                if whole.shape == value.shape
+                and whole.is_cpu
+                and whole.device == place
+                and whole.is_contiguous()
+                else take(whole, shard, torch.empty(value.shape, dtype=value.dtype, device=place))
+                for position, value, shard in player.arguments
+                for whole, place in [(arguments[position], player.device.place)]
+            ]
+            for player in self.players
         ]
 
     def run_on(self, inputs: Shards) -> None:
@@ -67,25 +60,31 @@ class Job:
         pass
 
     def execute(self, inputs: Shards) -> Shards:
-        """Every device is taken to its next wait in turn, so whatever it waits for has been started."""
-        runs = [routine.start(*each) for routine, each in zip(self.routines, inputs, strict=True)]
-        outputs: list[Sequence[Tensor]] = []
-        while len(outputs) < len(runs):
-            for program, routine, run in zip(self.programs, self.routines, runs, strict=True):
-                self.switch_to(program.device)
+        """Each device goes on until it needs another. The checker has proved that one of them always can."""
+        playing = {
+            player.index: player.play(given, self.recorder, self.releases_peers)
+            for player, given in zip(self.players, inputs, strict=True)
+        }
+        outputs: dict[int, Sequence[Tensor]] = dict.fromkeys(playing, ())
+        while playing:
+            for index, each in list(playing.items()):
+                self.switch_to(index)
                 try:
-                    next(run)
+                    next(each)
                 except StopIteration as end:
-                    outputs.append(end.value)
-                except Exception as error:
-                    device = self.devices[program.device]
-                    message = f"{routine.culprit(error)} failed on {device.name}: {describe(error)}"
-                    if self.releases_peers and routine.release_peers(error, device.place):
-                        self.transport.finish()
-                        raise Survived(message) from error
-                    raise Error(message) from error
+                    outputs[index] = end.value
+                    del playing[index]
+                except Survived:
+                    self.transport.finish()
+                    raise
         self.transport.finish()
-        return outputs
+        return list(outputs.values())
+
+
+def is_recordable(programs: Sequence[Program]) -> bool:
+    """A user's op may do work on the host, which a replay would skip. Solvers wait without telling."""
+    nodes = (node for program in programs for body in program.bodies for node in body.nodes)
+    return not any(node.is_custom or _SOLVER.search(str(node.op)) for node in nodes)
 
 
 class CudaJob(Job):
@@ -93,53 +92,47 @@ class CudaJob(Job):
 
     def __init__(
         self,
-        programs: Sequence[Program],
-        routines: Sequence[Routine],
-        devices: Mapping[int, Device],
+        players: Sequence[Player],
         transport: Transport,
         lanes: Mapping[int, Lane],
         pool: "GraphPool",
+        is_recordable: bool,
     ) -> None:
-        super().__init__(programs, routines, devices, transport)
-        self.lanes, self.pool = lanes, pool
+        super().__init__(players, transport)
+        self.lanes, self.pool, self.is_recordable = lanes, pool, is_recordable
         self.has_run = self.is_ready = False
-        # A user's op may do work on the host, which a replay would skip. Solvers wait without telling.
-        self.is_recordable = not any(
-            node.is_custom or _SOLVER.search(str(node.op)) for program in programs for node in program.nodes
-        )
         self.recording: tuple[torch.cuda.CUDAGraph, Shards, Shards] | None = None
 
     def run(self, arguments: Sequence[Tensor]) -> Shards:
         with _LAUNCHING:
-            if not self.is_recordable:
+            if not self.is_recordable or self.recorder:
                 return _kept_for_caller(super().run(arguments))
             if not self.is_ready:
-                inputs = [self.inputs_of(program, arguments) for program in self.programs]
-                outputs, waits = watching_for_waits(lambda: self.execute(inputs))
-                # A first run may wait only because it prepares something.
-                self.is_ready, self.is_recordable, self.has_run = (
-                    not waits,
-                    not (waits and self.has_run),
-                    True,
-                )
-                return _kept_for_caller(outputs)
-            if self.recording is None:
-                graph, inputs = (
-                    torch.cuda.CUDAGraph(),
-                    [self.inputs_of(each, arguments) for each in self.programs],
-                )
-                self.is_recordable = False  # if recording fails, later runs go op by op
-                with self.pool.recording(graph):
-                    outputs = self.execute(inputs)
-                # Otherwise each recorded program would keep its own gradients.
-                outputs = [[unowned(each) for each in shards] for shards in outputs]
-                self.is_recordable, self.recording = True, (graph, inputs, outputs)
-            graph, recorded_inputs, outputs = self.recording
-            for program, tensors in zip(self.programs, recorded_inputs, strict=True):
-                for (_, shard), whole, tensor in zip(program.arguments, arguments, tensors, strict=True):
-                    take(whole, shard, tensor)
+                return _kept_for_caller(self.warm_up(self.inputs(arguments)))
+            graph, recorded_inputs, outputs = self.recording or self.record(self.inputs(arguments))
+            for player, tensors in zip(self.players, recorded_inputs, strict=True):
+                for (position, _, shard), tensor in zip(player.arguments, tensors, strict=True):
+                    take(arguments[position], shard, tensor)
             graph.replay()
             return outputs
+
+    def warm_up(self, inputs: Shards) -> Shards:
+        outputs, waits = watching_for_waits(lambda: self.execute(inputs))
+        # A first run may wait only because it prepares something.
+        self.is_ready, self.is_recordable, self.has_run = not waits, not (waits and self.has_run), True
+        return outputs
+
+    def record(self, inputs: Shards) -> tuple[torch.cuda.CUDAGraph, Shards, Shards]:
+        graph, self.is_recordable = (
+            torch.cuda.CUDAGraph(),
+            False,
+        )  # if recording fails, later runs go op by op
+        with self.pool.recording(graph):
+            outputs = self.execute(inputs)
+        # Otherwise each recorded program would keep its own gradients.
+        outputs = [[unowned(each) for each in shards] for shards in outputs]
+        self.is_recordable, self.recording = True, (graph, inputs, outputs)
+        return self.recording
 
     def run_on(self, inputs: Shards) -> None:
         with _LAUNCHING:
@@ -153,7 +146,7 @@ class CudaJob(Job):
 
     def execute(self, inputs: Shards) -> Shards:
         caller = torch.cuda.current_stream()
-        streams = [self.lanes[program.device].compute for program in self.programs]
+        streams = [self.lanes[player.index].compute for player in self.players]
         for stream in streams:
             stream.wait_stream(caller)
         try:

@@ -1,8 +1,10 @@
 """Run the user's optimizer class on one device's shards."""
 
 import pickle
+from collections import Counter
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -64,9 +66,11 @@ class ShardOptimizer:
         """The state with `Kept` for each tensor, the groups' settings, and the tensors by those names."""
         tensors: dict[str, Tensor] = {}
 
-        def kept(item: Tensor) -> Kept:
-            name = f"{OPTIMIZER}{len(tensors)}"
-            tensors[name] = item
+        counts = Counter[str]()
+
+        def kept(weight: str, item: Tensor) -> Kept:
+            counts[weight] += 1
+            tensors[name := f"{OPTIMIZER}{weight}.{counts[weight]}"] = item
             return Kept(name, Value.like(item))
 
         states = {name: self.optimizer.state.get(each) for name, each in sorted(self.parameters.items())}
@@ -75,7 +79,11 @@ class ShardOptimizer:
             for each in self.optimizer.param_groups
         ]
         return (
-            {name: tree_map_only(Tensor, kept, dict(state)) for name, state in states.items() if state},
+            {
+                name: tree_map_only(Tensor, partial(kept, name), dict(state))
+                for name, state in states.items()
+                if state
+            },
             groups,
             tensors,
         )

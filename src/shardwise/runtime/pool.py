@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +16,12 @@ from shardwise.hardware.cluster import Cluster
 from shardwise.kernels.portable import dumps
 from shardwise.lowering.program import Program
 from shardwise.runtime import shared_memory
-from shardwise.runtime.engine import Resident, Wanted
+from shardwise.runtime.engine import Resident, Wanted, is_done
 from shardwise.runtime.heap import Heap, for_caller
-from shardwise.runtime.job import Survived
 from shardwise.runtime.optimizer import Group, Hyperparameters
+from shardwise.runtime.player import Survived
 from shardwise.runtime.processes import Processes
+from shardwise.runtime.recorder import Span
 from shardwise.runtime.worker import Settings, Setup
 
 HAS_SHARED_SEMAPHORES = sys.platform == "linux"
@@ -88,7 +89,9 @@ class Pool:
 
     def load(self, key: int, programs: Sequence[Program], fuse: bool) -> None:
         if self.exchange:
-            self.exchange.grow(shared_memory.file_size(self.count, programs[0].slots, programs[0].slot_bytes))
+            self.exchange.grow(
+                shared_memory.file_size(self.count, max(each.buffer_bytes for each in programs[0].parts))
+            )
         settings = Settings.current()
         self._ask([("load", key, dumps(program), fuse, settings) for program in programs], self.patience)
         self.devices_used[key] = len(programs)
@@ -114,14 +117,20 @@ class Pool:
     def start_optimizer(self, pickled: bytes) -> None:
         self._call("start_optimizer", pickled)
 
-    def adopt_state(self, states: Mapping[str, Any], count: int) -> None:
-        self._call("adopt_state", states, count)
+    def adopt_state(self, states: Mapping[str, Any], holders: Mapping[str, Collection[int]]) -> None:
+        self._call("adopt_state", states, holders)
+
+    def start_recording(self) -> None:
+        self._call("start_recording")
+
+    def stop_recording(self) -> list[Span]:
+        return [span for spans in self._call("stop_recording").values() for span in spans]
 
     def finish_step(self, key: int, settings: Hyperparameters) -> None:
         self._ask([("finish_step", key, dumps(settings))] * self.count, max(self.timeout, SECONDS_TO_WARM_UP))
 
-    def describe_optimizer(self) -> tuple[dict[str, Any], list[Group]]:
-        return self._call("describe_optimizer")[0]
+    def describe_optimizer(self) -> list[tuple[dict[str, Any], list[Group]]]:
+        return [each for _, (each,) in sorted(self._call("describe_optimizer").items())]
 
     def read(self, wanted: Sequence[Wanted]) -> list[Tensor]:
         offsets, tensors = self.heap.allocate([each.value for each in wanted])
@@ -131,14 +140,14 @@ class Pool:
     def write(self, files: Mapping[str, tuple[int, Mapping[str, str]]]) -> dict[str, str]:
         return {path: each for hashes in self._call("write", files).values() for path, each in hashes.items()}
 
-    def repeat(self, key: int, count: int) -> Iterator[list[Any]]:
+    def repeat(self, key: int, count: int, groups: int) -> Iterator[list[Any]]:
         for done in range(0, count, STEPS_AT_ONCE):
-            message, limit = ("repeat", key, min(STEPS_AT_ONCE, count - done)), self._limit(key)
+            message, limit = ("repeat", key, min(STEPS_AT_ONCE, count - done), groups), self._limit(key)
             with self._ending_on_failure():
                 self.workers.send([message] * self.devices_used[key], limit)
                 for outputs in self.workers.replies(limit):
                     yield outputs
-            if outputs[-1]:
+            if is_done(outputs, groups):
                 return
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 
 from shardwise.errors import DeviceLost, Error
 from shardwise.hardware.cluster import Device
-from shardwise.runtime.job import Survived
+from shardwise.runtime.player import Survived
 
 # Pinning comes first, so that torch's threads inherit it.
 _BOOT = """

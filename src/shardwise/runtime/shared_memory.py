@@ -1,21 +1,23 @@
 """Transfers between the CPU workers of one host.
 
-A sender copies its source into its part of the transfer's slot and posts a semaphore for each receiver.
-The receiver reads what it lacks, and posts another to say that the slot may be written again.
+A sender copies its source into its own buffer and posts a semaphore for each receiver.
+The receiver reads what it lacks, and posts another to say that this part may be written again.
 Semaphores order memory on every processor, which bare flags do not.
 """
 
 import ctypes
 import os
 import time
+from collections import deque
 
 import torch
 from torch import Tensor
 
 from shardwise.graph.ir import Value
+from shardwise.hardware.emulation import emulation
 from shardwise.kernels.summation import add_up
-from shardwise.lowering.program import Program, Transfer
-from shardwise.runtime.memory_file import ALIGNMENT, MemoryFile, aligned
+from shardwise.lowering.program import Event, Program, Transfer
+from shardwise.runtime.memory_file import ALIGNMENT, MemoryFile
 from shardwise.runtime.transport import Channel, assemble
 from shardwise.sharding.shards import view
 
@@ -25,8 +27,8 @@ LARGEST_STACKED_SUM = 2**17
 _LIBC = ctypes.CDLL(None)
 
 
-def file_size(count: int, slots: int = 0, slot_bytes: int = 0) -> int:
-    return 2 * count * count * ALIGNMENT + slots * count * aligned(slot_bytes)
+def file_size(count: int, buffer_bytes: int = 0) -> int:
+    return 2 * count * count * ALIGNMENT + count * buffer_bytes
 
 
 def _semaphores(file: MemoryFile, count: int) -> list[ctypes.Array[ctypes.c_char]]:
@@ -52,17 +54,19 @@ class SharedMemory:
         self.read_by = [semaphores[2 * (device * count + peer) + 1] for peer in peers]
         self.written_by = [semaphores[2 * (peer * count + device)] for peer in peers]
         self.read_from = [semaphores[2 * (peer * count + device) + 1] for peer in peers]
-        # Each peer reads in the order of writing, so counting is enough to know which slots it has left.
+        # Each peer reads in the order of writing, so counting is enough to know which parts it has left.
         self.written, self.read = [0] * count, [0] * count
-        self.last_use: dict[int, list[int]] = {}
+        self.lent: list[_Channel] = []  # whose parts of the buffer may still be read
+        self.unread = [deque["_Channel"]() for _ in peers]
+        self.emulation, self.link_is_free = emulation(), 0.0
 
     def channels(self, program: Program) -> list[Channel]:
-        return [_Channel(self, program, transfer) for transfer in program.transfers]
+        return [_Channel(self, program, *each) for each in program.starts]
 
     def finish(self) -> None:
-        """The next program may lay out its slots differently, so it must find all of them read."""
-        for slot in self.last_use:
-            self.await_readers(slot)
+        """The next program may lay out its buffers differently, so it must find all of them read."""
+        while self.lent:
+            self.await_readers(self.lent.pop())
 
     def acquire(self, semaphore: ctypes.Array[ctypes.c_char]) -> None:
         if not _LIBC.sem_trywait(semaphore):
@@ -76,28 +80,48 @@ class SharedMemory:
         while _LIBC.sem_wait(semaphore):  # it fails only when a signal interrupts it
             pass
 
-    def await_readers(self, slot: int) -> None:
-        for peer, needed in enumerate(self.last_use.get(slot, ())):
+    def await_readers(self, channel: "_Channel") -> None:
+        for peer, needed in channel.places.items():
             while self.read[peer] < needed:
                 self.acquire(self.read_by[peer])
                 self.read[peer] += 1
 
+    def arrival(self, size: int) -> float:
+        """When the emulated link will have carried this many more bytes."""
+        self.link_is_free = max(self.link_is_free, time.monotonic()) + size / self.emulation.bandwidth
+        return self.link_is_free
 
-class _Channel:
-    def __init__(self, transport: SharedMemory, program: Program, transfer: Transfer) -> None:
+
+def _sleep_until(moment: float) -> None:
+    time.sleep(max(0, moment - time.monotonic()))
+
+
+class _Channel(Channel):
+    def __init__(self, transport: SharedMemory, program: Program, event: Event, transfer: Transfer) -> None:
         self.transport, self.transfer, device = transport, transfer, transport.device
-        stride, source = aligned(program.slot_bytes), transfer.source
-        start = file_size(transport.count, transfer.slot, stride)
+        stride, source = program.buffer_bytes, transfer.source
+        start = file_size(transport.count) + event.offset + ALIGNMENT
+        self.low, self.high = event.offset, event.offset + ALIGNMENT + source.nbytes
         self.outbox = transport.file.tensor(start + device * stride, source)
         self.inboxes = {
             move.peer: transport.file.tensor(start + move.peer * stride, Value(move.shape, source.dtype))
             for move in transfer.receives
         }
+        self.arrivals = {
+            peer: transport.file.tensor(start + peer * stride - ALIGNMENT, Value((), torch.float64))
+            for peer in (transfer.group if transport.emulation.bandwidth else ())
+        }
         sends = [move for move in transfer.sends if move.peer != device]
-        self.receivers = [move.peer for move in sends]
+        self.places = dict.fromkeys(
+            (move.peer for move in sends), 0
+        )  # in the order of writing to each receiver
         self.senders = [peer for peer in self.inboxes if peer != device]
         self.sends_all = any(move.numel == source.numel for move in sends)
+        self.sent_bytes = sum(move.numel for move in sends) * source.dtype.itemsize
         self.boxes = [piece.source for move in sends for piece in move.pieces]
+        self.has_result = not transfer.is_send or device == transfer.group[1]
+        self.source: Tensor | None = None
+        self.result: Tensor | None = None
         self.parts = [*self.inboxes.values()] if transfer.kind == "all_reduce" else []
         self.stack: Tensor | None = None
         if len(self.parts) > 2 and source.dtype.is_floating_point and source.nbytes <= LARGEST_STACKED_SUM:
@@ -109,29 +133,53 @@ class _Channel:
             )
 
     def start(self, source: Tensor) -> None:
-        transport = self.transport
-        transport.await_readers(self.transfer.slot)
+        transport, self.source = self.transport, source if self.has_result else None
+        for peer in self.senders:
+            transport.unread[peer].append(self)
+        if not self.places:
+            return
+        for other in [each for each in transport.lent if each.low < self.high and self.low < each.high]:
+            transport.await_readers(other)
+            transport.lent.remove(other)
         if self.sends_all:
             self.outbox.copy_(source)
         else:
             for box in self.boxes:
                 view(self.outbox, box).copy_(view(source, box))
-        for peer in self.receivers:
+        if self.arrivals:
+            self.arrivals[transport.device].fill_(transport.arrival(self.sent_bytes))
+        for peer in self.places:
             _LIBC.sem_post(transport.written_for[peer])
-            transport.written[peer] += 1
-        transport.last_use[self.transfer.slot] = transport.written.copy()
+            self.places[peer] = transport.written[peer] = transport.written[peer] + 1
+        transport.lent.append(self)
+        if not transport.emulation.overlap:
+            _sleep_until(transport.link_is_free)
 
-    def wait(self, source: Tensor) -> Tensor:
+    def wait(self) -> Tensor | None:
+        if self.result is None and self.has_result:
+            self.receive()
+        result, self.result = self.result, None
+        return result
+
+    def receive(self) -> None:
+        """What the same senders wrote earlier is read first, and kept for its own wait."""
         transport, value = self.transport, self.transfer.result
-        result = torch.empty(value.shape, dtype=value.dtype)
         for peer in self.senders:
+            while transport.unread[peer][0] is not self:
+                transport.unread[peer][0].receive()
+        result = self.result = torch.empty(value.shape, dtype=value.dtype)
+        for peer in self.senders:
+            transport.unread[peer].popleft()
             transport.acquire(transport.written_by[peer])
+            if self.arrivals:
+                _sleep_until(float(self.arrivals[peer]))
         if self.stack is not None:
             torch.sum(self.stack, 0, out=result)
         elif self.parts:
             add_up(self.parts, result)
         else:
-            assemble(self.transfer, {**self.inboxes, transport.device: source}, result)
+            own = {} if self.source is None else {transport.device: self.source}
+            assemble(self.transfer, {**self.inboxes, **own}, result)
+        self.source = None
         for peer in self.senders:
             _LIBC.sem_post(transport.read_from[peer])
-        return result

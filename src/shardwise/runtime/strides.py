@@ -12,9 +12,11 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default)
 
 def better_transposed(program: Program) -> set[str]:
     """The matrices that only matmuls read, and that these read faster with the other dimension adjacent."""
-    origins = {value: (name, False) for name, value in program.residents.items() if value.ndim == 2}
+    origins = {
+        value: (name, False) for name, value in program.bodies[-1].residents.items() if value.ndim == 2
+    }
     wanted, refused = set(), set()
-    for node in program.nodes:
+    for node in program.bodies[-1].nodes:
         for operand in origins.keys() & node.operands:
             name, is_permuted = origins[operand]
             if node.op is aten.permute.default:

@@ -1,7 +1,7 @@
 """What a program needs of the link between devices."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -11,16 +11,20 @@ from shardwise.sharding.shards import view
 
 
 class Channel(Protocol):
-    """One device's end of one transfer. Both calls get the same source, and alternate."""
+    """One device's end of one transfer. The calls alternate. A send's receiver has no source, its sender no result."""
 
-    def start(self, source: Tensor) -> None: ...
+    def start(self, source: Any) -> None: ...
 
-    def wait(self, source: Tensor) -> Tensor: ...
+    def is_ready(self) -> bool:
+        """False while `wait` needs another device of this process to go on first."""
+        return True
+
+    def wait(self) -> Any: ...
 
 
 class Transport(Protocol):
     def channels(self, program: Program) -> list[Channel]:
-        """One for each of the program's transfers. All devices ask at the same point."""
+        """One for each of the program's starts. All devices ask at the same point."""
 
     def finish(self) -> None:
         """Called when a run's last instruction has been issued."""

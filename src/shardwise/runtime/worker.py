@@ -22,8 +22,8 @@ from shardwise.hardware.cluster import Device
 from shardwise.kernels.portable import dumps
 from shardwise.runtime import allocator
 from shardwise.runtime.engine import Engine, Resident, Wanted
-from shardwise.runtime.job import Survived
 from shardwise.runtime.memory_file import MemoryFile
+from shardwise.runtime.player import Survived
 from shardwise.runtime.transport import Transport
 
 SECONDS_TO_LINGER = 0.003
@@ -106,8 +106,8 @@ class Worker:
         if self.engine.latest_stream:
             self.engine.latest_stream.synchronize()
 
-    def repeat(self, key: int, count: int) -> None:
-        for outputs in self.engine.repeat(key, count):
+    def repeat(self, key: int, count: int, groups: int) -> None:
+        for outputs in self.engine.repeat(key, count, groups):
             if self.index == 0:
                 self.connection.send(("step", outputs))
 

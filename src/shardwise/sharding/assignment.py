@@ -14,6 +14,9 @@ class Assignment:
 
     Only residents that add up gradients may be partial. `optimized` has the layout in which the optimizer gets
     each weight that has a gradient.
+
+    All of these are within a stage, of which `mesh` is the mesh. `stages` says which of `stage_count` stages hold
+    each resident and run each node; by default the first.
     """
 
     graph: Graph
@@ -22,3 +25,8 @@ class Assignment:
     nodes: Mapping[Node, Placement]
     outputs: tuple[Layout, ...]
     optimized: Mapping[str, Layout] = field(default_factory=dict)
+    stages: Mapping[Node | Value, tuple[int, ...]] = field(default_factory=dict)
+    stage_count: int = 1
+
+    def stages_of(self, item: Node | Value) -> tuple[int, ...]:
+        return self.stages.get(item, (0,))

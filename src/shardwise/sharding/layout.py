@@ -30,19 +30,29 @@ class Split:
     """See dimension `dim` as (outer, extent, rest); device i holds `cuts[i]:cuts[i + 1]` of the extent.
 
     The extent is `cuts[-1]`. Cuts are ratios in lowest terms, so that equal splits compare equal.
+
+    A `mirrored` extent is counted from both ends in turn, so each device has early and late positions, and causal
+    attention is balanced. After `turn` steps round a ring, device i holds the part of device `i - turn`.
     """
 
     dim: int
     outer: int
     cuts: tuple[int, ...]
+    mirrored: bool = False
+    turn: int = 0
 
     @property
     def extent(self) -> int:
         return self.cuts[-1]
 
-    @property
+    @cached_property
     def fractions(self) -> tuple[float, ...]:
-        return tuple((stop - start) / self.extent for start, stop in pairwise(self.cuts))
+        parts = map(self.part, range(len(self.cuts) - 1))
+        return tuple((stop - start) / self.extent for start, stop in parts)
+
+    def part(self, index: int) -> tuple[int, int]:
+        index = (index - self.turn) % (len(self.cuts) - 1)
+        return self.cuts[index], self.cuts[index + 1]
 
     def overlaps(self, other: "Split") -> bool:
         """Whether both cut the same factor, which on two axes would leave devices without work."""
@@ -54,11 +64,29 @@ class Split:
         return f"split(dim {self.dim}, {parts}" + (f" of each 1/{self.outer})" if self.outer > 1 else ")")
 
 
+@dataclass(frozen=True)
+class On:
+    """Only the devices of these stages hold the tensor."""
+
+    stages: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"on stage {' and '.join(map(str, self.stages))}"
+
+
 REPLICATED = Replicated()
 PARTIAL = Partial()
 PARTIAL_MAX = Partial("max")
-AxisLayout = Replicated | Partial | Split
+AxisLayout = Replicated | Partial | Split | On
 Layout = tuple[AxisLayout, ...]  # one for each mesh axis
+
+
+def within_stage(layout: Layout) -> Layout:
+    return tuple(each for each in layout if not isinstance(each, On))
+
+
+def stages_of(layout: Layout) -> tuple[int, ...]:
+    return next((each.stages for each in layout if isinstance(each, On)), (0,))
 
 
 @lru_cache(maxsize=4096)
@@ -69,10 +97,16 @@ def largest_fraction(layout: Layout) -> float:
 
 @dataclass(frozen=True)
 class Axis:
-    """`role` is the word of the strategy that it serves; `shares` are its devices' relative speeds."""
+    """`role` is the word of the strategy that it serves; `shares` are its devices' relative speeds.
+
+    Along the axis `pp` lie the stages, which run different ops. Each `branches` of them are one step of the
+    pipeline, and a micro-batch passes through the pipeline `rounds` times.
+    """
 
     role: str
     shares: tuple[float, ...]
+    branches: int = 1
+    rounds: int = 1
 
     @property
     def size(self) -> int:
@@ -81,7 +115,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Devices 0 to `size - 1` on a grid; the last axis varies fastest."""
+    """Devices 0 to `size - 1` on a grid; the last axis varies fastest. Only the first may be `pp`."""
 
     axes: tuple[Axis, ...]
 
@@ -96,6 +130,23 @@ class Mesh:
     @property
     def replicated(self) -> Layout:
         return (REPLICATED,) * len(self.axes)
+
+    @property
+    def stages(self) -> Axis:
+        return self.axes[0] if self.axes and self.axes[0].role == "pp" else Axis("pp", (1.0,))
+
+    @property
+    def depth(self) -> int:
+        """The steps of the pipeline."""
+        return self.stages.size // self.stages.branches
+
+    @cached_property
+    def inner(self) -> "Mesh":
+        """The mesh of one stage."""
+        return Mesh(tuple(axis for axis in self.axes if axis.role != "pp"))
+
+    def on_stages(self, stages: tuple[int, ...], inner: Layout) -> Layout:
+        return (On(stages), *inner) if self.stages.size > 1 else inner
 
     def group(self, device: int, axis: int) -> tuple[int, ...]:
         """The devices that differ from `device` along `axis` alone, itself included."""
@@ -121,3 +172,9 @@ def balanced_cuts(size: int, shares: Sequence[float]) -> tuple[int, ...]:
         parts[0] = 1
     divisor = math.gcd(*parts)
     return (0, *accumulate(part // divisor for part in parts))
+
+
+def mirrored_cuts(size: int, shares: Sequence[float]) -> tuple[int, ...]:
+    """Cuts in whose every part both ends of the extent have an equal share, up to one element."""
+    cuts = balanced_cuts(size, shares)
+    return tuple(each * (size // cuts[-1]) for each in cuts)

@@ -18,6 +18,7 @@ class Cut(NamedTuple):
 
     outer: int
     cuts: tuple[int, ...]
+    mirrored: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Factor:
         ):
             return None
         outer = split.outer // place.outer
-        return None if self.size % (outer * split.extent) else Cut(outer, split.cuts)
+        return None if self.size % (outer * split.extent) else Cut(outer, split.cuts, split.mirrored)
 
 
 class Option(NamedTuple):
@@ -85,7 +86,7 @@ class Rule:
         layouts: list[AxisLayout] = []
         for slot, place in enumerate(factor.places):
             if place is not None:
-                layouts.append(Split(place.dim, place.outer * cut.outer, cut.cuts))
+                layouts.append(Split(place.dim, place.outer * cut.outer, cut.cuts, cut.mirrored))
             elif slot >= self.operand_count or (summed and slot == self.bias):
                 layouts.append(self.partial)
             else:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shardwise.graph.ir import Shape
-from shardwise.sharding.layout import Layout, Split
+from shardwise.sharding.layout import Layout, Mesh, Split, stages_of
 
 
 class Band(NamedTuple):
@@ -20,6 +20,7 @@ class Band(NamedTuple):
     extent: int
     start: int
     stop: int
+    mirrored: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,25 @@ def shard_of(whole: Shape, layout: Layout = (), coordinates: tuple[int, ...] = (
     bands: list[tuple[Band, ...]] = [()] * len(whole)
     for split, index in zip(layout, coordinates, strict=True):
         if isinstance(split, Split):
-            bands[split.dim] += (Band(split.outer, split.extent, *split.cuts[index : index + 2]),)
+            bands[split.dim] += (Band(split.outer, split.extent, *split.part(index), split.mirrored),)
     return Shard(whole, tuple(bands))
+
+
+def shards_on(mesh: Mesh, whole: Shape, layout: Layout) -> dict[int, Shard]:
+    """By device, for those of the stages that hold the tensor."""
+    return {
+        device: shard_of(whole, layout, at)
+        for device, at in enumerate(mesh.coordinates)
+        if device // mesh.inner.size in stages_of(layout)
+    }
 
 
 def _indices(size: int, bands: tuple[Band, ...]) -> np.ndarray:
     indices = np.arange(size)
-    for outer, extent, start, stop in bands if size else ():
+    for outer, extent, start, stop, mirrored in bands if size else ():
         position = indices // (size // (outer * extent)) % extent
+        if mirrored:
+            position = np.minimum(2 * position, 2 * (extent - position) - 1)
         indices = indices[(start <= position) & (position < stop)]
     return indices
 

@@ -100,7 +100,7 @@ def _write_tensors(
                     file, size = f"{stem}-{len(writers)}.safetensors", 0
                 writers[file], latest[writer] = writer, (file, size + count * each.value.dtype.itemsize)
                 contents[file][str(number)] = each.name if isinstance(each, OnDevices) else each
-                parts.append({"file": file, "bands": shard.bands})
+                parts.append({"file": file, "bands": [[band[:4] for band in dim] for dim in shard.bands]})
         listed.append(
             {"shape": each.value.shape, "dtype": str(each.value.dtype).removeprefix("torch."), "parts": parts}
         )
@@ -196,7 +196,7 @@ def _scattered(
         f"tensor {key} is incomplete",
     )
     for part in entry["parts"]:
-        shard = Shard(value.shape, tuple(tuple(Band(*band) for band in dim) for dim in part["bands"]))
+        shard = Shard(value.shape, tuple(tuple(Band(*band[:4]) for band in dim) for dim in part["bands"]))
         file, shapes = files[part["file"]]
         _require(
             len(shard.bands) == value.ndim and shard.shape == shapes[key], f"tensor {key} has a wrong part"

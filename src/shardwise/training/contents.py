@@ -9,8 +9,8 @@ from torch import Tensor
 from shardwise.graph.ir import Value
 from shardwise.placed import PlacedModel
 from shardwise.runtime.engine import Source, Wanted
-from shardwise.sharding.layout import REPLICATED, Layout, Mesh
-from shardwise.sharding.shards import shard_of
+from shardwise.sharding.layout import Layout, Mesh, Split
+from shardwise.sharding.shards import shard_of, shards_on
 
 BYTES_READ_AT_ONCE = 2**27
 
@@ -23,13 +23,14 @@ class OnDevices:
 
     def wanted(self, mesh: Mesh, turn: int = 0) -> Wanted:
         """One holder of each shard. Replicas take turns, which spreads the work of writing them."""
-        chosen = mesh.coordinates[turn % mesh.size]
+        held = shards_on(mesh, self.value.shape, self.layout)
+        chosen = mesh.coordinates[list(held)[turn % len(held)]]
         shards = {
-            device: shard_of(self.value.shape, self.layout, at)
-            for device, at in enumerate(mesh.coordinates)
+            device: shard
+            for device, shard in held.items()
             if all(
-                each != REPLICATED or one == other
-                for each, one, other in zip(self.layout, at, chosen, strict=True)
+                isinstance(each, Split) or one == other
+                for each, one, other in zip(self.layout, mesh.coordinates[device], chosen, strict=True)
             )
         }
         return Wanted(self.name, self.value, shards)

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -18,8 +20,8 @@ from shardwise.kernels.portable import dumps
 from shardwise.placed import PlacedModel
 from shardwise.runtime.engine import Resident
 from shardwise.runtime.optimizer import OPTIMIZER, Group, Hyperparameters, Kept
-from shardwise.sharding.layout import REPLICATED, Layout
-from shardwise.sharding.shards import shard_of
+from shardwise.sharding.layout import REPLICATED, Layout, On
+from shardwise.sharding.shards import shards_on
 from shardwise.training.contents import Elsewhere, OnDevices, read
 
 # The optimizers that treat each element by itself, with how many numbers of state they keep for it.
@@ -31,6 +33,7 @@ ELEMENT_WISE: dict[type, Callable[[Group], int]] = {
     **dict.fromkeys([optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop], lambda group: 2),
 }
 _WHOLE_STATE = {optim.Adafactor: 0, optim.Muon: 1}
+_BEHIND: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
 _NOT_SENT = ("state", "param_groups", "step", "_opt_called")
 
 
@@ -90,7 +93,7 @@ def needs_of(optimizer: optim.Optimizer, groups: Sequence[Group]) -> OptimizerNe
         for group in groups
         for name in group["params"]
     }
-    return OptimizerNeeds(state, size is None)
+    return OptimizerNeeds(state, whole=size is None, together=size is None and kinds[0] not in _WHOLE_STATE)
 
 
 def check_states(
@@ -105,12 +108,33 @@ def check_states(
             )
 
 
+def _undivided(layout: Layout) -> Layout:
+    return tuple(each if isinstance(each, On) else REPLICATED for each in layout)
+
+
 def _is_same(one: Any, other: Any) -> bool:
     if isinstance(one, Tensor) or isinstance(other, Tensor):
         return type(one) is type(other) and one.device == other.device and torch.equal(one, other)
     if isinstance(one, (tuple, list)) and type(one) is type(other):
         return len(one) == len(other) and all(map(_is_same, one, other))
     return type(one) is type(other) and (one == other) is True
+
+
+def _marks(optimizer: optim.Optimizer) -> list[Any]:
+    """They change when the user edits the state."""
+    items = (item for state in optimizer.state.values() for item in state.values())
+    return [
+        (id(each), each.is_inference() or each._version) if isinstance(each, Tensor) else id(each)
+        for each in items
+    ]
+
+
+def _warn_if_behind(optimizer: optim.Optimizer) -> None:
+    if optimizer in _BEHIND:
+        warnings.warn(
+            "this optimizer lacks the state of its latest steps; `trainer.sync(optimizer=True)` gives it that",
+            stacklevel=3,
+        )
 
 
 class PlacedOptimizer:
@@ -125,7 +149,8 @@ class PlacedOptimizer:
         self.waiting: dict[str, Any] | None = (
             None  # the other states, with `Elsewhere` for tensors; None for the user's
         )
-        self.users_state = optimizer.state
+        self.users_state, self.marks = optimizer.state, _marks(optimizer)
+        _warn_if_behind(optimizer)
 
     def _pickled(self) -> bytes:
         items = vars(self.optimizer).items()
@@ -146,10 +171,31 @@ class PlacedOptimizer:
     def restart(self, states: dict[str, Any] | None) -> None:
         """Take these states, or the user's optimizer's, in place of what the devices have."""
         self.engine, self.waiting, self.users_state = None, states, self.optimizer.state
+        self.marks = _marks(self.optimizer)
+        _BEHIND.discard(self.optimizer)
+        if states:
+            self.moves_on()
+
+    def moves_on(self) -> None:
+        """The user's optimizer no longer has the latest state."""
+        if self.optimizer not in _BEHIND and any(
+            needs_of(self.optimizer, self.optimizer.param_groups).state.values()
+        ):
+            if _warn_if_behind not in self.optimizer._optimizer_state_dict_pre_hooks.values():
+                self.optimizer.register_state_dict_pre_hook(_warn_if_behind)
+            _BEHIND.add(self.optimizer)
 
     @property
     def is_started(self) -> bool:
         if self.users_state is not self.optimizer.state:  # `load_state_dict` replaces it
+            self.restart(None)
+        elif self.marks != _marks(self.optimizer):
+            if self.optimizer in _BEHIND and any(self.optimizer.state.values()):
+                self.marks = _marks(self.optimizer)
+                raise Error(
+                    "the optimizer's state was changed while the latest lay on the devices, so the change is ignored; "
+                    "call `trainer.sync(optimizer=True)` just before it"
+                )
             self.restart(None)
         return self.engine is self.placed.engine
 
@@ -173,8 +219,9 @@ class PlacedOptimizer:
 
         def kept(name: str, item: Elsewhere) -> Kept:
             weight, layout = new[name]
-            layout = layout if item.value.shape == weight.shape else mesh.replicated
-            shards = [shard_of(item.value.shape, layout, at) for at in mesh.coordinates]
+            shards = shards_on(
+                mesh, item.value.shape, layout if item.value.shape == weight.shape else _undivided(layout)
+            )
             residents.append(
                 Resident(f"{OPTIMIZER}new.{len(residents)}", item.value.dtype, shards, item.source)
             )
@@ -188,7 +235,9 @@ class PlacedOptimizer:
         }
         with self.placed.on_devices():
             self.engine.place(residents)
-            self.engine.adopt_state(states, mesh.size)
+            self.engine.adopt_state(
+                states, {name: list(shards_on(mesh, new[name][0].shape, new[name][1])) for name in states}
+            )
         self.layouts |= new
 
     def _waiting(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -221,7 +270,11 @@ class PlacedOptimizer:
         if not (self.is_started and self.layouts):
             return self._waiting(tensors)
         with self.placed.on_devices():
-            states, groups = self.engine.describe_optimizer()
+            described = self.engine.describe_optimizer()
+        states, groups = (
+            {name: state for own, _ in reversed(described) for name, state in own.items()},
+            described[0][1],
+        )
         for own, sent, found in zip(self.optimizer.param_groups, self.sent, groups, strict=False):
             own.update(
                 {key: item for key, item in found.items() if key not in sent or not _is_same(item, sent[key])}
@@ -230,9 +283,9 @@ class PlacedOptimizer:
         def on_devices(name: str, item: Kept) -> OnDevices:
             weight, layout = self.layouts[name]
             # Only an element-wise optimizer has shards, and its state is numbers or has their shape.
-            if item.value.ndim and any(each != REPLICATED for each in layout):
+            if item.value.ndim and layout != _undivided(layout):
                 return OnDevices(item.name, Value(weight.shape, item.value.dtype), layout)
-            return OnDevices(item.name, item.value, (REPLICATED,) * len(layout))
+            return OnDevices(item.name, item.value, _undivided(layout))
 
         waiting = {name: state for name, state in self._waiting(tensors).items() if name not in self.layouts}
         return waiting | {
@@ -254,3 +307,5 @@ class PlacedOptimizer:
             if "step" in state and not any(groups[id(weight)].get(key) for key in ("fused", "capturable")):
                 moved["step"] = state["step"]
             self.optimizer.state[weight] = moved
+        self.marks = _marks(self.optimizer)
+        _BEHIND.discard(self.optimizer)

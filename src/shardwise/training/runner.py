@@ -17,12 +17,12 @@ from shardwise.errors import DeviceLost, Error
 from shardwise.graph.accumulate import accumulating, with_accumulated
 from shardwise.graph.ir import SUM, Value
 from shardwise.guard import Guard
-from shardwise.placed import PlacedModel
+from shardwise.placed import PlacedModel, Task
 from shardwise.runtime.optimizer import Group
 from shardwise.training.optimizers import PlacedOptimizer, named_groups, needs_of, trained_names
 from shardwise.training.padding import Padding
 from shardwise.training.results import Background, Item, Result
-from shardwise.training.steps import CPU, Batch, Step, Steps
+from shardwise.training.steps import CPU, Batch, Steps
 from shardwise.training.weights import Weights
 
 
@@ -49,9 +49,15 @@ class Runner:
         self.placed, self.progress, self.plan = placed, Progress(seed), placed.options.plan
         self.optimizer, self.weights = PlacedOptimizer(optimizer, placed), Weights(placed, guard)
         self.background = Background()
-        self._autocast = Autocast(placed.options.cluster.devices[0].place.type, dtype)
+        self._dtype = dtype
         self._steps = Steps(placed, loss or default_loss)
         self._padding = None if loss else Padding(placed.model, self._loss_alone)
+
+    @property
+    def _autocast(self) -> Autocast:
+        """The trainer's own, or else the caller's."""
+        place = self.placed.options.cluster.devices[0].place
+        return Autocast(place.type, self._dtype or Autocast.at(place).dtype)
 
     def begin(self) -> Snapshot:
         """What every call does first."""
@@ -133,12 +139,13 @@ class Runner:
             return outputs if weight is None else outputs[:-1]
 
         outputs = self.background.start(work, undo)
-        self.weights.will_change(step.last.graph.written)
+        self.weights.will_change(step.graph.written)
         if weight is None:
             self.progress, self.plan = (
                 Progress(before.seed, before.steps + 1, before.draws + 1),
-                step.executable.plan,
+                self.placed.compiled(step).plan,
             )
+            self.optimizer.moves_on()
             self.optimizer.optimizer._opt_called = True  # type: ignore[attr-defined]  # a scheduler looks for this
         else:
             summed = before.accumulated.union(captured.call.task.graph.gradients or ())
@@ -147,7 +154,7 @@ class Runner:
 
     def _run(
         self,
-        step: Step,
+        step: Task,
         snapshot: Snapshot,
         arguments: list[Tensor],
         groups: list[Group],
@@ -157,9 +164,8 @@ class Runner:
         # A GPU's results stay on it until they are read, so that the host can run ahead.
         place = getattr(self.placed.engine, "gpu", None) or CPU
         try:
-            for task, part in step.runs(arguments):
-                outputs = self.placed.run(task, snapshot, part, place)
-                self.placed.finish_step(task, self.optimizer.hyperparameters(groups, clip_norm))
+            outputs = self.placed.run(step, snapshot, arguments, place)
+            self.placed.finish_step(step, self.optimizer.hyperparameters(groups, clip_norm))
         except Exception as error:
             if not isinstance(error, DeviceLost) and self.placed.engine.is_intact:
                 self.drop_sums()
@@ -172,7 +178,7 @@ class Runner:
         with self.placed.on_devices():
             self.placed.drop(self.placed.residents(SUM))
 
-    def _prepared(self, batch: Batch, groups: Sequence[Group], accumulates: bool) -> Step:
+    def _prepared(self, batch: Batch, groups: Sequence[Group], accumulates: bool) -> Task:
         """The compiled step, with all that it needs on the devices, so that the caller may change its own copies."""
         summed, placed = self.progress.accumulated, self.placed
         step = self._steps.known(batch, accumulates or summed)
@@ -183,20 +189,21 @@ class Runner:
                 # The step has the optimizer's state to find room for, so it chooses the layouts.
                 self._compiled(batch, groups, False, frozenset(batch.call.task.graph.gradients or ()))
             step = self._compiled(batch, groups, accumulates, summed)
-        is_loaded = all(placed.is_loaded(task, batch.snapshot) for task in step.tasks)
-        if not (is_loaded and self.optimizer.has_state_for(step.executable.optimized)):
+        executable = placed.compiled(step)
+        if not (
+            placed.is_loaded(step, batch.snapshot) and self.optimizer.has_state_for(executable.optimized)
+        ):
 
             def load() -> None:
-                for task in step.tasks:
-                    placed.prepare(task, batch.snapshot)
-                self.optimizer.place_state(step.executable, batch.snapshot.tensors)
+                placed.prepare(step, batch.snapshot)
+                self.optimizer.place_state(executable, batch.snapshot.tensors)
 
             self.do(load)
         return step
 
     def _compiled(
         self, batch: Batch, groups: Sequence[Group], accumulates: bool, summed: frozenset[str]
-    ) -> Step:
+    ) -> Task:
         graph, tensors = batch.call.task.graph, batch.snapshot.tensors
         if accumulates:
             graph = accumulating(graph)

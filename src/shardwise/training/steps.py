@@ -1,7 +1,7 @@
-"""From a batch to the tasks of a step, and running those."""
+"""From a batch to the task of a step."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,11 +14,10 @@ from shardwise.capture.gradients import Loss, capture_loss
 from shardwise.capture.modes import Autocast
 from shardwise.capture.snapshot import Snapshot
 from shardwise.capture.structure import flatten
-from shardwise.compiler import Executable, OptimizerNeeds
+from shardwise.compiler import OptimizerNeeds
 from shardwise.errors import Error
 from shardwise.graph.ir import Graph
 from shardwise.placed import PlacedModel, Task, fuses
-from shardwise.planner.microbatches import Microbatches
 from shardwise.training.loss_state import LossState
 
 CPU = torch.device("cpu")
@@ -44,29 +43,6 @@ class Batch:
         return [*self.tensors, torch.tensor(int.from_bytes(digest[:7]), device=CPU)]
 
 
-@dataclass(frozen=True)
-class Step:
-    last: Task
-    earlier: Task | None
-    microbatches: Microbatches | None
-
-    @property
-    def executable(self) -> Executable:
-        assert self.last.executable
-        return self.last.executable
-
-    @property
-    def tasks(self) -> list[Task]:
-        return [each for each in (self.earlier, self.last) if each]
-
-    def runs(self, arguments: list[Tensor]) -> Iterator[tuple[Task, list[Tensor]]]:
-        if self.microbatches is None or self.earlier is None:
-            yield self.last, arguments
-            return
-        for number, part in enumerate(self.microbatches.arguments(arguments), 1):
-            yield self.last if number == self.microbatches.count else self.earlier, part
-
-
 class Steps:
     """Keeps the latest captures of the loss, and the steps that were compiled from each."""
 
@@ -74,7 +50,7 @@ class Steps:
         self.placed, self.loss = placed, loss
         self._calls = RecentCalls()
         self._loss_state = LossState(loss)
-        self._steps: WeakKeyDictionary[Task, dict[Hashable, Step]] = WeakKeyDictionary()
+        self._steps: WeakKeyDictionary[Task, dict[Hashable, Task]] = WeakKeyDictionary()
 
     def captured(
         self,
@@ -106,15 +82,11 @@ class Steps:
         call.check(tensors, reads_gpu=self.placed.has_workers)
         return Batch(call, tensors, snapshot)
 
-    def known(self, batch: Batch, variant: Hashable) -> Step | None:
+    def known(self, batch: Batch, variant: Hashable) -> Task | None:
         return self._steps.get(batch.call.task, {}).get(variant)
 
-    def compile(self, batch: Batch, variant: Hashable, graph: Graph, needs: OptimizerNeeds) -> Step:
+    def compile(self, batch: Batch, variant: Hashable, graph: Graph, needs: OptimizerNeeds) -> Task:
         found = self.placed.compiler.compile_step(graph, needs, fused=fuses(graph, self.placed.options))
-        last, *earlier = (
-            Task(each.graph, branch=batch.call.task.branch, executable=each) for each in found[:2] if each
-        )
-        step = self._steps.setdefault(batch.call.task, {})[variant] = Step(
-            last, next(iter(earlier), None), found.microbatches
-        )
+        step = Task(found.graph, branch=batch.call.task.branch, executable=found)
+        self._steps.setdefault(batch.call.task, {})[variant] = step
         return step

@@ -188,6 +188,10 @@ class Trainer:
         """As `Parallel.generate`, with the latest weights."""
         return self._runner.infer(lambda: self._parallel.generate(inputs, **arguments))
 
+    def trace(self, path: Folder) -> contextlib.AbstractContextManager[None]:
+        """Record the steps in a `with` block, and write them as a trace that Perfetto opens."""
+        return self._runner.placed.recording(path, self._runner.do)
+
     def state_dict(self) -> dict[str, Any]:
         """Whole tensors on the CPU, under the model's own keys."""
         self._runner.begin()

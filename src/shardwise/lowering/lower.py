@@ -1,0 +1,263 @@
+"""Lower an assignment to the steps of each stage."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import torch
+
+from shardwise.graph.ir import SUM, Node, Value, aten
+from shardwise.hardware.cluster import Cluster
+from shardwise.lowering.program import Optimize
+from shardwise.lowering.stage import IN_PLACE, Stage
+from shardwise.lowering.steps import Send, Steps
+from shardwise.sharding.assignment import Assignment
+from shardwise.sharding.layout import PARTIAL, REPLICATED, Layout, largest_fraction
+from shardwise.sharding.rule import operand_layout
+
+
+def lower(assignment: Assignment, cluster: Cluster, replicate_outputs: bool = False) -> list[Steps]:
+    graph, lowering = assignment.graph, _Lowering(assignment, cluster, replicate_outputs)
+    for value in graph.inputs:
+        lowering.pass_on(value)
+    for node in graph.nodes:
+        lowering.compute(node)
+    outputs = lowering.finish()
+    return [
+        Steps(
+            replace(
+                graph,
+                residents={name: each for name, each in graph.residents.items() if each in stage.layouts},
+            ),
+            assignment.mesh,
+            stage.index,
+            tuple(stage.steps),
+            stage.layouts,
+            delivered,
+            cluster.link,
+            lowering.sends,
+        )
+        for stage, delivered in zip(lowering.stages, outputs, strict=True)
+    ]
+
+
+class _Lowering:
+    """Each stage's steps follow the graph's order, and a value is sent as soon as it is made."""
+
+    def __init__(self, assignment: Assignment, cluster: Cluster, replicate_outputs: bool) -> None:
+        graph, homes = assignment.graph, assignment.stages_of
+        self.assignment, self.graph, self.sends = assignment, graph, 0
+        self.stages = [
+            Stage(
+                assignment,
+                cluster,
+                index,
+                {each for each in graph.residents.values() if index not in homes(each)},
+            )
+            for index in range(assignment.stage_count)
+        ]
+        self.computes_alike, self.replicate_outputs = cluster.is_uniform and cluster.is_cpu, replicate_outputs
+        self.readers = Counter(
+            [*graph.results, *(operand for node in graph.nodes for operand in node.operands)]
+        )
+        self.pending = {graph.residents[name]: value for name, value in graph.updates.items()}
+        self.written = {graph.residents[name] for name in graph.written}
+        self.sums = {value for name, value in graph.residents.items() if name.startswith(SUM)}
+        # A resident that nothing reads can be stored at once, which frees its new contents early.
+        self.unread = {
+            value: resident
+            for resident, value in self.pending.items()
+            if not self.readers[resident] and graph.gradients is None
+        }
+        self.wanting: dict[Value, list[str]] = defaultdict(list)
+        for name, value in (graph.gradients or {}).items():
+            self.wanting[value].append(name)
+        self.gradients: dict[str, tuple[Stage, Value]] = {}
+        self.norms: list[dict[Layout, list[Value]]] = [
+            defaultdict(list) for _ in self.stages
+        ]  # of their shards
+        self.needs = self.first_needs() if len(self.stages) > 1 else {}
+
+    def first_needs(self) -> dict[Value, dict[int, Layout]]:
+        """For each value, the stages that read it, and the layout in which each first does."""
+        assignment, graph, needs = self.assignment, self.graph, defaultdict[Value, dict[int, Layout]](dict)
+        for node in graph.nodes:
+            for slot, value in enumerate(node.operands):
+                for stage in assignment.stages_of(node):
+                    needs[value].setdefault(stage, operand_layout(assignment.nodes[node], slot))
+        for resident, value in self.pending.items():
+            for stage in assignment.stages_of(resident):
+                needs[value].setdefault(stage, assignment.inputs[resident])
+        for value, layout in zip(graph.outputs, assignment.outputs, strict=True):
+            for stage in range(len(self.stages) * self.replicate_outputs):
+                needs[value].setdefault(stage, layout)
+        return needs
+
+    def holder(self, value: Value) -> Stage:
+        """A stage that has the value without receiving it."""
+        return self.stages[self.assignment.stages_of(self.graph.producers.get(value, value))[0]]
+
+    def homes(self, resident: Value) -> list[Stage]:
+        return [self.stages[index] for index in self.assignment.stages_of(resident)]
+
+    def send(
+        self, value: Value, source: Value, sender: Stage, receiver: Stage, is_urgent: bool = True
+    ) -> None:
+        """`source` is the sender's version of `value`."""
+        if sender.roots.get(source, source) in self.written:  # it could change while it travels
+            source = sender.copied(source)
+        sender.steps.append(Send(self.sends, source, receiver.index, is_urgent))
+        receiver.expect(value, self.sends, sender.index, sender.layouts[source])
+        self.sends += 1
+
+    def pass_on(self, value: Value) -> None:
+        """Give a new value to the other stages that read it, and to the optimizer."""
+        sender = self.holder(value)
+        for index, wanted in self.needs.get(value, {}).items():
+            if value not in self.stages[index].versions:
+                have = sender.layouts[sender.first_version(value)]
+                is_smaller = PARTIAL not in wanted and largest_fraction(wanted) <= largest_fraction(have)
+                self.send(
+                    value, sender.fetch(value, wanted if is_smaller else have), sender, self.stages[index]
+                )
+        for name in self.wanting.pop(value, ()):
+            self.take_gradient(sender, name, value)
+
+    def compute(self, node: Node) -> None:
+        stages, graph = self.assignment.stages_of(node), self.graph
+        target = node.operands[0] if node.op in IN_PLACE and node.operands else None
+        is_kept = target is not None and self.pending.get(target) is node.result
+        # A training step must be able to fail without effect, except on its sums.
+        may_overwrite = target in self.sums or (
+            is_kept and node.op is not aten.add.Tensor and graph.gradients is None
+        )
+        in_place = bool(
+            target
+            and may_overwrite
+            and self.readers[target] == 1
+            and self.assignment.stages_of(target) == stages
+        )
+        overwritten = [self.stages[index].compute(node, in_place) for index in stages]
+        if all(overwritten) and is_kept:
+            del self.pending[node.operands[0]]
+        for result in node.results:
+            self.pass_on(result)
+            if (resident := self.unread.get(result)) and self.assignment.stages_of(resident) == stages:
+                for stage in self.homes(resident):
+                    stage.store({resident: result})
+                del self.pending[resident]
+
+    def finish(self) -> list[dict[int, Value]]:
+        """Add the optimizer's step and the stores, and give each stage's outputs."""
+        graph, outputs = self.graph, [dict[int, Value]() for _ in self.stages]
+        for position, (value, layout) in enumerate(zip(graph.outputs, self.assignment.outputs, strict=True)):
+            for stage in self.stages if self.replicate_outputs else [self.holder(value)]:
+                found = stage.fetch(value, layout)
+                is_safe = graph.gradients is not None  # stores wait until the outputs are delivered
+                outputs[stage.index][position] = found if is_safe else stage.detached(found, self.pending)
+        pending = [
+            {resident: value for resident, value in self.pending.items() if resident in stage.layouts}
+            for stage in self.stages
+        ]
+        if graph.gradients is not None:
+            gradients = self.at_homes()
+            norms = self.gradient_norms()
+            outputs[0][len(graph.outputs)] = norms[0]
+            for stage in self.stages:
+                self.optimize(stage, gradients[stage.index], norms[stage.index], pending[stage.index])
+        for stage, updates in zip(self.stages, pending, strict=True):
+            stage.store(updates)
+        return outputs
+
+    def take_gradient(self, stage: Stage, name: str, value: Value) -> None:
+        """Bring a gradient to the optimizer's layout. Its parts are added in float32 or wider."""
+        wanted, made = self.assignment.optimized[name], stage.first_version(value)
+        wide = torch.promote_types(value.dtype, torch.float32)
+        if PARTIAL in stage.layouts[made] and wide != value.dtype:
+            value = stage.cast(made, wide)
+        pairs = enumerate(zip(stage.layouts[made], wanted, strict=True))
+        repeated = [axis for axis, pair in pairs if pair == (REPLICATED, REPLICATED)]
+        value = stage.fetch(value, wanted)
+        # Replicas of a weight would drift apart if each took a gradient that it had rounded in its own way.
+        for axis in () if self.computes_alike else repeated:
+            value = stage.convert(stage.convert(value, axis, PARTIAL), axis, REPLICATED)
+        value = stage.cast(value, self.graph.residents[name].dtype)
+        self.gradients[name] = stage, value
+        # It is the squares of these that add up across devices.
+        layout = tuple(each if each == REPLICATED else PARTIAL for each in wanted)
+        norm = stage.emit(aten.linalg_vector_norm.default, (), wide.to_real(), layout, value, dtype=wide)
+        self.norms[stage.index][layout].append(norm)
+
+    def moved(self, source: Value, sender: Stage, receiver: Stage) -> Value:
+        """For the end of a step, when all stages wait for each other anyway."""
+        if sender is receiver:
+            return source
+        self.send(value := Value.like(source), source, sender, receiver, is_urgent=False)
+        return receiver.first_version(value)
+
+    def at_homes(self) -> list[dict[str, Value]]:
+        """Each stage's gradients. All copies of a tied weight get the same bits."""
+        found = [dict[str, Value]() for _ in self.stages]
+        for name, (stage, value) in self.gradients.items():
+            for home in self.homes(self.graph.residents[name]):
+                found[home.index][name] = self.moved(value, stage, home)
+        return found
+
+    def gradient_norms(self) -> list[Value]:
+        """The norm on each stage. One transfer for each mesh axis gives every device the same bits."""
+        first, mesh = self.stages[0], self.assignment.mesh
+        types = {norm.dtype for found in self.norms for norms in found.values() for norm in norms}
+        dtype, partial = (
+            torch.float64 if torch.float64 in types else torch.float32,
+            (PARTIAL,) * len(mesh.axes),
+        )
+        if not types:
+            return [
+                each.emit(aten.full.default, (), dtype, mesh.replicated, (), 0, dtype=dtype)
+                for each in self.stages
+            ]
+
+        def added(stage: Stage, terms: list[Value], layout: Layout) -> Value:
+            total = terms[0]
+            for term in terms[1:]:
+                total = stage.emit(aten.add.Tensor, (), dtype, layout, total, term)
+            stage.versions[total] = {layout: total}
+            return stage.fetch(total, mesh.replicated)
+
+        totals = []
+        for stage, found in zip(self.stages, self.norms, strict=True):
+            squares = []
+            for layout, norms in found.items():
+                parts = tuple(stage.cast(norm, dtype) for norm in norms)
+                stack = stage.emit(aten.stack.default, (len(norms),), dtype, layout, parts)
+                squares.append(
+                    stage.fetch(stage.emit(aten.dot.default, (), dtype, layout, stack, stack), partial)
+                )
+            if squares:
+                totals.append(self.moved(added(stage, squares, partial), stage, first))
+        norm = first.emit(
+            aten.sqrt.default, (), dtype, mesh.replicated, added(first, totals, mesh.replicated)
+        )
+        return [self.moved(norm, first, stage) for stage in self.stages]
+
+    def optimize(
+        self, stage: Stage, gradients: dict[str, Value], norm: Value, pending: dict[Value, Value]
+    ) -> None:
+        """Add the optimizer's step and the stores of its weights. All that the stage receives comes before it."""
+        residents, layouts = self.graph.residents, self.assignment.optimized
+        weights = [
+            stage.fetch(pending.pop(residents[name], residents[name]), layouts[name]) for name in gradients
+        ]
+        for resident, value in pending.items():
+            made = self.graph.producers.get(value)
+            if made is None or made.op is not aten.full.default:  # it may share memory with a weight
+                pending[resident] = stage.copied(stage.fetch(value, stage.layouts[resident]))
+        for value in list(stage.expected):
+            stage.first_version(value)
+        results = tuple(map(Value.like, weights))
+        stage.steps.append(
+            Optimize(tuple(gradients), tuple(weights), tuple(gradients.values()), norm, results)
+        )
+        for name, weight, result in zip(gradients, weights, results, strict=True):
+            stage.layouts[result], stage.versions[result] = layouts[name], {layouts[name]: result}
+            if weight is not residents[name]:
+                stage.store({residents[name]: result})

@@ -1,0 +1,138 @@
+"""Ring attention: the queries stay, and each block of keys and values goes from device to device.
+
+An attention whose keys are split by position becomes one for each turn of the ring. Those read the keys in turned
+layouts, so ordinary lowering finds the transfers, and starts each while the block before it is computed.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from shardwise.graph.attention import ATTENTIONS
+from shardwise.graph.ir import Node, Op, Value, aten
+from shardwise.kernels.attention_gradient import attention_backward, attention_forward
+from shardwise.kernels.merge_attention import merge_attention
+from shardwise.lowering.rewriting import Rewriter
+from shardwise.sharding.assignment import Assignment
+from shardwise.sharding.layout import REPLICATED, AxisLayout, Layout, Split
+from shardwise.sharding.rule import Option, operand_layout, result_layout
+
+
+def ring_option(node: Node, rows: Split, keys: Split) -> Option:
+    """Both splits are of dimension 2."""
+    mask = node.args[3]
+    masks: list[AxisLayout] = [] if mask is None else [rows if mask.shape[2] > 1 else REPLICATED]
+    saved = [rows] * len(node.args[6:])
+    return Option(
+        (rows, keys, keys, *masks, *saved), (rows, keys, keys) if saved else (rows,) * len(node.results)
+    )
+
+
+def with_rings(assignment: Assignment) -> Assignment:
+    rewriter = Rewriter(assignment)
+    for node, placement in assignment.nodes.items():
+        keys = operand_layout(placement, 1) if node.op in ATTENTIONS else ()
+        axis = next(
+            (axis for axis, each in enumerate(keys) if isinstance(each, Split) and each.dim == 2), None
+        )
+        if axis is not None:
+            _Ring(rewriter, node, axis).expand()
+    return rewriter.finished()
+
+
+class _Ring:
+    def __init__(self, rewriter: Rewriter, node: Node, axis: int) -> None:
+        self.rewriter, self.node, self.axis = rewriter, node, axis
+        placement = rewriter.assignment.nodes[node]
+        self.layouts = [operand_layout(placement, slot) for slot in range(len(node.operands))]
+        self.results = [result_layout(placement, slot) for slot in range(len(node.results))]
+        self.count = rewriter.assignment.mesh.axes[axis].size
+        self.wide = torch.promote_types(node.result.dtype, torch.float32)
+
+    def turned(self, layout: Layout, turn: int) -> Layout:
+        split = layout[self.axis]
+        assert isinstance(split, Split)
+        return (*layout[: self.axis], replace(split, turn=turn), *layout[self.axis + 1 :])
+
+    def same(self, op: Op, result: Value, layout: Layout, *args: Any, **kwargs: Any) -> Value:
+        """An op whose tensors all have one layout."""
+        node = Node(op, args, kwargs, (result,))
+        return self.rewriter.add(self.node, node, [layout] * len(node.operands), [layout])[0]
+
+    def expand(self) -> None:
+        node, (query, key, value, *rest) = self.node, self.node.args
+        is_backward, totals = node.op is attention_backward, list[Value]()
+        for turn in range(self.count):
+            layouts = [
+                self.turned(each, turn) if slot in (1, 2) else each for slot, each in enumerate(self.layouts)
+            ]
+            # A value of its own for each turn has it sent by the neighbour, and freed after that.
+            key, value = (
+                self.same(aten.alias.default, Value.like(each), layout, each)
+                for each, layout in zip((key, value), layouts[1:], strict=False)
+            )
+            if is_backward:
+                made = [self.results[0], *(self.turned(each, turn) for each in self.results[1:])]
+                block = Node(node.op, (query, key, value, *rest), {}, tuple(map(Value.like, node.results)))
+                totals = self.added(totals, self.rewriter.add(node, block, layouts, made), made)
+            else:
+                results = Value.like(node.result), Value(query.shape[:3], self.wide)
+                block = Node(attention_forward, (query, key, value, *rest), {}, results)
+                totals = self.merged(
+                    totals, self.rewriter.add(node, block, layouts, self.results[:1] * 2), turn
+                )
+        if not is_backward and len(node.results) == 2:  # the kernels' own mark of a row that sees nothing
+            totals[1] = self.same(
+                aten.nan_to_num.default,
+                Value.like(totals[1]),
+                self.results[1],
+                totals[1],
+                math.nan,
+                math.inf,
+                0.0,
+            )
+        for total, result, layout in zip(totals, node.results, self.results, strict=False):
+            self.same(aten._to_copy.default, result, layout, total, dtype=result.dtype)
+
+    def added(
+        self, totals: Sequence[Value], parts: Sequence[Value], layouts: Sequence[Layout]
+    ) -> list[Value]:
+        """The sums for keys and values travel with those."""
+        pairs = list(zip(parts, layouts, strict=True))
+        if not totals:
+            return [
+                self.same(aten._to_copy.default, Value(each.shape, self.wide), layout, each, dtype=self.wide)
+                for each, layout in pairs
+            ]
+        return [
+            self.same(aten.add.Tensor, Value.like(total), layout, total, part)
+            for total, (part, layout) in zip(totals, pairs, strict=True)
+        ]
+
+    def merged(self, totals: Sequence[Value], parts: Sequence[Value], turn: int) -> list[Value]:
+        if not totals:
+            return list(parts)
+        keys = self.layouts[1][self.axis]
+        assert isinstance(keys, Split)
+        held = torch.tensor(
+            [replace(keys, turn=each).fractions for each in range(turn + 1)],
+            dtype=torch.float64,
+            device="cpu",
+        )
+        share = self.rewriter.constant((held[-1] / held.sum(0)).nan_to_num(0).float())
+        one_each = tuple(
+            Split(0, 1, tuple(range(self.count + 1))) if axis == self.axis else REPLICATED
+            for axis in range(len(self.results[0]))
+        )
+        node = Node(
+            merge_attention,
+            (*totals, *parts, share),
+            {},
+            tuple(Value(each.shape, self.wide) for each in parts),
+        )
+        return list(
+            self.rewriter.add(self.node, node, [*self.results[:1] * 4, one_each], self.results[:1] * 2)
+        )

@@ -1,0 +1,97 @@
+"""Attention of one device's queries over one block of keys, by their positions in the whole sequence."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardwise.graph.builder import Builder
+from shardwise.graph.ir import Node, Value, aten
+from shardwise.kernels.attention_gradient import attention_backward
+from shardwise.lowering.narrowing import narrowed
+from shardwise.sharding.shards import Shard
+
+
+class _Tile(NamedTuple):
+    """The rows from `start` to `stop` see the first `keys` keys, all or causally."""
+
+    start: int
+    stop: int
+    keys: int
+    causal: bool = False
+
+
+def _tiles(rows: np.ndarray, keys: np.ndarray, causal: bool) -> Iterator[_Tile]:
+    seen = keys.searchsorted(rows, "right") if causal else np.full(len(rows), len(keys))
+    if causal and np.array_equal(seen, np.arange(1, len(rows) + 1)):
+        yield _Tile(0, len(rows), len(rows), True)
+        return
+    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(seen)) + 1).tolist(), len(rows)]):
+        yield _Tile(start, stop, int(seen[start]))
+
+
+def block(builder: Builder, local: Node, shards: Sequence[Shard]) -> list[Value]:
+    """A row that sees no key gets zeros, and a log-sum-exp of minus infinity."""
+    (query, key, value, mask, causal, scale, *saved), is_backward = local.args, local.op is attention_backward
+    fills = (0, 0, 0) if is_backward else (0, -torch.inf)
+    if not (query.numel and key.numel):
+        return [builder.full(each, fill) for each, fill in zip(local.results, fills, strict=True)]
+    if mask is not None and mask.shape[3] > 1:
+        mask = narrowed(
+            builder, mask, shards[3], replace(shards[3], bands=(*shards[3].bands[:3], shards[1].bands[2]))
+        )
+    columns: list[list[Value]] = [[] for _ in local.results]
+    for start, stop, keys, is_causal in _tiles(shards[0].indices(2), shards[1].indices(2), causal):
+        sizes = (stop - start, keys, keys) if is_backward else (stop - start,) * 2
+        results = tuple(
+            Value((*each.shape[:2], size, *each.shape[3:]), each.dtype)
+            for each, size in zip(local.results, sizes, strict=True)
+        )
+        if keys:
+            rows, *own = (builder.slice(each, 2, start, stop) for each in (query, *saved))
+            args = (
+                rows,
+                builder.slice(key, 2, 0, keys),
+                builder.slice(value, 2, 0, keys),
+                mask,
+                is_causal,
+                scale,
+                *own,
+            )
+            results = builder.add(replace(local, args=args, results=results))
+        else:
+            results = tuple(map(builder.full, results, fills))
+        for column, each in zip(columns, results, strict=True):
+            column.append(each)
+    if is_backward:
+        return [builder.cat(columns[0], 2), *map(_summed, [builder] * 2, columns[1:], local.results[1:])]
+    result, sums = (builder.cat(each, 2) for each in columns)
+    return [result, sums] if mask is None else _where_seen(builder, result, sums, mask)
+
+
+def _summed(builder: Builder, parts: Sequence[Value], like: Value) -> Value:
+    """Each part is for the first keys."""
+    total = None
+    for part in (each for each in parts if each.numel):
+        if missing := like.shape[2] - part.shape[2]:
+            part = builder.emit(
+                aten.constant_pad_nd.default, like.shape, like.dtype, part, (0, 0, 0, missing)
+            )
+        total = builder.emit(aten.add.Tensor, like.shape, like.dtype, total, part) if total else part
+    return total or builder.full(like, 0)
+
+
+def _where_seen(builder: Builder, result: Value, sums: Value, mask: Value) -> list[Value]:
+    """The kernels differ in what they give for a row that the mask hides."""
+    peaks = builder.emit(aten.amax.default, mask.shape[:3], mask.dtype, mask, (3,))
+    hidden = builder.emit(
+        aten.eq.Scalar, peaks.shape, torch.bool, peaks, False if mask.dtype == torch.bool else -torch.inf
+    )
+    column = builder.reshape(hidden, (*hidden.shape, 1))
+    return [
+        builder.emit(aten.masked_fill.Scalar, result.shape, result.dtype, result, column, 0),
+        builder.emit(aten.masked_fill.Scalar, sums.shape, sums.dtype, sums, hidden, -torch.inf),
+    ]

@@ -1,0 +1,125 @@
+"""Which nodes need a stage of their own, and which forward node each backward node belongs with.
+
+The other nodes, such as masks and views of weights, are cheap and need only the graph's inputs. They run on each
+stage that reads them.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from shardwise.graph.accumulate import GRADIENT_SUM
+from shardwise.graph.ir import STATE, Graph, Node, Value
+from shardwise.graph.recompute import passes
+from shardwise.graph.work import FLOPS, LOOKUPS, flops
+
+NEGLIGIBLE_WORK = 1e-3  # of the graph's; a rotary table is made by such a matmul
+
+
+def is_heavy(node: Node) -> bool:
+    return node.op in FLOPS or node.is_custom
+
+
+class Anchors:
+    """`nodes` are the forward nodes that need a stage, and `residents` has the names that each of them reads.
+
+    `origins` gives each backward node that needs one its position in `nodes`. `for_weights` are those of them that
+    serve only one weight's gradient, so that they can wait.
+    """
+
+    def __init__(self, graph: Graph, parameters: Collection[str]) -> None:
+        self.graph, self.parameters, (self.forward, self.backward) = graph, parameters, passes(graph)
+        self.nodes: list[Node] = []
+        self.residents: list[frozenset[str]] = []
+        # For each value that is made of inputs alone, the residents among those.
+        self.sources = {value: frozenset[str]() for value in graph.inputs}
+        self.sources |= {value: frozenset([name]) for name, value in graph.residents.items()}
+        self._find_anchors()
+        self.origins: dict[Node, int] = {}
+        self.for_weights: set[Node] = set()
+        if self.backward and self.nodes:
+            uses = self._uses()
+            self._follow_gradients(uses)
+            self._pin_to_weights(uses)
+
+    def _find_anchors(self) -> None:
+        graph, least = self.graph, NEGLIGIBLE_WORK * sum(map(flops, self.forward))
+        data = {
+            *graph.arguments,
+            *(value for name, value in graph.residents.items() if name.startswith(STATE)),
+        }
+        for node in self.forward:
+            names = frozenset[str]().union(*(self.sources.get(each, ()) for each in node.operands))
+            has_data = not data.isdisjoint(node.operands)
+            applies_weights = any(name in self.parameters for name in names) and (
+                has_data or node.op in FLOPS or node.op in LOOKUPS
+            )
+            is_cheap = not node.is_custom and flops(node) <= least and not applies_weights
+            if is_cheap and all(each in self.sources for each in node.operands):
+                self.sources |= dict.fromkeys(node.results, names)
+                data.update(node.results if has_data else ())
+            else:
+                self.nodes.append(node)
+                self.residents.append(names)
+
+    def _uses(self) -> dict[Value, set[int]]:
+        """For each forward value, the anchors that make or read it, also by way of cheap nodes."""
+        positions, uses = (
+            {node: index for index, node in enumerate(self.nodes)},
+            defaultdict[Value, set[int]](set),
+        )
+        for node in reversed(self.forward):
+            own = (
+                {positions[node]}
+                if node in positions
+                else set[int]().union(*(uses[each] for each in node.results))
+            )
+            for value in (*node.operands, *node.results):
+                uses[value] |= own
+        return uses
+
+    def _follow_gradients(self, uses: dict[Value, set[int]]) -> None:
+        """A gradient goes back only as far as the forward values that its node reads demand."""
+        reached: dict[Value, int] = {}
+        saved: dict[
+            Value, set[Value]
+        ] = {}  # for a result of cheap nodes, the forward values that it is made of
+        for node in self.backward:
+            own = [reached[each] for each in node.operands if each in reached]
+            read = {
+                value for each in node.operands if each not in reached for value in saved.get(each, [each])
+            }
+            if own or is_heavy(node):
+                latest = min(own, default=len(self.nodes) - 1)
+                self.origins[node] = min((_last(uses.get(each, ()), latest) for each in read), default=latest)
+                reached |= dict.fromkeys(node.results, self.origins[node])
+            else:
+                saved |= dict.fromkeys(node.results, read)
+
+    def _pin_to_weights(self, uses: dict[Value, set[int]]) -> None:
+        """From each gradient back to its matmul, the nodes belong with a use of that weight."""
+        graph, purposes = self.graph, defaultdict[Value, set[str | None]](set)
+        for value in graph.outputs:
+            purposes[value].add(None)
+        for name, value in (*(graph.gradients or {}).items(), *graph.updates.items()):
+            weight = name.removeprefix(GRADIENT_SUM)
+            purposes[value].add(weight if weight in self.parameters and weight in graph.residents else None)
+        weights = {
+            value for value, names in self.sources.items() if any(name in self.parameters for name in names)
+        }
+        for node in self.backward:
+            if node not in self.origins and not weights.isdisjoint(node.operands):
+                weights.update(node.results)
+        for node in reversed(self.backward):
+            found = set[str | None]().union(*(purposes[each] for each in node.results))
+            applies_weights = is_heavy(node) and not weights.isdisjoint(node.operands)
+            purpose = found.pop() if len(found) == 1 and not applies_weights else None
+            if purpose:
+                self.for_weights.add(node)
+                if node in self.origins:
+                    self.origins[node] = _last(uses[graph.residents[purpose]], self.origins[node])
+            for value in node.operands:
+                purposes[value].add(None if is_heavy(node) else purpose)
+
+
+def _last(positions: Iterable[int], latest: int) -> int:
+    return max((each for each in positions if each <= latest), default=latest)

@@ -1,0 +1,233 @@
+"""Lower a graph on one mesh, order its programs, and count what they take."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+from shardwise.graph.ir import STATE, Graph, Value
+from shardwise.graph.work import FLOPS, flops
+from shardwise.lowering.count import moved_bytes, peak_bytes
+from shardwise.lowering.lower import lower
+from shardwise.lowering.program import Optimize, Program, Run, Window
+from shardwise.lowering.ring import with_rings
+from shardwise.lowering.steps import Steps
+from shardwise.planner.assign import Copies, Problem, assign
+from shardwise.planner.chunks import in_chunks
+from shardwise.planner.microbatches import Microbatches, in_microbatches
+from shardwise.planner.plan import DevicePlan, Plan, Weight
+from shardwise.planner.programs import Timetable, timetable
+from shardwise.planner.simulator import by_start_time
+from shardwise.planner.stages import spread
+from shardwise.planner.strategy import format_strategy
+from shardwise.planner.zero import data_axis, data_devices
+from shardwise.sharding.assignment import Assignment
+from shardwise.sharding.layout import Layout, Mesh, Split, stages_of, within_stage
+from shardwise.sharding.table import has_rule
+
+Item = TypeVar("Item")
+
+
+class Tactics(NamedTuple):
+    """`microbatches` is an upper bound. `schedule` is that of a pipeline that trains."""
+
+    zero: int = 0
+    microbatches: int = 1
+    recompute: bool = False
+    schedule: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`graph` is the last micro-batch's. `layouts` are its residents', and `optimized` the optimizer's weights'."""
+
+    plan: Plan
+    tactics: Tactics
+    graph: Graph
+    timetable: Timetable
+    microbatches: Microbatches | None
+    layouts: Mapping[str, Layout]
+    optimized: Mapping[str, Layout]
+    outputs: tuple[Value, ...]
+    excess: int  # the most bytes by which a device is over its memory
+    working_bytes: int  # the most bytes that a device needs beside its residents
+
+    @property
+    def seconds(self) -> float:
+        return self.plan.predicted_seconds
+
+
+def appraise(problem: Problem, mesh: Mesh, tactics: Tactics, **how: Any) -> Outcome | None:
+    """The problem's graph has its stages. `how` is for `assign`."""
+    cluster, graph = problem.cluster, problem.graph
+    if mesh.stages.branches > 1:
+        graph = by_start_time(graph, cluster)
+    pieces = in_microbatches(graph, tactics.microbatches, data_devices(mesh))
+    last = _assigned(replace(problem, graph=pieces.last if pieces else graph), mesh, how)
+    if last is None:
+        return None
+    layouts = {
+        name: mesh.on_stages(last.stages_of(each), last.inputs[each])
+        for name, each in last.graph.residents.items()
+    }
+    earlier = _assigned(replace(problem, graph=pieces.earlier, fixed=layouts), mesh, {}) if pieces else None
+    lowered = [lower(each, cluster, problem.replicate_outputs) for each in (earlier, last) if each]
+    norm = [lowered[-1][0].outputs[len(graph.outputs)]] if graph.gradients is not None else []
+    outputs, planned = (*graph.outputs, *norm), last.graph
+    runs = pieces.runs if pieces else _runs(problem.copies, len(graph.arguments), len(outputs))
+    for group in range(1, problem.copies.groups):
+        lowered.append(
+            [
+                replace(steps, graph=replace(steps.graph, residents=_of_group(steps.graph.residents, group)))
+                for steps in lowered[0]
+            ]
+        )
+        planned = replace(planned, residents={**planned.residents, **_of_group(last.graph.residents, group)})
+        layouts |= _of_group({name: layouts[name] for name in last.graph.residents}, group)
+    outputs, count = outputs * (1 if pieces else len(runs)), len(runs) if pieces else problem.copies.groups
+    twins = _twins(problem, mesh, [steps for each in lowered for steps in each])
+    limits = _limits(mesh, tactics.schedule)
+    table, programs = timetable(lowered, runs, limits, cluster, problem.optimizer_state, sorted(set(twins)))
+    counts = {program.device: _count(program, problem) for program in programs}
+    devices = tuple(
+        DevicePlan(device.name, *(counts[twins[index]] if index < mesh.size else (0, 0, 0, 0)))
+        for index, device in enumerate(cluster.devices)
+    )
+    zero = 0 if data_axis(mesh) is None else problem.zero
+    plan = Plan(
+        strategy=format_strategy(_degrees(problem, mesh, last).items(), zero, count),
+        predicted_seconds=table.seconds,
+        devices=devices,
+        mesh=mesh,
+        weights={
+            name: Weight(value.shape, layouts[name])
+            for name, value in last.graph.residents.items()
+            if name in problem.weights
+        },
+        replicated=_replicated(last),
+        zero=zero,
+        microbatches=count,
+        recompute=tactics.recompute,
+        schedule=tactics.schedule,
+    )
+    optimized = {
+        name: mesh.on_stages(stages_of(layouts[name]), layout) for name, layout in last.optimized.items()
+    }
+    excess = max(
+        (
+            one.peak_bytes - has.memory
+            for one, has in zip(devices, cluster.devices, strict=True)
+            if has.memory
+        ),
+        default=0,
+    )
+    working = max(
+        counts[each.device][2] - sum(value.nbytes for value in each.bodies[-1].residents.values())
+        for each in programs
+    )
+    return Outcome(plan, tactics, planned, table, pieces, layouts, optimized, outputs, excess, working)
+
+
+def _runs(copies: Copies, arguments: int, outputs: int) -> tuple[Run, ...]:
+    return tuple(
+        Run(group, group * arguments, tuple(map(Window, range(at * outputs, (at + 1) * outputs))))
+        for at, group in enumerate([*range(copies.groups)] * copies.steps)
+    )
+
+
+def _of_group(named: Mapping[str, Item], group: int) -> dict[str, Item]:
+    return {f"{name}@{group}" if name.startswith(STATE) else name: each for name, each in named.items()}
+
+
+def _assigned(problem: Problem, mesh: Mesh, how: Mapping[str, Any]) -> Assignment | None:
+    inner = {name: within_stage(layout) for name, layout in problem.fixed.items()}
+    found = assign(replace(problem, fixed=inner), mesh.inner, **how)
+    if found is None:
+        return None
+    found = in_chunks(with_rings(found), problem.cluster)
+    if mesh.stages.size == 1:
+        return found
+    fixed = {name: stages_of(layout) for name, layout in problem.fixed.items()}
+    if problem.optimizer_needs_all:
+        fixed |= dict.fromkeys(problem.optimizer_state, tuple(range(mesh.stages.size)))
+    return replace(found, stages=spread(found.graph, fixed), stage_count=mesh.stages.size)
+
+
+def _limits(mesh: Mesh, schedule: str) -> list[float]:
+    """How many micro-batches each stage may have under way."""
+    depth, steps = mesh.depth, [stage // mesh.stages.branches for stage in range(mesh.stages.size)]
+    if depth == 1:
+        return [1] * len(steps)
+    if schedule == "zero-bubble":
+        return [2 * depth] * len(steps)
+    # Without a backward pass a run leaves nothing behind, so a limit only holds back the first stages.
+    return [mesh.stages.rounds * depth - step if schedule else math.inf for step in steps]
+
+
+def _twins(problem: Problem, mesh: Mesh, lowered: Sequence[Steps]) -> list[int]:
+    """For each device, the first one whose shards have the same shapes, so that one program counts for both."""
+    cuts = {
+        (axis, each.fractions)
+        for steps in lowered
+        for layout in set(steps.layouts.values())
+        for axis, each in enumerate(layout)
+        if isinstance(each, Split)
+    }
+    first, twins = dict[tuple, int](), []
+    for number, device in enumerate(problem.cluster.devices[: mesh.size]):
+        stage, at = number // mesh.inner.size, mesh.inner.coordinates[number % mesh.inner.size]
+        roles = (
+            index if axis.role == "cp" else index == 0
+            for index, axis in zip(at, mesh.inner.axes, strict=True)
+        )
+        twins.append(
+            first.setdefault(
+                (stage, device.speed, *roles, *(parts[at[axis]] for axis, parts in cuts)), number
+            )
+        )
+    return twins
+
+
+def _count(program: Program, problem: Problem) -> tuple[int, int, int, int]:
+    work = sent = state = 0
+    for part in program.parts:
+        for index, body in enumerate(part.bodies):
+            times = sum(run.body == index for run in part.runs)
+            work += times * sum(map(flops, body.nodes))
+            sent += times * sum(
+                moved_bytes(each, each.sends, body.device, problem.cluster.is_whole_gpus)
+                for each in body.transfers.values()
+            )
+            for step in (each for each in body.instructions if isinstance(each, Optimize)):
+                pairs = zip(step.names, step.weights, strict=True)
+                state += int(sum(weight.nbytes * problem.optimizer_state[name] for name, weight in pairs))
+    held = sum(
+        value.nbytes for name, value in program.bodies[-1].residents.items() if name in problem.parameters
+    )
+    return work, held, peak_bytes(program) + state, sent
+
+
+def _replicated(assignment: Assignment) -> tuple[tuple[str, str], ...]:
+    whole = (
+        node
+        for node, options in assignment.nodes.items()
+        if options and not any(each.divides for each in options)
+    )
+    return tuple(
+        dict.fromkeys(
+            (str(node.op), node.module)
+            for node in whole
+            if node.op in FLOPS or (node.results and not has_rule(node.op))
+        )
+    )
+
+
+def _degrees(problem: Problem, mesh: Mesh, assignment: Assignment) -> dict[str, int]:
+    """An axis that the planner chose freely counts as `tp` if it splits most of the weights' bytes."""
+    weights = [value for name, value in assignment.graph.residents.items() if name in problem.weights]
+    degrees = {"dp": 1, "pp": mesh.depth, "branch": mesh.stages.branches, "cp": 1, "tp": 1}
+    for index, axis in enumerate(assignment.mesh.axes):
+        split = sum(value.nbytes for value in weights if isinstance(assignment.inputs[value][index], Split))
+        chosen = "tp" if 2 * split > sum(value.nbytes for value in weights) else "dp"
+        degrees[chosen if axis.role == "auto" else axis.role] *= axis.size
+    return degrees

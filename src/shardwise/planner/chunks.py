@@ -1,0 +1,130 @@
+"""Cut a large matmul into chunks, so that the sum of one travels while the next is computed."""
+
+from collections import defaultdict
+
+from shardwise.graph.ir import Node, Value, aten
+from shardwise.hardware.cluster import Cluster
+from shardwise.lowering.rewriting import Rewriter
+from shardwise.planner.costs import AxisCosts
+from shardwise.sharding.assignment import Assignment
+from shardwise.sharding.layout import PARTIAL, REPLICATED, Layout, Split, largest_fraction
+from shardwise.sharding.rule import operand_layout, result_layout
+from shardwise.sharding.table import rule_for
+
+COUNTS = (2, 4)
+SHORTEST_CHUNK = 256  # rows or columns; a matmul with fewer is much slower
+LEAST_GAIN = 0.1  # of the time of the matmul and its transfer
+
+
+def in_chunks(assignment: Assignment, cluster: Cluster) -> Assignment:
+    """Only where the link works in the background, and nothing else is there to hide the transfer."""
+    if not cluster.link.is_background or not assignment.mesh.axes:
+        return assignment
+    rewriter, graph = Rewriter(assignment), assignment.graph
+    readers = defaultdict[Value, list[Node | None]](list, {value: [None] for value in graph.results})
+    for node in graph.nodes:
+        for value in node.operands:
+            readers[value].append(node)
+    products = [node for node in graph.nodes if node.op in (aten.mm.default, aten.addmm.default)]
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for node, following in zip(products, [*products[1:], None], strict=False):
+        views, value = list[Node](), node.result
+        while (
+            (reader := _only(readers[value]))
+            and reader.op is aten.reshape.default
+            and PARTIAL in _made(assignment, reader)
+        ):
+            views, value = [*views, reader], reader.result
+        if reader and (following is None or position[reader] <= position[following]):
+            _chunk(
+                rewriter,
+                cluster,
+                node,
+                views,
+                operand_layout(assignment.nodes[reader], reader.operands.index(value)),
+            )
+    return rewriter.finished()
+
+
+def _only(readers: list[Node | None]) -> Node | None:
+    return readers[0] if len(set(readers)) == 1 else None
+
+
+def _made(assignment: Assignment, node: Node) -> Layout:
+    return result_layout(assignment.nodes[node])
+
+
+def _chunk(rewriter: Rewriter, cluster: Cluster, node: Node, views: list[Node], wanted: Layout) -> None:
+    """`wanted` is the layout in which the last of the views is read."""
+    assignment = rewriter.assignment
+    placement, made = assignment.nodes[node], _made(assignment, node)
+    axis = next((axis for axis, each in enumerate(made) if each == PARTIAL != wanted[axis]), None)
+    if axis is None or any(_made(assignment, each)[axis] != PARTIAL for each in views):
+        return
+    targets = [wanted[axis]]  # for the result of each view from the last to the first, and then of the matmul
+    for view in reversed(views):
+        option = (
+            rule_for(view).following(1, targets[-1]) if targets[-1] != REPLICATED else rule_for(view).whole()
+        )
+        if option is None:
+            return
+        targets.append(option.operands[0])
+    summed = (*made[:axis], targets[-1], *made[axis + 1 :])
+    cut = {each.dim for each in summed if isinstance(each, Split)}
+    dim = next((dim for dim in (0, 1) if dim not in cut), None)
+    if dim is None or len(cut) < sum(isinstance(each, Split) for each in summed):
+        return
+    costs = AxisCosts([cluster.devices[each].speed for each in assignment.mesh.group(0, axis)], cluster.link)
+    compute = costs.compute(node, placement[axis], (*placement[:axis], *placement[axis + 1 :]))
+    size, length = node.result.nbytes * largest_fraction(made), node.result.shape[dim]
+    joining = 2 * node.result.nbytes * largest_fraction(summed) / costs.speeds[0].bandwidth
+
+    def seconds(count: int) -> float:
+        one = costs.convert(size / count, PARTIAL, targets[-1])
+        return max(compute + one, compute / count + count * one) + joining * (count > 1)
+
+    count = min((1, *(each for each in COUNTS if length >= each * SHORTEST_CHUNK)), key=seconds)
+    if seconds(count) > (1 - LEAST_GAIN) * seconds(1):
+        return
+    parts = [
+        _part(
+            rewriter,
+            node,
+            dim,
+            length * at // count // 8 * 8,
+            length if at == count - 1 else length * (at + 1) // count // 8 * 8,
+        )
+        for at in range(count)
+    ]
+    rewriter.add(
+        node, Node(aten.cat.default, (tuple(parts), dim), {}, node.results), [summed] * count, [summed]
+    )
+    for view, source, result in zip(views, targets[::-1], targets[-2::-1], strict=False):
+        before, after = operand_layout(assignment.nodes[view], 0), _made(assignment, view)
+        rewriter.add(
+            view,
+            view,
+            [(*before[:axis], source, *before[axis + 1 :])],
+            [(*after[:axis], result, *after[axis + 1 :])],
+        )
+
+
+def _part(rewriter: Rewriter, node: Node, dim: int, start: int, stop: int) -> Value:
+    """Add the matmul for these rows or columns of its result."""
+    placement, operands = rewriter.assignment.nodes[node], list(node.operands)
+    layouts = [operand_layout(placement, slot) for slot in range(len(operands))]
+
+    def shortened(value: Value, at: int) -> Value:
+        return Value((*value.shape[:at], stop - start, *value.shape[at + 1 :]), value.dtype)
+
+    for slot in {
+        len(operands) - 2 + dim,
+        *range(len(operands) - 2),
+    }:  # the left or the right one, and the bias
+        whole, at = operands[slot], operands[slot].ndim - 2 + dim
+        if at >= 0 and whole.shape[at] > 1:
+            sliced = Node(aten.slice.Tensor, (whole, at, start, stop, 1), {}, (shortened(whole, at),))
+            (operands[slot],) = rewriter.add(node, sliced, [layouts[slot]], [layouts[slot]])
+    return rewriter.add(
+        node, node.on(operands, [shortened(node.result, dim)]), layouts, [result_layout(placement)]
+    )[0]

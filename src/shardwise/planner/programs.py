@@ -1,0 +1,70 @@
+"""From the steps of stages to the programs of devices, in the simulator's order."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from shardwise.hardware.cluster import Cluster
+from shardwise.lowering.localize import localize
+from shardwise.lowering.order import Order
+from shardwise.lowering.program import Body, Program, Run, at_optimizer
+from shardwise.lowering.steps import Steps
+from shardwise.planner.simulator import simulate
+
+
+@dataclass(frozen=True)
+class Timetable:
+    """`bodies` has those of the devices that were counted. `orders` has a second one for a step's ending."""
+
+    lowered: Sequence[Sequence[Steps]]
+    bodies: Mapping[int, Sequence[Sequence[Body]]]
+    orders: Sequence[Order]
+    seconds: float
+
+    def programs(self, devices: Iterable[int]) -> list[Program]:
+        wanted, width, found = list(devices), self.lowered[0][0].mesh.size, []
+        bodies = {
+            **self.bodies,
+            **_bodies(self.lowered, [each for each in wanted if each not in self.bodies]),
+        }
+        parts = (body for device in wanted for part in bodies[device] for body in part)
+        groups = tuple(sorted({each.group for body in parts for each in body.transfers.values()}))
+        for device in wanted:
+            first, *endings = (
+                replace(order.program(device // width, part), groups=groups)
+                for order, part in zip(self.orders, bodies[device], strict=True)
+            )
+            found.append(replace(first, ending=next(iter(endings), None)))
+        return found
+
+
+def timetable(
+    lowered: Sequence[Sequence[Steps]],
+    runs: Sequence[Run],
+    limits: Sequence[float],
+    cluster: Cluster,
+    optimizer_state: Mapping[str, float],
+    devices: Sequence[int],
+) -> tuple[Timetable, list[Program]]:
+    """`lowered` is by graph and stage. `devices` stand for all others; their programs come too."""
+    bodies, width, orders, total = _bodies(lowered, devices), lowered[0][0].mesh.size, [], 0.0
+    for part, own_runs in enumerate([runs, [Run(0)]][: len(bodies[0])]):
+        by_stage = [
+            list(zip(*(bodies[device][part] for device in devices if device // width == stage), strict=True))
+            for stage in range(len(limits))
+        ]
+        order, seconds = simulate(by_stage, own_runs, limits, cluster, width, optimizer_state)
+        orders.append(order)
+        total += seconds
+    found = Timetable(lowered, bodies, orders, total)
+    return found, found.programs(devices)
+
+
+def _bodies(lowered: Sequence[Sequence[Steps]], devices: Sequence[int]) -> dict[int, list[list[Body]]]:
+    """For each device, the bodies of its program, and of its ending if it has one."""
+    width, found = lowered[0][0].mesh.size, {}
+    for stage, graphs in enumerate(zip(*lowered, strict=True)):
+        if own := [each % width for each in devices if each // width == stage]:
+            for *earlier, last in zip(*(localize(steps, own) for steps in graphs), strict=True):
+                last, ending = at_optimizer(last)
+                found[last.device] = [[*earlier, last], *([[ending]] if ending else [])]
+    return found

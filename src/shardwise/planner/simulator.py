@@ -1,0 +1,226 @@
+"""Order the work of stages that run at the same time, from predicted durations, and predict the time of all."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardwise.graph.ir import Graph, Node, Value
+from shardwise.hardware.cluster import Cluster
+from shardwise.lowering.count import moved_bytes
+from shardwise.lowering.order import Order, Taken, Turn, in_order, turns_of
+from shardwise.lowering.program import Body, Instruction, Optimize, Run, Start, Store, reads, roots_of
+from shardwise.planner.costs import node_seconds
+
+WORTH_THE_MEMORY = 0.99  # an order that holds more runs must be faster by this factor
+
+
+class _Turn(NamedTuple):
+    """`touches` names the changing residents that it uses. No other stage waits for a turn that `can_wait`."""
+
+    turn: Turn
+    seconds: float
+    send_seconds: float
+    touches: frozenset[str]
+    can_wait: bool
+
+
+def simulate(
+    bodies: Sequence[Sequence[Sequence[Body]]],
+    runs: Sequence[Run],
+    limits: Sequence[float],
+    cluster: Cluster,
+    width: int,
+    optimizer_state: Mapping[str, float],
+) -> tuple[Order, float]:
+    """`bodies` is by stage, graph and device. A stage has at most its limit of runs under way.
+
+    A stage that is free takes one of the turns that are ready, and one that can wait only if there is no other.
+    Under the usual limits that gives 1F1B, and with late weight gradients a zero-bubble schedule.
+    """
+    turns = []
+    for graphs in bodies:
+        changing = {name for devices in graphs for name in _changed(devices[0])}
+        timed = [_timed(devices, changing, cluster, optimizer_state) for devices in graphs]
+        turns.append([timed[run.body] for run in runs])
+    taken = _played([_Stage(*each, fills=False) for each in zip(turns, limits, strict=True)], width)
+    if len(runs) > 1 and len(limits) > 1:
+        other = _played([_Stage(*each, fills=True) for each in zip(turns, limits, strict=True)], width)
+        taken = other if other[-1][0] < WORTH_THE_MEMORY * taken[-1][0] else taken
+    return in_order((each for _, each in taken), bodies, runs, width), taken[-1][0]
+
+
+def _played(stages: Sequence["_Stage"], width: int) -> list[tuple[float, Taken]]:
+    """The turns by the times of their ends."""
+    arrivals: dict[tuple[int, int], float] = {}
+    links, taken = defaultdict[tuple[int, int], float](float), list[tuple[float, Taken]]()
+    choices = [stage.choice(arrivals) for stage in stages]
+    while (start := min(choices)[0]) < math.inf:
+        index = choices.index(min(choices))
+        run = choices[index][-1]
+        turn, end = stages[index].take(run, start), stages[index].free
+        taken.append((end, Taken(index, run, turn.turn)))
+        if send := turn.turn.send:
+            peer = send.group[1] // width
+            links[index, peer] = arrivals[run, send.number] = max(end, links[index, peer]) + turn.send_seconds
+            choices[peer] = stages[peer].choice(arrivals)
+        choices[index] = stages[index].choice(arrivals)
+    assert not any(stage.active for stage in stages), "the stages wait for each other"
+    return sorted(taken, key=lambda each: each[0])
+
+
+class _Stage:
+    """It prefers the oldest run, which frees memory; or if it `fills` the pipeline, the one that has done least."""
+
+    def __init__(self, runs: Sequence[Sequence[_Turn]], limit: float, fills: bool) -> None:
+        self.runs, self.fills, self.free, self.progress = runs, fills, 0.0, [0] * len(runs)
+        self.active = list(range(int(min(limit, len(runs)))))
+        self.admitted = len(self.active)
+        # Runs use each changing resident in their order: for each turn, the runs to follow, and how far.
+        self.after: list[list[dict[int, int]]] = []
+        latest: dict[str, tuple[int, int]] = {}
+        for run, turns in enumerate(runs):
+            self.after.append(
+                [dict(sorted(latest[name] for name in each.touches & latest.keys())) for each in turns]
+            )
+            latest |= {name: (run, index) for index, each in enumerate(turns) for name in each.touches}
+
+    def choice(self, arrivals: Mapping[tuple[int, int], float]) -> tuple[float, bool, int, int]:
+        """When the next turn can start, and its run."""
+        best = math.inf, False, 0, 0
+        for run in self.active:
+            at = self.progress[run]
+            turn = self.runs[run][at]
+            if all(self.progress[other] > index for other, index in self.after[run][at].items()):
+                ready = arrivals.get((run, turn.turn.receive.number), math.inf) if turn.turn.receive else 0
+                best = min(best, (max(self.free, ready), turn.can_wait, at * self.fills, run))
+        return best
+
+    def take(self, run: int, start: float) -> _Turn:
+        turn = self.runs[run][self.progress[run]]
+        self.free = start + turn.seconds
+        self.progress[run] += 1
+        if self.progress[run] == len(self.runs[run]):
+            self.active.remove(run)
+            self.active += [self.admitted] * (self.admitted < len(self.runs))
+            self.admitted += 1
+        return turn
+
+
+def _changed(body: Body) -> list[str]:
+    written = {
+        each.operands[0]
+        for each in body.instructions
+        if isinstance(each, Store) or (isinstance(each, Node) and each.op._schema.is_mutable)
+    }
+    return [name for name, value in body.residents.items() if value in written]
+
+
+def _timed(
+    devices: Sequence[Body], changing: Collection[str], cluster: Cluster, optimizer_state: Mapping[str, float]
+) -> list[_Turn]:
+    """Each block and each transfer takes as long as on the slowest of the stage's devices."""
+    body, link, blocks = devices[0], cluster.link, devices[0].blocks
+    works = [
+        [
+            sum(_seconds(each, cluster, twin.device, optimizer_state) for each in block)
+            for block in twin.blocks
+        ]
+        for twin in devices
+    ]
+    travel = {
+        number: link.seconds(max(_travelling(twin, number, cluster) for twin in devices))
+        for number in body.transfers
+    }
+    roots, names = (
+        roots_of(body.instructions),
+        {value: name for name, value in body.residents.items() if name in changing},
+    )
+    turns, found = turns_of(body), []
+    last_send = max((index for index, each in enumerate(turns) if each.send), default=-1)
+    for index, turn in enumerate(turns):
+        clock, link_is_free, ends = 0.0, 0.0, dict[int, float]()
+        for block in turn.blocks:
+            if block != turn.blocks[0]:
+                number = body.stops[block - 1].transfer.number
+                if not link.is_background:
+                    clock += travel[number] / 2
+                elif isinstance(body.stops[block - 1], Start):
+                    link_is_free = ends[number] = max(clock, link_is_free) + travel[number]
+                else:
+                    clock = max(clock, ends.get(number, 0))
+            clock += max(each[block] for each in works)
+        if not link.is_background:
+            clock += sum(travel[each.number] / 2 for each in (turn.receive, turn.send) if each)
+        read = (
+            roots.get(value, value)
+            for block in turn.blocks
+            for each in blocks[block]
+            for value in reads(each)
+        )
+        touches = frozenset(names[value] for value in read if value in names)
+        on_link = travel[turn.send.number] if turn.send and link.is_background else 0
+        found.append(_Turn(turn, clock, on_link, touches, index > last_send))
+    return found
+
+
+def _travelling(body: Body, number: int, cluster: Cluster) -> int:
+    transfer = body.transfers[number]
+    return moved_bytes(transfer, transfer.receives or transfer.sends, body.device, cluster.is_whole_gpus)
+
+
+def _seconds(each: Instruction, cluster: Cluster, device: int, optimizer_state: Mapping[str, float]) -> float:
+    speed = cluster.devices[device].speed
+    if isinstance(each, Optimize):  # it reads and writes its state and the weights, and reads the gradients
+        pairs = zip(each.names, each.weights, strict=True)
+        return (
+            sum((3 + 2 * optimizer_state[name]) * weight.nbytes for name, weight in pairs) / speed.bandwidth
+        )
+    return speed.overhead + node_seconds(each, speed) if isinstance(each, Node) else 0.0
+
+
+def by_start_time(graph: Graph, cluster: Cluster) -> Graph:
+    """The graph in an order in which no stage waits for another while it has a node that is ready."""
+    speed, link, nodes = cluster.devices[0].speed, cluster.link, graph.nodes
+    position = {value: index for index, node in enumerate(nodes) for value in node.results}
+    needs: list[set[int]] = []  # the nodes with a stage that each reads, also by way of those without
+    readers = defaultdict[int, list[int]](list)
+    for index, node in enumerate(nodes):
+        made = [position[each] for each in node.operands if each in position]
+        needs.append(set[int]().union(*(needs[at] if nodes[at].stage is None else [at] for at in made)))
+        for at in needs[-1] if node.stage is not None else ():
+            readers[at].append(index)
+    missing, free, order = list(map(len, needs)), defaultdict[int | None, float](float), dict[int, None]()
+    arrivals = [0.0] * len(nodes)
+    ready = [
+        (0.0, index) for index, node in enumerate(nodes) if node.stage is not None and not missing[index]
+    ]
+
+    def add(index: int) -> None:
+        pending, found = [index], set[int]()
+        while pending:
+            if (at := pending.pop()) not in order and at not in found:
+                found.add(at)
+                pending += (position[each] for each in nodes[at].operands if each in position)
+        order.update(dict.fromkeys(sorted(found)))
+
+    while ready:
+        start, index = heapq.heappop(ready)
+        node = nodes[index]
+        if start < free[node.stage]:
+            heapq.heappush(ready, (free[node.stage], index))
+            continue
+        add(index)
+        end = free[node.stage] = start + node_seconds(node, speed)
+        for reader in readers[index]:
+            delay = link.seconds(_size(node.results)) if nodes[reader].stage != node.stage else 0
+            arrivals[reader], missing[reader] = max(arrivals[reader], end + delay), missing[reader] - 1
+            if not missing[reader]:
+                heapq.heappush(ready, (arrivals[reader], reader))
+    return replace(graph, nodes=tuple(nodes[index] for index in order | dict.fromkeys(range(len(nodes)))))
+
+
+def _size(values: Sequence[Value]) -> int:
+    return sum(value.nbytes for value in values)

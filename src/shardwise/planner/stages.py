@@ -1,0 +1,155 @@
+"""Give a graph's nodes their stages, and find where its residents and its cheap nodes then belong."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+from shardwise.graph.ir import Graph, Node, Value
+from shardwise.planner.anchors import Anchors
+from shardwise.planner.assign import Problem
+from shardwise.planner.branches import branches_of
+from shardwise.planner.costs import node_seconds
+from shardwise.planner.pipeline import cut
+from shardwise.sharding.layout import Mesh, stages_of
+
+# For a first guess at a stage's memory: the part of the batch's activations that it holds at once.
+ACTIVATIONS_HELD = 0.25
+
+
+class Staged(NamedTuple):
+    """`loads` has the rough bytes of each step of the pipeline. `can_wait` has the results of `for_weights`."""
+
+    graph: Graph
+    loads: tuple[float, ...] = ()
+    can_wait: frozenset[Value] = frozenset()
+
+
+class Stager:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.graph = problem, problem.graph
+
+    @cached_property
+    def anchors(self) -> Anchors:
+        return Anchors(self.graph, self.problem.parameters)
+
+    @cached_property
+    def needs(self) -> tuple[list[float], list[float]]:
+        """Each anchor's seconds and bytes, with those of its backward nodes and of the weights that it first reads."""
+        anchors, problem, speed = self.anchors, self.problem, self.problem.cluster.devices[0].speed
+        seconds, sizes, seen = (
+            [node_seconds(node, speed) for node in anchors.nodes],
+            list[float](),
+            set[str](),
+        )
+        for node, origin in anchors.origins.items():
+            seconds[origin] += node_seconds(node, speed)
+        saved = {each for node in anchors.backward for each in node.operands}
+        for index, (node, names) in enumerate(zip(anchors.nodes, anchors.residents, strict=True)):
+            sizes.append(ACTIVATIONS_HELD * sum(each.nbytes for each in node.results if each in saved))
+            for name in sorted(names - seen):
+                size = self.graph.residents[name].nbytes
+                state = (1 + problem.optimizer_state[name]) * size if name in problem.optimizer_state else 0
+                sizes[-1] += size + state
+                seconds[index] += 2 * state / speed.bandwidth
+            seen |= names
+        return seconds, sizes
+
+    def staged(self, mesh: Mesh, room: Sequence[float] | None = None) -> Staged:
+        """`room` limits the loads."""
+        if mesh.stages.size == 1 or not self.anchors.nodes:
+            return Staged(self.graph)
+        anchors, (seconds, sizes), link = self.anchors, self.needs, self.problem.cluster.link
+        width, homes = mesh.stages.branches, list(map(self._homes, anchors.residents))
+        shares = [mesh.stages.shares[at : at + width] for at in range(0, mesh.stages.size, width)]
+        steps = [each and {stage // width for stage in each} for each in homes]
+        per_byte = (1 + bool(anchors.backward)) / link.bandwidth
+        chunks = cut(
+            anchors, seconds, sizes, steps, list(map(sum, shares)), mesh.stages.rounds, per_byte, room
+        )
+        stages, loads = list[int](), [0.0] * mesh.depth
+        for chunk, members in groupby(chunks):
+            part, step = slice(len(stages), len(stages) + len(list(members))), chunk % mesh.depth
+            branches = [0] * len(chunks[part])
+            if width > 1:
+                own = [
+                    each and {stage % width for stage in each if stage // width == step}
+                    for each in homes[part]
+                ]
+                branches = branches_of(anchors.nodes[part], seconds[part], own, shares[step], link)
+            stages += [step * width + each for each in branches]
+            loads[step] += sum(sizes[part])
+        chosen = dict(zip(anchors.nodes, stages, strict=True))
+        chosen |= {node: stages[origin] for node, origin in anchors.origins.items()}
+        nodes = tuple(
+            replace(node, stage=chosen[node]) if node in chosen else node for node in self.graph.nodes
+        )
+        can_wait = frozenset(each for node in anchors.for_weights for each in node.results)
+        return Staged(replace(self.graph, nodes=nodes), tuple(loads), can_wait)
+
+    def _homes(self, names: Collection[str]) -> set[int] | None:
+        """The stages of the largest of these residents that already lies on the devices."""
+        name = max(
+            sorted(names & self.problem.fixed.keys()),
+            key=lambda each: self.graph.residents[each].nbytes,
+            default=None,
+        )
+        return None if name is None else set(stages_of(self.problem.fixed[name]))
+
+
+def between_stages(graph: Graph, forward: Sequence[Node]) -> set[Value]:
+    """The forward values that a stage reads and another makes."""
+    return {
+        value
+        for node in forward
+        for value in node.operands
+        if (made := graph.producers.get(value)) and made.stage not in (None, node.stage)
+    }
+
+
+def postponing(graph: Graph, values: Collection[Value]) -> Graph:
+    """The graph with the nodes that make these values, and all that read those, after the others."""
+    late, first, last = set(values), list[Node](), list[Node]()
+    for node in graph.nodes:
+        is_late = not late.isdisjoint((*node.operands, *node.results))
+        late.update(node.results if is_late else ())
+        (last if is_late else first).append(node)
+    return replace(graph, nodes=(*first, *last))
+
+
+def spread(graph: Graph, fixed: Mapping[str, tuple[int, ...]]) -> dict[Node | Value, tuple[int, ...]]:
+    """The stages of each node and resident. `fixed` has those of the residents that have no choice."""
+    near: dict[Value, int] = {}
+    for node in graph.nodes:
+        stage = (
+            node.stage
+            if node.stage is not None
+            else next((near[each] for each in node.operands if each in near), None)
+        )
+        near |= dict.fromkeys(node.results, stage) if stage is not None else {}
+    outputs = {*graph.outputs, *(graph.gradients or {}).values()}
+    found: dict[Node | Value, tuple[int, ...]] = {}
+    # A resident lies where it is read. The second pass has its update made there too.
+    for is_final in (False, True):
+        needs = defaultdict[Value, set[int]](set)
+        for name, value in graph.updates.items():
+            needs[value].update(found.get(graph.residents[name], ()))
+        for node in reversed(graph.nodes):
+            stages = (
+                set[int]().union(*(needs[each] for each in node.results))
+                if node.stage is None
+                else {node.stage}
+            )
+            if not stages and (is_final or not node.results or not outputs.isdisjoint(node.results)):
+                stages = {next((near[each] for each in node.operands if each in near), 0)}
+            found[node] = tuple(sorted(stages))
+            for value in node.operands:
+                needs[value] |= stages
+        for name, value in graph.residents.items():
+            made = near.get(graph.updates.get(name) or (graph.gradients or {}).get(name) or value, 0)
+            found[value] = (
+                fixed.get(name) or tuple(sorted(needs[value].union(found.get(value, ())))) or (made,)
+            )
+    return found

@@ -1,0 +1,70 @@
+"""Write recorded spans in the JSON trace format that Perfetto opens."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import Error, describe
+from shardwise.lowering.program import COMPUTE, START
+from shardwise.runtime.recorder import Span
+
+
+def check_path(path: Any) -> None:
+    """Before the run, whose record would be lost."""
+    if not isinstance(path, (str, os.PathLike)) or Path(path).is_dir() or not Path(path).parent.is_dir():
+        raise Error(f"cannot write the trace {path}; give a file in a folder that exists")
+
+
+def write_trace(path: str | os.PathLike[str], spans: Sequence[Span], names: Sequence[str]) -> None:
+    origin = min((each.start for each in spans), default=0)
+    events = [
+        event
+        for device, name in enumerate(names)
+        for event in _events(device + 1, name, [each for each in spans if each.device == device], origin)
+    ]
+    try:
+        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+    except OSError as error:
+        raise Error(f"cannot write the trace {path} ({describe(error)}); choose another path") from error
+
+
+def _events(process: int, name: str, spans: Sequence[Span], origin: float) -> Iterator[dict[str, Any]]:
+    """A transfer lasts from its start to the end of its wait. Those that overlap get lanes of their own."""
+
+    def event(lane: int, kind: str, title: str, span: Span, stop: float) -> dict[str, Any]:
+        start, end = (round((each - origin) * 1e6, 3) for each in (span.start, stop))
+        details = {"run": span.run} | ({} if kind == COMPUTE else {"bytes": span.label.size})
+        where = {"pid": process, "tid": 1000 * process + lane}
+        return {
+            "ph": "X",
+            "name": title,
+            "cat": kind,
+            "ts": start,
+            "dur": round(end - start, 3),
+            "args": details,
+            **where,
+        }
+
+    lanes: list[Span | None] = [None]
+    for span in spans:
+        yield event(0, span.kind, span.label.name if span.kind == COMPUTE else span.kind, span, span.stop)
+        if span.kind == START:
+            lanes += [None] * (None not in lanes)
+            lanes[lanes.index(None)] = span
+        elif span.kind != COMPUTE:
+            for lane, start in enumerate(lanes):
+                if start and (start.run, start.number) == (span.run, span.number):
+                    yield event(1 + lane, "transfer", span.label.name, start, span.stop)
+                    lanes[lane] = None
+    yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}}
+    for lane in range(1 + len(lanes)):
+        title = f"transfers {lane}" if lane else "compute"
+        yield {
+            "ph": "M",
+            "name": "thread_name",
+            "pid": process,
+            "tid": 1000 * process + lane,
+            "args": {"name": title},
+        }

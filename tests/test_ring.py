@@ -1,0 +1,106 @@
+"""Ring attention."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import scaled_dot_product_attention
+
+import shardwise as sw
+from models import BUILDERS, build, inputs_for
+from parity import Apply, assert_divided, assert_same, eager
+from steps import assert_step_divided, assert_trains_alike, batch_for, loss_for, trainable
+
+SEQUENCES = [name for name in BUILDERS if name != "resnet"]
+
+
+class Attention(nn.Module):
+    def __init__(self, causal=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.causal, self.projections = causal, nn.Linear(16, 64)
+
+    def forward(self, x, mask=None):
+        parts = self.projections(x).unflatten(2, (8, 8)).transpose(1, 2).split([4, 2, 2], 1)
+        return scaled_dot_product_attention(*parts, mask, is_causal=self.causal, enable_gqa=True)
+
+
+def mask_for(kind, length):
+    rows, keys = torch.arange(length)[:, None], torch.arange(length)
+    padding = (keys >= torch.tensor([0, length // 2])[:, None])[:, None, None]
+    if kind == "lowest":  # as `transformers` spells it; eager attends evenly in a row that sees nothing
+        return torch.zeros(2, 1, length, length).masked_fill(~(padding & (keys <= rows)), torch.finfo().min)
+    return {
+        "padding": padding,
+        "causal padding": padding & (keys <= rows),
+        "window": (keys <= rows) & (keys > rows - 3),
+        "documents": (keys <= rows) & (keys // 4 == rows // 4),
+        "bias": torch.randn(1, 4, length, length),
+    }.get(kind)
+
+
+@pytest.mark.parametrize(
+    "kind", ["causal", "open", "padding", "causal padding", "window", "documents", "bias", "lowest"]
+)
+@pytest.mark.parametrize(("devices", "length"), [(2, 16), (4, 13), (5, 3)])
+def test_masks(kind, devices, length):
+    model = Attention(kind == "causal")
+    batch = torch.randn(2, length, 16), mask_for(kind, length)
+    with sw.parallelize(model, f"cpu/{devices}", strategy="cp", inline=True) as parallel:
+        assert_same(parallel(*batch), eager(model, *batch))
+        assert_divided(parallel.plan, model, *batch)
+    seen = slice(length // 2 if kind == "lowest" else 0, None)
+    loss = lambda model, batch: model(*batch)[:, :, seen].sin().mean()  # noqa: E731
+    assert_trains_alike(model, [batch], f"cpu/{devices}", strategy="cp", loss=loss)
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_models(name):
+    model, inputs = build(name), inputs_for(name)
+    with sw.parallelize(model, "cpu/3", strategy="cp", inline=True) as parallel:
+        assert_same(parallel(**inputs), eager(model, **inputs))
+        assert_divided(parallel.plan, model, **inputs)
+    model, batch, loss = trainable(name), batch_for(name, 3, 11), loss_for(name)
+    assert_step_divided(
+        assert_trains_alike(model, [batch], "cpu/3", strategy="cp", loss=loss), model, batch, loss
+    )
+
+
+@pytest.mark.parametrize(
+    ("strategy", "inline"),
+    [("cp=2,tp=2", True), ("dp=2,cp=2,zero=3", True), ("cp,recompute=1,microbatches=2", False)],
+)
+def test_mixes(strategy, inline):
+    model, batch = trainable("llama"), batch_for("llama", 4, 8)
+    plan = assert_trains_alike(model, [batch] * 2, "cpu/4", strategy=strategy, inline=inline)
+    assert_step_divided(plan, model, batch)
+
+
+def test_bfloat16():
+    model, x = Attention(causal=True).bfloat16(), torch.randn(2, 50, 16).bfloat16()
+    with sw.parallelize(model, "cpu/4", strategy="cp", inline=True) as parallel:
+        assert_same(parallel(x), eager(model, x), 2e-2)
+
+
+@pytest.mark.parametrize("length", [1024, 1021])
+def test_causal_work_is_balanced(length):
+    model, operands = (
+        Apply(lambda *all: scaled_dot_product_attention(*all, is_causal=True)),
+        (torch.empty(1, 2, length, 8),) * 3,
+    )
+    work = [each.flops for each in sw.plan(model, operands, "cpu/4", strategy="cp").devices]
+    assert max(work) < 1.02 * min(work)
+    assert sum(work) == sw.plan(model, operands, "cpu").devices[0].flops
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+def test_memory_falls_with_the_device_count(train, masked):
+    model, ids = trainable("llama"), torch.zeros(1, 16384, dtype=torch.int64)
+    batch = {"input_ids": ids, "labels": ids, "use_cache": False} | (
+        {"attention_mask": ids} if masked else {}
+    )
+    one, *many = (sw.plan(model, batch, f"cpu/{count}", strategy="cp", train=train) for count in (1, 4, 8))
+    for plan in many:
+        assert max(each.peak_bytes for each in plan.devices) < 1.5 * one.devices[0].peak_bytes / len(
+            plan.devices
+        )
