@@ -1,5 +1,6 @@
 """Models, timing and tables for the benchmarks."""
 
+import os
 import platform
 import re
 import statistics
@@ -8,6 +9,12 @@ from pathlib import Path
 
 import torch
 import transformers
+from torch import nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from shardwise.hardware.cores import usable_cores
+from shardwise.kernels.blas import target_multiprocessors
+from shardwise.runtime.streams import lanes
 
 SHAPES = {
     "small": {
@@ -52,6 +59,73 @@ def llama(shape, dtype=torch.float32, device="cpu", **changes):
     config = transformers.LlamaConfig(**SHAPES[shape] | changes, eos_token_id=None)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+class Block(nn.Module):
+    """A transformer layer. A stack of them has no vocabulary, so that equal stages exist."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.inward, self.outward = (
+            nn.LayerNorm(width),
+            nn.Linear(width, 3 * width, False),
+            nn.Linear(width, width, False),
+        )
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width, False),
+            nn.GELU(),
+            nn.Linear(4 * width, width, False),
+        )
+
+    def forward(self, x):
+        parts = (
+            each.unflatten(2, (-1, 64)).transpose(1, 2) for each in self.inward(self.norm(x)).chunk(3, 2)
+        )
+        x = x + self.outward(scaled_dot_product_attention(*parts, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+def blocks(count, width, dtype=torch.float32, device="cpu"):
+    torch.manual_seed(0)
+    with torch.device(device):
+        return nn.Sequential(*(Block(width) for _ in range(count))).to(dtype)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def squares(model, batch):
+    return model(batch).float().square().mean()
+
+
+def pin_to_cores(count):
+    cores = usable_cores()[:count]
+    assert len(cores) == count, f"this needs {count} cores"
+    os.sched_setaffinity(0, [cpu for core in cores for cpu in core])
+    return cores
+
+
+def on_one_slice(function, slices):
+    """The function as a CUDA graph on the first of these slices, with the cuBLAS sizing that Shardwise uses."""
+    lane, graph = lanes(torch.device("cuda:0"), (1 / slices,) * slices)[0], torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    target_multiprocessors(lane.multiprocessors)
+    with torch.cuda.stream(lane.compute):
+        function()
+    lane.compute.synchronize()
+    with torch.cuda.graph(graph, stream=lane.compute):
+        result = function()
+    target_multiprocessors(0)
+
+    def replay():
+        with torch.cuda.stream(lane.compute):
+            graph.replay()
+        lane.compute.synchronize()
+        return result
+
+    return replay
 
 
 def tokens(length, rows=1):

@@ -1,7 +1,6 @@
 """A training step on one-thread CPU workers, against DDP, FSDP2 and plain PyTorch. All use fused AdamW."""
 
 import argparse
-import os
 import statistics
 from functools import partial
 
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from common import llama, medians, print_machine, print_times, tokens
+from common import llama, medians, pin_to_cores, print_machine, print_times, tokens
 from ranks import ranks
 from shardwise.hardware.cores import usable_cores
 
@@ -53,10 +52,7 @@ def main():
     parser.add_argument("--strategy", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
-    cores, rows = usable_cores()[: given.workers], 4 * given.workers
-    os.sched_setaffinity(0, [cpu for core in cores for cpu in core])
-    # The peers' ranks keep freed memory for the next step, as Shardwise's workers do.
-    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    cores, rows = pin_to_cores(given.workers), 4 * given.workers
     print_machine()
     ids, model = tokens(LENGTH, rows), llama("tiny").train()
     batch, plain = {"input_ids": ids, "labels": ids, "use_cache": False}, stepper(llama("tiny").train(), ids)

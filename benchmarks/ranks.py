@@ -3,6 +3,7 @@
 import os
 import tempfile
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,8 @@ def _serve(make, rank, cores, store, pipe):
 @contextmanager
 def ranks(make, cores):
     """A function that calls what `make()` gave on each rank, and returns the list of their results."""
+    # The ranks keep freed memory for the next step, as Shardwise's training workers do.
+    keeping = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
     context = mp.get_context("spawn")
     pipes = [context.Pipe() for _ in cores]
 
@@ -36,7 +39,8 @@ def ranks(make, cores):
             for rank, (_, theirs) in enumerate(pipes)
         ]
         for process, (_, theirs) in zip(processes, pipes, strict=True):
-            process.start()
+            with mock.patch.dict(os.environ, keeping):
+                process.start()
             theirs.close()
         try:
             yield run

@@ -191,7 +191,9 @@ def test_fused_programs_equal_eager():
     x = torch.randn(3, 8)
     with on(model, compile=True) as parallel:
         assert_same(parallel(x), eager(model, x))
-        assert any("fused" in line for line in parallel._placed.engine.jobs.popitem()[1].routines[0].lines)
+        assert any(
+            "fused" in line for line in parallel._placed.engine.jobs.popitem()[1].players[0].runs[0][0].lines
+        )
 
 
 def branching(x):
@@ -232,7 +234,9 @@ def test_bad_inputs_leave_the_model_usable():
         ({"devices": []}, "unknown device"),
         ({"strategy": "dp=2,tp=2"}, "does not fit 3 devices"),
         ({"strategy": "tensor"}, "unknown strategy 'tensor'"),
-        ({"strategy": "pp"}, "'pp' is not supported yet"),
+        ({"strategy": "pp,schedule=fast"}, "needs one schedule"),
+        ({"strategy": "tp,schedule=1f1b"}, "without pp"),
+        ({"strategy": "pp,zero=1"}, "without dp"),
         ({"numerics": "exact"}, "not supported yet"),
         ({"memory": "lots"}, "memory size 'lots'"),
         ({"compile": "yes"}, "compile='yes'"),

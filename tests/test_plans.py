@@ -131,14 +131,17 @@ def test_a_plan_for_something_else_is_refused(options, message):
     ("damage", "message"),
     [
         (lambda data: data.update(version=3), "version 3"),
-        (lambda data: data.update(version=2, zero=9, microbatches=1, recompute=False), "zero"),
+        (lambda data: data.update(zero=9), "zero"),
+        (lambda data: data.update(schedule="fast"), "schedule"),
+        (lambda data: data["mesh"][0].update(branches=2), "mesh"),
+        (lambda data: data["mesh"][0].update(role="pp"), "stages|TypeError"),
         (lambda data: data.pop("mesh"), "mesh"),
         (lambda data: data["weights"]["0.weight"]["layout"][0].update(cuts=[0, 2, 1, 3]), "0.weight"),
         (lambda data: data["weights"]["0.weight"]["layout"][0].update(dim=5), "0.weight"),
     ],
 )
 def test_a_damaged_plan_is_refused(tmp_path, damage, message):
-    data = json.loads(FIXTURE.read_text())
+    data = json.loads(json.dumps(sw.Plan.load(FIXTURE).to_dict()))
     damage(data)
     (tmp_path / "plan.json").write_text(json.dumps(data))
     with pytest.raises(sw.Error, match=message):

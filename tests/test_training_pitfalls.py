@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardwise as sw
-from steps import assert_trains_alike, batch_for, sgd, trainable
+from steps import assert_trains_alike, batch_for, eager_step, sgd, trainable
 
 
 class Weights(nn.Module):

@@ -15,6 +15,7 @@ from shardwise.capture.snapshot import Snapshot
 from shardwise.compiler import Compiler, Executable
 from shardwise.errors import DeviceLost, Error
 from shardwise.graph.ir import STATE, Graph, Value
+from shardwise.graph.work import flops
 from shardwise.guard import refuse_stale
 from shardwise.kernels.inductor import has_compiler
 from shardwise.options import Options
@@ -33,8 +34,8 @@ from shardwise.sharding.shards import shards_on
 
 MOST_LOADED_PROGRAMS = 32
 STEPS_IN_BURST = 16
-# With fewer bytes of weights, `compile="auto"` expects fusion to cost more time than it saves.
-SMALLEST_FUSED_MODEL = 2**28
+# With fewer bytes of weights and less arithmetic, `compile="auto"` expects fusion to cost more than it saves.
+SMALLEST_FUSED_MODEL, LEAST_FUSED_WORK = 2**28, 2e12
 
 
 @dataclass(eq=False)
@@ -357,4 +358,5 @@ def fuses(graph: Graph, options: Options) -> bool:
         return options.compile
     places = {device.place for device in options.cluster.devices}
     size = sum(value.nbytes for value in graph.residents.values())
-    return size >= SMALLEST_FUSED_MODEL and all(each.type == "cuda" and has_compiler(each) for each in places)
+    is_large = size >= SMALLEST_FUSED_MODEL or sum(map(flops, graph.nodes)) >= LEAST_FUSED_WORK
+    return is_large and all(each.type == "cuda" and has_compiler(each) for each in places)

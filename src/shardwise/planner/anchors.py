@@ -88,7 +88,8 @@ class Anchors:
             read = {
                 value for each in node.operands if each not in reached for value in saved.get(each, [each])
             }
-            if own or is_heavy(node):
+            joins = len(set(node.operands)) > 1 and any(each not in self.sources for each in read)
+            if own or joins or is_heavy(node):
                 latest = min(own, default=len(self.nodes) - 1)
                 self.origins[node] = min((_last(uses.get(each, ()), latest) for each in read), default=latest)
                 reached |= dict.fromkeys(node.results, self.origins[node])

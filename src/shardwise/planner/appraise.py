@@ -158,10 +158,11 @@ def _limits(mesh: Mesh, schedule: str) -> list[float]:
     depth, steps = mesh.depth, [stage // mesh.stages.branches for stage in range(mesh.stages.size)]
     if depth == 1:
         return [1] * len(steps)
-    if schedule == "zero-bubble":
-        return [2 * depth] * len(steps)
-    # Without a backward pass a run leaves nothing behind, so a limit only holds back the first stages.
-    return [mesh.stages.rounds * depth - step if schedule else math.inf for step in steps]
+    if schedule == "1f1b":
+        return [depth - step for step in steps]
+    return [2 * depth if schedule else math.inf] * len(
+        steps
+    )  # without a backward pass, a run leaves little behind
 
 
 def _twins(problem: Problem, mesh: Mesh, lowered: Sequence[Steps]) -> list[int]:

@@ -45,9 +45,9 @@ def simulate(
         changing = {name for devices in graphs for name in _changed(devices[0])}
         timed = [_timed(devices, changing, cluster, optimizer_state) for devices in graphs]
         turns.append([timed[run.body] for run in runs])
-    taken = _played([_Stage(*each, fills=False) for each in zip(turns, limits, strict=True)], width)
+    taken = _played([_Stage(*each, 0) for each in zip(turns, limits, strict=True)], width)
     if len(runs) > 1 and len(limits) > 1:
-        other = _played([_Stage(*each, fills=True) for each in zip(turns, limits, strict=True)], width)
+        other = _played([_Stage(*each, len(limits)) for each in zip(turns, limits, strict=True)], width)
         taken = other if other[-1][0] < WORTH_THE_MEMORY * taken[-1][0] else taken
     return in_order((each for _, each in taken), bodies, runs, width), taken[-1][0]
 
@@ -72,10 +72,11 @@ def _played(stages: Sequence["_Stage"], width: int) -> list[tuple[float, Taken]]
 
 
 class _Stage:
-    """It prefers the oldest run, which frees memory; or if it `fills` the pipeline, the one that has done least."""
+    """Without a `wave` it prefers the oldest run, which frees memory. With one it fills the pipeline: it prefers
+    the first half of a run's turns, and takes that many runs through each turn together."""
 
-    def __init__(self, runs: Sequence[Sequence[_Turn]], limit: float, fills: bool) -> None:
-        self.runs, self.fills, self.free, self.progress = runs, fills, 0.0, [0] * len(runs)
+    def __init__(self, runs: Sequence[Sequence[_Turn]], limit: float, wave: int) -> None:
+        self.runs, self.wave, self.free, self.progress = runs, wave, 0.0, [0] * len(runs)
         self.active = list(range(int(min(limit, len(runs)))))
         self.admitted = len(self.active)
         # Runs use each changing resident in their order: for each turn, the runs to follow, and how far.
@@ -87,15 +88,18 @@ class _Stage:
             )
             latest |= {name: (run, index) for index, each in enumerate(turns) for name in each.touches}
 
-    def choice(self, arrivals: Mapping[tuple[int, int], float]) -> tuple[float, bool, int, int]:
+    def choice(self, arrivals: Mapping[tuple[int, int], float]) -> tuple[float, tuple[int, ...], int]:
         """When the next turn can start, and its run."""
-        best = math.inf, False, 0, 0
+        best: tuple[float, tuple[int, ...], int] = math.inf, (), 0
         for run in self.active:
             at = self.progress[run]
             turn = self.runs[run][at]
             if all(self.progress[other] > index for other, index in self.after[run][at].items()):
                 ready = arrivals.get((run, turn.turn.receive.number), math.inf) if turn.turn.receive else 0
-                best = min(best, (max(self.free, ready), turn.can_wait, at * self.fills, run))
+                rank = (
+                    (2 * at >= len(self.runs[run]), run // self.wave, at) if self.wave else (turn.can_wait,)
+                )
+                best = min(best, (max(self.free, ready), rank, run))
         return best
 
     def take(self, run: int, start: float) -> _Turn:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
-from shardwise.graph.ir import Graph, Node, Value
+from shardwise.graph.ir import Graph, Node, Value, aten
 from shardwise.planner.anchors import Anchors
 from shardwise.planner.assign import Problem
 from shardwise.planner.branches import branches_of
@@ -83,6 +83,7 @@ class Stager:
             loads[step] += sum(sizes[part])
         chosen = dict(zip(anchors.nodes, stages, strict=True))
         chosen |= {node: stages[origin] for node, origin in anchors.origins.items()}
+        _move_to_readers(self.graph, anchors.backward, chosen)
         nodes = tuple(
             replace(node, stage=chosen[node]) if node in chosen else node for node in self.graph.nodes
         )
@@ -97,6 +98,18 @@ class Stager:
             default=None,
         )
         return None if name is None else set(stages_of(self.problem.fixed[name]))
+
+
+def _move_to_readers(graph: Graph, backward: Sequence[Node], chosen: dict[Node, int]) -> None:
+    """Otherwise a gradient and its transpose would both be sent, or a term would leave and its sum return."""
+    readers = defaultdict[Value, set[int]](set)
+    for node in (each for each in reversed(backward) if each in chosen):
+        made = {chosen.get(graph.producers[each]) for each in node.operands if each in graph.producers}
+        wanted = readers[node.result] if node.results else set()
+        if len(wanted) == 1 and (node.is_view or (node.op is aten.add.Tensor and wanted <= made)):
+            chosen[node] = min(wanted)
+        for value in node.operands:
+            readers[value].add(chosen[node])
 
 
 def between_stages(graph: Graph, forward: Sequence[Node]) -> set[Value]:

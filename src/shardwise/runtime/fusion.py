@@ -82,11 +82,8 @@ def _fuses(node: Node, place: torch.device) -> bool:
         return False
     if any(value.dtype.is_complex for value in (*node.operands, *node.results)):
         return False
-    return (
-        (node.op.namespace == "aten" or node.op in FUSIBLE)
-        and has_rule(node.op)
-        and not node.op._schema.is_mutable
-    )
+    is_known = node.op in FUSIBLE or (node.op.namespace == "aten" and has_rule(node.op))
+    return is_known and not node.op._schema.is_mutable
 
 
 class Fused:

@@ -1,0 +1,56 @@
+"""How much of its transfers a plan hides, on two CPU workers with an emulated link.
+
+The link is slowed until the busiest device's transfers take half as long as a step over a fast link.
+"""
+
+import os
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+
+import shardwise as sw
+from common import blocks, medians, noise, pin_to_cores, print_machine, squares
+
+CASES = {"pp,microbatches=32": (32, 64, 256), "cp": (1, 8192, 64), "dp": (16, 128, 256)}
+
+
+def stepper(stack, strategy, emulation):
+    """The steps of a new trainer, and its plan."""
+    batch, model = noise(*CASES[strategy]), blocks(2 if strategy == "cp" else 8, CASES[strategy][2])
+    with mock.patch.dict(os.environ, SHARDWISE_EMULATE=emulation):
+        trainer = stack.enter_context(
+            sw.Trainer(
+                model, torch.optim.SGD(model.parameters(), 1e-3), "cpu/2", strategy=strategy, loss=squares
+            )
+        )
+        float(trainer.step(batch))
+    return lambda: float(trainer.step(batch)), trainer.plan
+
+
+def main():
+    print_machine()
+    pin_to_cores(2)
+    print(f"{'ms':<22}{'fast link':>10}{'overlap':>10}{'none':>10}{'hidden':>8}")
+    for strategy in CASES:
+        with ExitStack() as stack:
+            fast, plan = stepper(stack, strategy, "")
+            compute = medians({"fast": fast}, 3, 1, warm_up=1)["fast"]
+            link = f"bandwidth={max(each.sent_bytes for each in plan.devices) / (compute / 2)}"
+            steps = {
+                name: stepper(stack, strategy, f"{link},overlap={int(name == 'on')}")[0]
+                for name in ("on", "off")
+            }
+            for _ in range(4):
+                losses = [step() for step in steps.values()]
+            assert losses[0] == losses[1] and abs(fast() / steps["on"]() - 1) < 1e-5
+            times = medians({"fast": fast, **steps}, 1, rounds=9, warm_up=1)
+        hidden = (times["off"] - times["on"]) / (times["off"] - times["fast"])
+        print(
+            f"{strategy:<22}{''.join(f'{each * 1e3:10.0f}' for each in times.values())}{hidden:8.0%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

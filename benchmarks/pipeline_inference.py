@@ -1,0 +1,31 @@
+"""A Llama's forward pass on two stages in 8 micro-batches, against one thread."""
+
+import torch
+
+import shardwise as sw
+from common import difference, llama, medians, pin_to_cores, print_machine, print_times, tokens
+from ranks import ranks
+
+INPUTS = {"input_ids": tokens(128, 8), "use_cache": False}
+
+
+def one_thread():
+    model = llama("small")
+    return torch.no_grad()(lambda: float(model(**INPUTS).logits[0, 0, 0]))
+
+
+@torch.no_grad()
+def main():
+    print_machine()
+    model, cores = llama("small"), pin_to_cores(2)
+    with (
+        ranks(one_thread, cores[:1]) as one,
+        sw.parallelize(model, "cpu/2", strategy="pp,microbatches=8") as parallel,
+    ):
+        assert difference(parallel(**INPUTS).logits, model(**INPUTS).logits) < 1e-5
+        times = medians({"Shardwise": lambda: parallel(**INPUTS), "one thread": one}, 2, warm_up=1)
+    print_times(f"8x128 tokens, {parallel.plan.strategy}", times, "Shardwise")
+
+
+if __name__ == "__main__":
+    main()
