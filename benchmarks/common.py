@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from shardwise.hardware.cores import usable_cores
-from shardwise.kernels.blas import target_multiprocessors
+from shardwise.kernels.blas import own_workspaces, target_multiprocessors
 from shardwise.runtime.streams import lanes
 
 SHAPES = {
@@ -112,11 +112,12 @@ def on_one_slice(function, slices):
     lane, graph = lanes(torch.device("cuda:0"), (1 / slices,) * slices)[0], torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     target_multiprocessors(lane.multiprocessors)
-    with torch.cuda.stream(lane.compute):
-        function()
-    lane.compute.synchronize()
-    with torch.cuda.graph(graph, stream=lane.compute):
-        result = function()
+    with torch.autograd.set_multithreading_enabled(False):  # the sizing holds for this thread
+        with torch.cuda.stream(lane.compute):
+            function()
+        lane.compute.synchronize()
+        with own_workspaces(), torch.cuda.graph(graph, stream=lane.compute):
+            result = function()
     target_multiprocessors(0)
 
     def replay():
@@ -125,6 +126,7 @@ def on_one_slice(function, slices):
         lane.compute.synchronize()
         return result
 
+    replay.function = function  # its tensors must outlive the graph
     return replay
 
 

@@ -12,7 +12,7 @@ import torch
 import shardwise as sw
 from common import blocks, medians, noise, pin_to_cores, print_machine, squares
 
-CASES = {"pp,microbatches=32": (32, 64, 256), "cp": (1, 8192, 64), "dp": (16, 128, 256)}
+CASES = {"pp,microbatches=32": (32, 32, 256), "cp": (1, 6144, 64), "dp": (8, 128, 256)}
 
 
 def stepper(stack, strategy, emulation):
@@ -44,7 +44,7 @@ def main():
             for _ in range(4):
                 losses = [step() for step in steps.values()]
             assert losses[0] == losses[1] and abs(fast() / steps["on"]() - 1) < 1e-5
-            times = medians({"fast": fast, **steps}, 1, rounds=9, warm_up=1)
+            times = medians({"fast": fast, **steps}, 1, rounds=15, warm_up=1)
         hidden = (times["off"] - times["on"]) / (times["off"] - times["fast"])
         print(
             f"{strategy:<22}{''.join(f'{each * 1e3:10.0f}' for each in times.values())}{hidden:8.0%}",

@@ -89,6 +89,16 @@ def random_assignment(graph, mesh, rng):
     )
 
 
+def with_random_stages(assignment, count, rng):
+    """Runs of nodes, and the residents, on any of the stages."""
+    stages, current = {}, (0,)
+    for item in (*assignment.graph.residents.values(), *assignment.graph.nodes):
+        if rng.random() < 0.3:
+            current = tuple(sorted(rng.sample(range(count), rng.choice([1, 1, 1, 2]))))
+        stages[item] = current
+    return replace(assignment, stages=stages, stage_count=count)
+
+
 def programs_of(assignment, cluster):
     runs, limits = (
         [Run(0, 0, tuple(map(Window, range(len(assignment.outputs)))))],

@@ -19,7 +19,7 @@ from shardwise.kernels.attention import attention
 from shardwise.runtime.engine import Engine
 from shardwise.runtime.pool import Pool
 from test_processes import are_gone, fails_within, rows, troubled_model, workers
-from test_random_plans import check_random_graph
+from test_random_plans import RANDOM_MESHES, check_random_graph
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -144,7 +144,7 @@ def test_random_plans_on_slices():
     cluster = parse_cluster("cuda:0/4")
     with contextlib.closing(Engine(dict(enumerate(cluster.devices)))) as engine:
         for seed in range(20):
-            check_random_graph(seed, [(4,), (2, 2)][seed % 2], engine=engine, cluster=cluster)
+            check_random_graph(seed, *RANDOM_MESHES[seed % 4], engine=engine, cluster=cluster)
 
 
 def test_an_op_that_waits_for_the_host_is_not_recorded():
@@ -191,7 +191,8 @@ def test_random_plans_on_nccl(sizes):
     cluster = parse_cluster(ranks(torch.Size(sizes).numel()))
     with contextlib.closing(Pool(cluster, 60)) as engine:
         for seed in range(10):
-            check_random_graph(seed, sizes, engine=engine, cluster=cluster)
+            mesh = ((), 3) if sizes == (3,) else ((2,), 2)
+            check_random_graph(seed, *(mesh if seed % 2 else [sizes]), engine=engine, cluster=cluster)
 
 
 def test_a_checkpoint_on_nccl_and_a_bad_token(tmp_path):

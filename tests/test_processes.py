@@ -20,7 +20,7 @@ from models import build, text
 from parity import Apply, assert_divided, assert_same, eager
 from shardwise.hardware.parse import parse_cluster
 from shardwise.runtime import pool
-from test_random_plans import check_random_graph
+from test_random_plans import RANDOM_MESHES, check_random_graph
 
 
 @pytest.fixture(params=["shared memory", "gloo"])
@@ -61,11 +61,12 @@ def test_forward_and_generate():
 
 
 @pytest.mark.usefixtures("transport")
-def test_random_plans():
+def test_random_plans(monkeypatch):
+    monkeypatch.setenv("SHARDWISE_EMULATE", "jitter=0.001")
     cluster = parse_cluster("cpu/4")
     with contextlib.closing(pool.Pool(cluster, 60)) as engine:
-        for seed in range(24):
-            check_random_graph(seed, [(4,), (2, 2)][seed % 2], engine=engine, cluster=cluster)
+        for seed in range(40):
+            check_random_graph(seed, *RANDOM_MESHES[seed % 4], engine=engine, cluster=cluster)
 
 
 def troubled_model():

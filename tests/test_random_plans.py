@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from assignments import captured, mesh_of, random_assignment, run, step_graph, unsplit
+from assignments import captured, mesh_of, random_assignment, run, step_graph, unsplit, with_random_stages
 from models import BUILDERS, build, inputs_for
 from parity import assert_same
 from shardwise.capture.modules import named_tensors
@@ -15,6 +15,7 @@ from shardwise.capture.trace import capture
 from steps import batch_for, loss_for, trainable
 
 MESHES = [(2,), (3,), (5,), (2, 2), (2, 3)]
+RANDOM_MESHES = [((4,), 1), ((2, 2), 1), ((), 4), ((2,), 2)]  # of four devices, with their stages
 
 
 def regrouped(x, rng):
@@ -67,11 +68,15 @@ def random_function(seed):
     return function
 
 
-def check_random_graph(seed, sizes, **where):
+def check_random_graph(seed, sizes, stages=1, **where):
     function, x = random_function(seed), torch.randn(4, 6, 10, generator=torch.Generator().manual_seed(seed))
     graph, arguments = captured(function, x)
     assignment = random_assignment(graph, mesh_of(*sizes), random.Random(seed))
-    assert any(option.divides for placement in assignment.nodes.values() for option in placement)
+    if stages > 1:
+        assignment = with_random_stages(assignment, stages, random.Random(seed))
+    assert len(set(assignment.stages.values())) > 1 or any(
+        option.divides for placement in assignment.nodes.values() for option in placement
+    )
     torch.testing.assert_close(run(assignment, arguments, **where), list(function(x)), rtol=1e-3, atol=1e-3)
 
 
@@ -79,6 +84,12 @@ def check_random_graph(seed, sizes, **where):
 def test_random_graphs(sizes):
     for seed in range(30):
         check_random_graph(seed + 100 * sum(sizes) * len(sizes), sizes)
+
+
+@pytest.mark.parametrize(("stages", "sizes"), [(4, ()), (3, (2,)), (2, (2, 2))], ids=str)
+def test_random_graphs_on_random_stages(stages, sizes):
+    for seed in range(25):
+        check_random_graph(seed + 1000 * stages, sizes, stages)
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -41,7 +41,7 @@ class Link:
 
 
 SHARED_MEMORY = Link(latency=8e-5, bandwidth=4e9, is_background=False)
-BETWEEN_SLICES = Link(latency=1e-5, bandwidth=3e11)
+BETWEEN_SLICES = Link(latency=1e-5, bandwidth=3e11, is_background=False)  # a slice's own processors copy
 BETWEEN_GPUS = Link(latency=1.5e-5, bandwidth=1.5e11)
 HOST_TO_GPU = Link(latency=5e-5, bandwidth=1e10, is_background=False)
 

@@ -2,10 +2,13 @@
 
 An attention whose keys are split by position becomes one for each turn of the ring. Those read the keys in turned
 layouts, so ordinary lowering finds the transfers, and starts each while the block before it is computed.
+
+The backward pass goes round the other way, from the block that the forward pass ended with to the device's own. So
+it needs no transfer before its first block, and none after its last.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,14 +35,14 @@ def ring_option(node: Node, rows: Split, keys: Split) -> Option:
 
 
 def with_rings(assignment: Assignment) -> Assignment:
-    rewriter = Rewriter(assignment)
+    rewriter, last_blocks = Rewriter(assignment), dict[Hashable, list[Value]]()
     for node, placement in assignment.nodes.items():
         keys = operand_layout(placement, 1) if node.op in ATTENTIONS else ()
         axis = next(
             (axis for axis, each in enumerate(keys) if isinstance(each, Split) and each.dim == 2), None
         )
         if axis is not None:
-            _Ring(rewriter, node, axis).expand()
+            _Ring(rewriter, node, axis).expand(last_blocks)
     return rewriter.finished()
 
 
@@ -62,18 +65,20 @@ class _Ring:
         node = Node(op, args, kwargs, (result,))
         return self.rewriter.add(self.node, node, [layout] * len(node.operands), [layout])[0]
 
-    def expand(self) -> None:
+    def expand(self, last_blocks: dict[Hashable, list[Value]]) -> None:
         node, (query, key, value, *rest) = self.node, self.node.args
         is_backward, totals = node.op is attention_backward, list[Value]()
-        for turn in range(self.count):
+        name, own = (key, value, *self.layouts[1:3]), [key, value]
+        held = last_blocks.get(name, own) if is_backward else own
+        for turn in range(self.count)[:: -1 if is_backward else 1]:
             layouts = [
                 self.turned(each, turn) if slot in (1, 2) else each for slot, each in enumerate(self.layouts)
             ]
             # A value of its own for each turn has it sent by the neighbour, and freed after that.
-            key, value = (
+            key, value = held = last_blocks[name] = [
                 self.same(aten.alias.default, Value.like(each), layout, each)
-                for each, layout in zip((key, value), layouts[1:], strict=False)
-            )
+                for each, layout in zip(held if turn else own, layouts[1:], strict=False)
+            ]
             if is_backward:
                 made = [self.results[0], *(self.turned(each, turn) for each in self.results[1:])]
                 block = Node(node.op, (query, key, value, *rest), {}, tuple(map(Value.like, node.results)))

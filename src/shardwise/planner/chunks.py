@@ -83,8 +83,8 @@ def _chunk(rewriter: Rewriter, cluster: Cluster, node: Node, views: list[Node], 
         one = costs.convert(size / count, PARTIAL, targets[-1])
         return max(compute + one, compute / count + count * one) + joining * (count > 1)
 
-    count = min((1, *(each for each in COUNTS if length >= each * SHORTEST_CHUNK)), key=seconds)
-    if seconds(count) > (1 - LEAST_GAIN) * seconds(1):
+    count = min((each for each in COUNTS if length >= each * SHORTEST_CHUNK), key=seconds, default=1)
+    if count == 1 or seconds(count) > (1 - LEAST_GAIN) * seconds(1):
         return
     parts = [
         _part(
