@@ -38,7 +38,7 @@ def main():
     parser.add_argument("--gpu", action="store_true")
     gpu = parser.parse_args().gpu
     print_machine()
-    rows, width = (8192, 4096) if gpu else (1024, 1024)
+    rows, width = (8192, 4096) if gpu else (1024, 2048)
     model, x = Branches(width), noise(rows, width)
     with ExitStack() as stack:
         if gpu:
@@ -51,7 +51,9 @@ def main():
         )
         for _ in range(3):
             assert difference(parallel(x), model(x)) < (2e-2 if gpu else 1e-5)
-        times = medians({"Shardwise": lambda: parallel(x), "one device": one}, 5, rounds=5)
+        times = medians(
+            {"Shardwise": lambda: parallel(x), "one device": one}, 5 if gpu else 1, rounds=7, warm_up=1
+        )
     print_times(f"2 branches of 8 layers, {rows}x{width}", times, "Shardwise")
 
 

@@ -87,8 +87,11 @@ def main():
     with ExitStack() as stack:
         if given.gpu:
             make = partial(blocks, LAYERS, 2048, torch.bfloat16, "cuda")
-            batch = noise(MICROBATCHES, 2048, 2048).to("cuda", torch.bfloat16)
-            others["one slice"] = on_one_slice(stepper(make(), batch, 4, capturable=True), given.stages)
+            batch = noise(2 * MICROBATCHES, 2048, 2048).to("cuda", torch.bfloat16)
+            compiled = torch.nn.Sequential(*map(torch.compile, make()))
+            others["one slice, compiled"] = on_one_slice(
+                stepper(compiled, batch, 2, capturable=True), given.stages
+            )
         else:
             make, batch, cores = (
                 partial(blocks, LAYERS, WIDTH),
@@ -104,7 +107,7 @@ def main():
         model, devices = make(), f"{'cuda:0' if given.gpu else 'cpu'}/{given.stages}"
         strategy = f"pp,microbatches={MICROBATCHES}"
         trainer = stack.enter_context(
-            sw.Trainer(model, adamw(model), devices, strategy=strategy, loss=squares, compile=False)
+            sw.Trainer(model, adamw(model), devices, strategy=strategy, loss=squares)
         )
         contenders = {"Shardwise": lambda: float(trainer.step(batch)), **others}
         if given.gpu:

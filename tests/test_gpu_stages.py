@@ -8,6 +8,7 @@ import torch
 import shardwise as sw
 from models import build, inputs_for
 from parity import assert_same, eager
+from shardwise.kernels.wide_product import add_product
 from shardwise.planner import chunks
 from steps import assert_trains_alike, batch_for, trainable
 from test_gpu import are_recorded, check_calls, check_generate, on_gpu, ranks
@@ -77,3 +78,12 @@ def test_chunks(monkeypatch):
     model = build("llama").cuda()
     with sw.parallelize(model, ranks(2), strategy="tp") as parallel:
         check_calls(parallel, model, inputs_for("llama"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_product_is_added_to_a_float32_sum(dtype):
+    total, left, right = (torch.randn(shape, device="cuda") for shape in ((37, 24), (50, 37), (50, 24)))
+    left, right = left.to(dtype).T, right.to(dtype)
+    expected = total.double() + left.double() @ right.double()
+    assert add_product(total, left, right).data_ptr() == total.data_ptr()
+    torch.testing.assert_close(total, expected.float(), rtol=1e-4, atol=1e-4)

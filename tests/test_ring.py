@@ -77,7 +77,7 @@ def test_mixes(strategy, inline):
 
 def test_bfloat16():
     model, x = Attention(causal=True).bfloat16(), torch.randn(2, 50, 16).bfloat16()
-    with sw.parallelize(model, "cpu/4", strategy="cp", inline=True) as parallel:
+    with sw.parallelize(model, "cpu/6", strategy="cp", inline=True) as parallel:
         assert_same(parallel(x), eager(model, x), 2e-2)
 
 

@@ -7,7 +7,7 @@ from shardwise.graph.ir import Node, Op, aten
 from shardwise.kernels.attention import attention
 from shardwise.kernels.attention_gradient import attention_backward, attention_forward
 from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
-from shardwise.kernels.wide_product import wide_product
+from shardwise.kernels.wide_product import add_product, wide_product
 
 
 def _product(left: int) -> Callable[[Node], int]:
@@ -42,7 +42,7 @@ FLOPS: dict[Op, Callable[[Node], int]] = {
     **dict.fromkeys(
         [aten.mm.default, aten.bmm.default, aten.mv.default, grouped_matmul, wide_product], _product(0)
     ),
-    **dict.fromkeys([aten.addmm.default, aten.addmm_.default, aten.baddbmm.default], _product(1)),
+    **dict.fromkeys([aten.addmm.default, add_product, aten.baddbmm.default], _product(1)),
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     grouped_outer: lambda node: 2 * node.args[0].numel * node.result.shape[2],

@@ -1,4 +1,4 @@
-"""A product of 16-bit matrices whose float32 sums are not rounded to 16 bits."""
+"""Products of matrices whose float32 sums are not rounded to 16 bits."""
 
 import torch
 from torch import Tensor
@@ -15,4 +15,17 @@ wide_product = define(
     _run,
     lambda left, right: left.new_empty(len(left), right.shape[1], dtype=torch.float32),
     _run,
+)
+
+
+def _add(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype == total.dtype:
+        return total.addmm_(left, right)
+    if left.is_cuda:
+        return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    return total.add_(left @ right)
+
+
+add_product = define(
+    "add_product_(Tensor(a!) total, Tensor left, Tensor right) -> Tensor(a!)", _add, lambda total, *_: total
 )

@@ -23,6 +23,8 @@ from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import REPLICATED, AxisLayout, Layout, Split
 from shardwise.sharding.rule import Option, operand_layout, result_layout
 
+MERGED_AT_ONCE = 4  # blocks' results; fused, that takes one pass over the running one
+
 
 def ring_option(node: Node, rows: Split, keys: Split) -> Option:
     """Both splits are of dimension 2."""
@@ -67,7 +69,11 @@ class _Ring:
 
     def expand(self, last_blocks: dict[Hashable, list[Value]]) -> None:
         node, (query, key, value, *rest) = self.node, self.node.args
-        is_backward, totals = node.op is attention_backward, list[Value]()
+        is_backward, totals, parts = (
+            node.op is attention_backward,
+            list[Value](),
+            dict[int, Sequence[Value]](),
+        )
         name, own = (key, value, *self.layouts[1:3]), [key, value]
         held = last_blocks.get(name, own) if is_backward else own
         for turn in range(self.count)[:: -1 if is_backward else 1]:
@@ -86,9 +92,10 @@ class _Ring:
             else:
                 results = Value.like(node.result), Value(query.shape[:3], self.wide)
                 block = Node(attention_forward, (query, key, value, *rest), {}, results)
-                totals = self.merged(
-                    totals, self.rewriter.add(node, block, layouts, self.results[:1] * 2), turn
-                )
+                parts[turn] = self.rewriter.add(node, block, layouts, self.results[:1] * 2)
+                if len(parts) == MERGED_AT_ONCE or turn == self.count - 1:
+                    for earlier in list(parts):
+                        totals = self.merged(totals, parts.pop(earlier), earlier)
         if not is_backward and len(node.results) == 2:  # the kernels' own mark of a row that sees nothing
             totals[1] = self.same(
                 aten.nan_to_num.default,

@@ -3,8 +3,11 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from shardwise.graph.builder import Builder
-from shardwise.graph.ir import Node, Value, aten
+import torch
+
+from shardwise.graph.builder import Builder, widens
+from shardwise.graph.ir import Node, Op, Value, aten
+from shardwise.kernels.wide_product import add_product, wide_product
 from shardwise.lowering.program import Instruction, reads
 
 
@@ -12,9 +15,9 @@ def adding_products(instructions: Sequence[Instruction], outputs: Collection[Val
     producers = {each.result: each for each in instructions if isinstance(each, Node) and each.results}
     readers = Counter([*outputs, *(value for each in instructions for value in reads(each))])
 
-    def only_for_sum(value: Value, op: object) -> Node | None:
+    def only_for_sum(value: Value, *ops: Op) -> Node | None:
         node = producers.get(value)
-        return node if node and node.op is op and readers[value] == 1 else None
+        return node if node and node.op in ops and readers[value] == 1 else None
 
     changed: list[Instruction] = []
     for each in instructions:
@@ -25,8 +28,10 @@ def adding_products(instructions: Sequence[Instruction], outputs: Collection[Val
             and len(each.operands) == 2
         ):
             total, term = each.operands
-            turn = only_for_sum(term, aten.permute.default)
-            product = only_for_sum(turn.operands[0] if turn else term, aten.mm.default)
+            cast = only_for_sum(term, aten._to_copy.default) if term.dtype == torch.float32 else None
+            narrow = cast.operands[0] if cast and widens(cast) else term
+            turn = only_for_sum(narrow, aten.permute.default)
+            product = only_for_sum(turn.operands[0] if turn else narrow, aten.mm.default, wide_product)
             if product and (total.shape, total.dtype) == (term.shape, term.dtype):
                 builder = Builder()
                 factors = (
@@ -36,7 +41,7 @@ def adding_products(instructions: Sequence[Instruction], outputs: Collection[Val
                 )
                 changed += [
                     *builder.nodes,
-                    Node(aten.addmm_.default, (total, *factors), {}, each.results, product.module),
+                    Node(add_product, (total, *factors), {}, each.results, product.module),
                 ]
                 continue
         changed.append(each)

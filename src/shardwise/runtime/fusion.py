@@ -13,7 +13,7 @@ from shardwise.graph.ir import Node, Value, aten
 from shardwise.graph.work import FLOPS, LOOKUPS
 from shardwise.kernels.inductor import fuse
 from shardwise.kernels.library import FUSIBLE
-from shardwise.lowering.program import Instruction, reads
+from shardwise.lowering.program import Instruction, Optimize, Store, reads
 from shardwise.sharding.table import has_rule
 
 MOST_COMPILED = 512
@@ -38,7 +38,7 @@ class Segment:
 def segmented(
     instructions: Sequence[Instruction], outputs: Sequence[Value], place: torch.device
 ) -> list[Instruction | Segment]:
-    instructions = list(_assertions_last(instructions, place))
+    instructions = list(_assertions_last(list(_padding_last(instructions)), place))
     last_read = {value: index for index, each in enumerate(instructions) for value in reads(each)}
     last_read |= dict.fromkeys(outputs, len(instructions))
     grouped: list[Instruction | Segment] = []
@@ -59,6 +59,30 @@ def segmented(
         results = tuple(value for value in made if last_read.get(value, -1) >= stop)
         grouped.append(Segment(tuple(nodes), tuple(ordered), results))
     return grouped
+
+
+def _padding_last(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """A fill, and what is joined to one, waits for its reader. Fused with that, it is never written."""
+    held: dict[Value, Node] = {}
+
+    def release(values: Sequence[Value]) -> Iterator[Node]:
+        for value in values:
+            if node := held.pop(value, None):
+                yield from release(node.operands)
+                yield node
+
+    for each in instructions:
+        if isinstance(each, Node) and (
+            each.op is aten.full.default or (each.op is aten.cat.default and held.keys() & each.operands)
+        ):
+            held[each.result] = each
+            continue
+        may_write = isinstance(each, (Store, Optimize)) or (
+            isinstance(each, Node) and each.op._schema.is_mutable
+        )
+        yield from release(list(held) if may_write else reads(each))
+        yield each
+    yield from release(list(held))
 
 
 def _assertions_last(instructions: Sequence[Instruction], place: torch.device) -> Iterator[Instruction]:
