@@ -6,7 +6,7 @@ import shardwise as sw
 from common import difference, llama, medians, pin_to_cores, print_machine, print_times, tokens
 from ranks import ranks
 
-INPUTS = {"input_ids": tokens(128, 8), "use_cache": False}
+INPUTS = {"input_ids": tokens(256, 8), "use_cache": False}
 
 
 def one_thread():
@@ -23,8 +23,8 @@ def main():
         sw.parallelize(model, "cpu/2", strategy="pp,microbatches=8") as parallel,
     ):
         assert difference(parallel(**INPUTS).logits, model(**INPUTS).logits) < 1e-5
-        times = medians({"Shardwise": lambda: parallel(**INPUTS), "one thread": one}, 2, warm_up=1)
-    print_times(f"8x128 tokens, {parallel.plan.strategy}", times, "Shardwise")
+        times = medians({"Shardwise": lambda: parallel(**INPUTS), "one thread": one}, 1, rounds=5, warm_up=1)
+    print_times(f"8x256 tokens, {parallel.plan.strategy}", times, "Shardwise")
 
 
 if __name__ == "__main__":

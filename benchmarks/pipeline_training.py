@@ -12,7 +12,9 @@ from common import blocks, medians, noise, on_one_slice, pin_to_cores, print_mac
 from ranks import ranks
 
 LAYERS, MICROBATCHES, WIDTH, LENGTH = 8, 16, 512, 128
-SCHEDULES = {"GPipe": 1, "1F1B": 1, "Interleaved1F1B": 2, "InterleavedZeroBubble": 2, "ZBVZeroBubble": 2}
+SCHEDULES = {"GPipe": 1, "1F1B": 1, "Interleaved1F1B": 2, "InterleavedZeroBubble": 2}
+if torch.__version__ >= "2.13":  # in 2.11 its last rank sends to itself, which gloo refuses
+    SCHEDULES["ZBVZeroBubble"] = 2
 
 
 def adamw(model, **options):

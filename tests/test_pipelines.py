@@ -11,6 +11,7 @@ from torch import nn
 import shardwise as sw
 from models import BUILDERS, build, inputs_for
 from parity import Apply, assert_same, eager
+from shardwise.hardware.cluster import GPU
 from steps import assert_step_divided, assert_trains_alike, batch_for, eager_step, loss_for, sgd, trainable
 
 
@@ -254,3 +255,17 @@ def test_a_trace_has_compute_and_transfer_lanes(tmp_path, inline):
         assert ({each["cat"] for each in spans} == {"transfer"}) == (lane["args"]["name"] != "compute")
         if lane["args"]["name"] == "compute":
             assert {each["args"]["run"] for each in spans} == {0, 1, 2} and spans[-1]["name"] == "optimizer"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_zero_bubble_schedule_leaves_little_idle_time(dtype):
+    with torch.device("meta"):
+        model, batch = stack(*[4096] * 9).to(dtype), torch.empty(2**16, 4096, dtype=dtype)
+    one, four = (
+        sw.plan(model, batch, devices, train=True, loss=squares, strategy="pp,microbatches=16")
+        for devices in ("cuda:0", "cuda:0-3")
+    )
+    work = max(each.flops for each in four.devices) / (
+        GPU.flops if dtype == torch.float32 else GPU.half_flops
+    )
+    assert four.predicted_seconds < min(1.3 * work, one.predicted_seconds / 3.4)

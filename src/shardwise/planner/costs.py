@@ -19,7 +19,7 @@ def op_seconds(node: Node, speed: Speed, work: float, bytes_moved: float) -> flo
     """The longer of the arithmetic and the memory traffic."""
     if not work:
         return bytes_moved * FUSED_TRAFFIC / speed.bandwidth
-    rate = speed.half_flops if node.operands[0].dtype.itemsize == 2 else speed.flops
+    rate = speed.half_flops if node.operands[1].dtype.itemsize == 2 else speed.flops  # the first may be a sum
     return max(work / rate, bytes_moved / speed.bandwidth)
 
 

@@ -6,12 +6,14 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from shardwise.graph.ir import Value
+from shardwise.hardware.cluster import Link
 from shardwise.planner.anchors import Anchors, is_heavy
 
 # The cuts minimize the sum of this power of the chunks' times, which evens out the shorter ones too.
 POWER = 8
 # What it costs to leave a weight's stage or to exceed the room, against a whole graph's time on one stage.
 PENALTY = 1e3
+EXPOSED = 0.1  # of the transfers in the background, while the pipeline fills and drains
 
 
 def cut(
@@ -21,7 +23,7 @@ def cut(
     homes: Sequence[Collection[int] | None],
     shares: Sequence[float],
     rounds: int,
-    seconds_per_byte: float,
+    link: Link,
     room: Sequence[float] | None,
 ) -> list[int]:
     """Each anchor's chunk. Chunk c is for step `c % len(shares)` of the pipeline, which has `room` for `sizes`.
@@ -40,7 +42,7 @@ def cut(
         sums = np.array([0.0, *accumulate(amounts)])[places]
         return sums[None, :] - sums[:, None]
 
-    edges = np.array(alive, float)[places] * seconds_per_byte
+    edges = np.array(alive, float)[places] * (1 + bool(anchors.backward)) / link.bandwidth
     work, held, depth = spans(seconds), spans(sizes), len(shares)
     moving = np.triu(edges[:, None] + edges[None, :], 1)
     unit = (sum(seconds) + 2 * edges.max()) or 1.0
@@ -48,7 +50,9 @@ def cut(
     best, choices = np.r_[0, np.full(len(places) - 1, np.inf)], []
     for chunk in range(depth * rounds):
         step = chunk % depth
-        cost = ((work * min(shares) / shares[step] + moving) / unit) ** POWER + backwards
+        own = work * min(shares) / shares[step]
+        time = np.maximum(own, moving) + EXPOSED * moving if link.is_background else own + moving
+        cost = (time / unit) ** POWER + backwards
         cost += np.eye(len(places))  # an empty chunk would save transfers, but a named strategy is obeyed
         cost += PENALTY * spans([bool(each) and step not in (each or ()) for each in homes])
         if room is not None:

@@ -65,10 +65,7 @@ class Stager:
         width, homes = mesh.stages.branches, list(map(self._homes, anchors.residents))
         shares = [mesh.stages.shares[at : at + width] for at in range(0, mesh.stages.size, width)]
         steps = [each and {stage // width for stage in each} for each in homes]
-        per_byte = (1 + bool(anchors.backward)) / link.bandwidth
-        chunks = cut(
-            anchors, seconds, sizes, steps, list(map(sum, shares)), mesh.stages.rounds, per_byte, room
-        )
+        chunks = cut(anchors, seconds, sizes, steps, list(map(sum, shares)), mesh.stages.rounds, link, room)
         stages, loads = list[int](), [0.0] * mesh.depth
         for chunk, members in groupby(chunks):
             part, step = slice(len(stages), len(stages) + len(list(members))), chunk % mesh.depth
