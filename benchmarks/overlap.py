@@ -1,4 +1,4 @@
-"""How much of its transfers a plan hides, on two CPU workers with an emulated link.
+"""How much of its transfers a plan hides, on up to four CPU workers with an emulated link.
 
 The link is slowed until the busiest device's transfers take half as long as a step over a fast link.
 """
@@ -11,7 +11,9 @@ import torch
 
 import shardwise as sw
 from common import blocks, medians, noise, pin_to_cores, print_machine, squares
+from shardwise.hardware.cores import usable_cores
 
+WORKERS = min(4, len(usable_cores()))
 CASES = {"pp,microbatches=32": (32, 32, 256), "cp": (1, 6144, 64), "dp": (8, 128, 256)}
 
 
@@ -21,7 +23,11 @@ def stepper(stack, strategy, emulation):
     with mock.patch.dict(os.environ, SHARDWISE_EMULATE=emulation):
         trainer = stack.enter_context(
             sw.Trainer(
-                model, torch.optim.SGD(model.parameters(), 1e-3), "cpu/2", strategy=strategy, loss=squares
+                model,
+                torch.optim.SGD(model.parameters(), 1e-3),
+                f"cpu/{WORKERS}",
+                strategy=strategy,
+                loss=squares,
             )
         )
         float(trainer.step(batch))
@@ -30,12 +36,12 @@ def stepper(stack, strategy, emulation):
 
 def main():
     print_machine()
-    pin_to_cores(2)
+    pin_to_cores(WORKERS)
     print(f"{'ms':<22}{'fast link':>10}{'overlap':>10}{'none':>10}{'hidden':>8}")
     for strategy in CASES:
         with ExitStack() as stack:
             fast, plan = stepper(stack, strategy, "")
-            compute = medians({"fast": fast}, 3, 1, warm_up=1)["fast"]
+            compute = medians({"fast": fast}, 5, warm_up=2)["fast"]
             link = f"bandwidth={max(each.sent_bytes for each in plan.devices) / (compute / 2)}"
             steps = {
                 name: stepper(stack, strategy, f"{link},overlap={int(name == 'on')}")[0]

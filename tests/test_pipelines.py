@@ -260,7 +260,7 @@ def test_a_trace_has_compute_and_transfer_lanes(tmp_path, inline):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_zero_bubble_schedule_leaves_little_idle_time(dtype):
     with torch.device("meta"):
-        model, batch = stack(*[4096] * 9).to(dtype), torch.empty(2**16, 4096, dtype=dtype)
+        model, batch = stack(*[8192] * 9).to(dtype), torch.empty(2**16, 8192, dtype=dtype)
     one, four = (
         sw.plan(model, batch, devices, train=True, loss=squares, strategy="pp,microbatches=16")
         for devices in ("cuda:0", "cuda:0-3")
@@ -269,3 +269,9 @@ def test_the_zero_bubble_schedule_leaves_little_idle_time(dtype):
         GPU.flops if dtype == torch.float32 else GPU.half_flops
     )
     assert four.predicted_seconds < min(1.3 * work, one.predicted_seconds / 3.4)
+
+
+def test_a_slow_link_does_not_unbalance_the_stages(monkeypatch):
+    monkeypatch.setenv("SHARDWISE_EMULATE", "bandwidth=1e7")
+    plan = sw.plan(stack(*[256] * 9), rows(1024, 256), "cpu/2", train=True, loss=squares, strategy="pp")
+    assert plan.devices[0].parameter_bytes == plan.devices[1].parameter_bytes

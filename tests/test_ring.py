@@ -6,9 +6,12 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 import shardwise as sw
+from assignments import captured, unsplit
 from models import BUILDERS, build, inputs_for
 from parity import Apply, assert_divided, assert_same, eager
-from steps import assert_step_divided, assert_trains_alike, batch_for, loss_for, trainable
+from shardwise.graph import masks
+from shardwise.graph.attention import ATTENTIONS
+from steps import assert_step_divided, assert_trains_alike, batch_for, loss_for, sgd, trainable
 
 SEQUENCES = [name for name in BUILDERS if name != "resnet"]
 
@@ -104,3 +107,53 @@ def test_memory_falls_with_the_device_count(train, masked):
         assert max(each.peak_bytes for each in plan.devices) < 1.5 * one.devices[0].peak_bytes / len(
             plan.devices
         )
+
+
+@pytest.mark.parametrize(
+    ("make", "is_proved"),
+    [
+        (lambda rows, keys: keys <= rows, True),
+        (lambda rows, keys: (rows + 1 > keys) & (keys > rows - 12) & (keys // 12 == rows // 12), True),
+        (lambda rows, keys: torch.where(rows >= keys, 0.0, -torch.inf), True),
+        (lambda rows, keys: keys < rows + 12, True),
+        (lambda rows, keys: keys >= rows, False),
+        (lambda rows, keys: keys <= rows + 1, False),
+        (lambda rows, keys: keys // 2 <= rows // 2, False),
+        (lambda rows, keys: (keys <= rows) & (keys > rows - 11), False),
+        (lambda rows, keys: (keys <= rows) & (keys // 11 == rows // 11), False),
+        (lambda rows, keys: (keys <= rows) & (keys != 3), False),
+        (lambda rows, keys: torch.where(rows >= keys, 0.0, -1.0), False),
+    ],
+)
+def test_a_mask_too_large_to_compute_is_proved_causal(monkeypatch, make, is_proved):
+    monkeypatch.setattr(masks, "LARGEST_COMPUTED", 24)
+
+    def attend(x):
+        return scaled_dot_product_attention(x, x, x, make(torch.arange(12)[:, None], torch.arange(12)))
+
+    graph, (x,) = captured(attend, torch.randn(1, 2, 12, 8))
+    assert (next(node for node in graph.nodes if node.op in ATTENTIONS).args[3] is None) == is_proved
+    assert_same(unsplit(graph, [x])[graph.outputs[0]], attend(x))
+
+
+def test_a_long_input_needs_no_mask():
+    model, inputs = (
+        build("llama"),
+        {"input_ids": torch.zeros(2, 2**17, dtype=torch.int64), "use_cache": False},
+    )
+    assert sw.plan(model, inputs, "cpu/4", strategy="cp").devices[0].peak_bytes < 2**30
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_attention_that_is_spelled_out(dropout):
+    found = []
+    for devices in ("cpu", "cpu/3"):
+        model, batch = trainable("llama"), batch_for("llama", 2, 11)
+        model.set_attn_implementation("sdpa" if dropout else "eager")
+        for layer in model.model.layers:
+            layer.self_attn.attention_dropout = dropout
+        with sw.Trainer(model, sgd(model), devices, strategy="cp", seed=0, inline=True) as trainer:
+            trainer.step(batch)
+        found.append(model.state_dict())
+    torch.testing.assert_close(*found)
+    assert_step_divided(trainer.plan, model, batch)

@@ -5,12 +5,11 @@ from collections import defaultdict
 import torch
 
 from shardwise.graph.builder import Builder, Replacement, rewrite
-from shardwise.graph.evaluate import constant_contents
 from shardwise.graph.ir import Graph, Node, Value, aten
+from shardwise.graph.masks import pattern
 from shardwise.kernels.attention import attention
 from shardwise.kernels.attention_gradient import attention_backward, attention_forward
 
-LARGEST_INSPECTED_MASK = 2**26
 ATTENTIONS = (attention, attention_forward, attention_backward)
 
 
@@ -76,7 +75,7 @@ def _simple_mask(
     if expansion := builder.made_by(mask, aten.expand.default):
         mask = expansion.operands[0]
     if mask not in patterns:
-        patterns[mask] = _pattern(builder, mask)
+        patterns[mask] = pattern(builder, mask)
     if patterns[mask] == "causal" and mask.shape[2:] == (query.shape[2], key.shape[2]):
         return None, True
     return None if patterns[mask] == "open" else _additive(builder, mask, query.dtype), False
@@ -97,20 +96,6 @@ def _unrepeated(builder: Builder, heads: Value) -> Value:
         if leading == ((batch, count) if groups.ndim == 4 else grouped[:2]):
             return builder.reshape(groups, grouped)
     return heads
-
-
-def _pattern(builder: Builder, mask: Value) -> str:
-    """`open` or `causal` if the mask is provably that in every call, else `other`."""
-    is_small = mask.numel <= LARGEST_INSPECTED_MASK
-    tensor = constant_contents(builder.nodes, builder.constants, mask) if is_small else None
-    if tensor is None:
-        return "other"
-    visible = tensor if tensor.dtype == torch.bool else tensor == 0
-    if visible.all():
-        return "open"
-    if tensor.dtype != torch.bool and not (visible | tensor.isneginf()).all():
-        return "other"
-    return "causal" if torch.equal(visible, torch.ones_like(visible).tril()) else "other"
 
 
 def _additive(builder: Builder, mask: Value, dtype: torch.dtype) -> Value:

@@ -13,7 +13,7 @@ from shardwise.planner.anchors import Anchors, is_heavy
 POWER = 8
 # What it costs to leave a weight's stage or to exceed the room, against a whole graph's time on one stage.
 PENALTY = 1e3
-EXPOSED = 0.1  # of the transfers in the background, while the pipeline fills and drains
+EXPOSED = 0.1  # the part of the time in which a pipeline fills and drains, and so overlaps nothing
 
 
 def cut(
@@ -42,7 +42,7 @@ def cut(
         sums = np.array([0.0, *accumulate(amounts)])[places]
         return sums[None, :] - sums[:, None]
 
-    edges = np.array(alive, float)[places] * (1 + bool(anchors.backward)) / link.bandwidth
+    edges = np.array(alive, float)[places] / link.bandwidth
     work, held, depth = spans(seconds), spans(sizes), len(shares)
     moving = np.triu(edges[:, None] + edges[None, :], 1)
     unit = (sum(seconds) + 2 * edges.max()) or 1.0
@@ -51,7 +51,9 @@ def cut(
     for chunk in range(depth * rounds):
         step = chunk % depth
         own = work * min(shares) / shares[step]
-        time = np.maximum(own, moving) + EXPOSED * moving if link.is_background else own + moving
+        time = own + moving * (1 + bool(anchors.backward))
+        if link.is_background:  # it carries both directions at once
+            time = np.maximum(own, moving) + EXPOSED * time
         cost = (time / unit) ** POWER + backwards
         cost += np.eye(len(places))  # an empty chunk would save transfers, but a named strategy is obeyed
         cost += PENALTY * spans([bool(each) and step not in (each or ()) for each in homes])
