@@ -3,6 +3,7 @@
 import copy
 import json
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -275,3 +276,35 @@ def test_a_slow_link_does_not_unbalance_the_stages(monkeypatch):
     monkeypatch.setenv("SHARDWISE_EMULATE", "bandwidth=1e7")
     plan = sw.plan(stack(*[256] * 9), rows(1024, 256), "cpu/2", train=True, loss=squares, strategy="pp")
     assert plan.devices[0].parameter_bytes == plan.devices[1].parameter_bytes
+
+
+def test_a_stored_plan_with_stages_opens():
+    path = Path(__file__).parent / "fixtures/plan-v2-stages.json"
+    plan = assert_trains_alike(stack(4, 4, 4, 4, 4), [rows(8, 4)], "cpu/4", plan=path, loss=squares)
+    assert (plan.strategy, plan.schedule) == ("pp=2,tp=2,microbatches=2", "interleaved")
+    assert plan.weights == sw.Plan.load(path).weights
+
+
+def test_a_small_first_batch_does_not_decide_the_microbatches():
+    model = stack(*[512] * 5)
+    with sw.Trainer(model, sgd(model), "cpu/2", strategy="pp", loss=squares, inline=True) as trainer:
+        for count in (1, 2, 512):
+            trainer.step(rows(count, 512))
+    assert trainer.plan.microbatches == 8
+
+
+@pytest.mark.parametrize("strategy", ["pp", "branch", "cp"])
+def test_no_cache_travels(strategy):
+    model, ids, sent = build("llama"), torch.arange(3, 23).view(2, 10), []
+    model.config.max_position_embeddings = 2048
+    with sw.parallelize(model, "cpu/3", strategy=strategy, inline=True) as parallel:
+        for count in (200, 2000):
+            parallel.generate(ids, max_new_tokens=count, eos_token_id=list(range(101)), pad_token_id=0)
+            prefill = list(parallel._placed._loaded)[-1]
+            sent.append(
+                [
+                    sum(each.sent_bytes for each in task.executable.plan.devices)
+                    for task in (prefill, prefill.leader)
+                ]
+            )
+    assert all(long < 1.5 * short + 20000 for short, long in zip(*sent, strict=True)), sent

@@ -157,3 +157,40 @@ def test_attention_that_is_spelled_out(dropout):
         found.append(model.state_dict())
     torch.testing.assert_close(*found)
     assert_step_divided(trainer.plan, model, batch)
+
+
+def next_token_loss(model, ids):
+    logits = model(ids, use_cache=False).logits
+    return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+
+def test_a_next_token_loss_has_all_targets_and_gathers_no_logits():
+    model = trainable("llama")
+    assert_trains_alike(model, [torch.arange(16).view(2, 8)], "cpu/2", strategy="cp", loss=next_token_loss)
+    model.resize_token_embeddings(4000, mean_resizing=False)
+    one, four = (
+        sw.plan(
+            model,
+            torch.zeros(1, 4096, dtype=torch.int64),
+            devices,
+            train=True,
+            loss=next_token_loss,
+            strategy="cp",
+        )
+        for devices in ("cpu", "cpu/4")
+    )
+    assert four.devices[0].peak_bytes < 0.4 * one.devices[0].peak_bytes
+
+
+def test_each_device_builds_its_own_rows_of_a_triangle():
+    def attend(x, padding):
+        mask = torch.full((x.shape[2],) * 2, -torch.inf).triu(1) + padding
+        return scaled_dot_product_attention(x, x, x, mask)
+
+    operands = torch.randn(1, 1, 1024, 8), torch.randn(1024)
+    with sw.parallelize(Apply(attend), "cpu/4", strategy="cp", inline=True) as parallel:
+        assert_same(parallel(*operands), attend(*operands))
+    assert (
+        parallel.plan.devices[0].peak_bytes
+        < 0.3 * sw.plan(parallel.model, operands, "cpu").devices[0].peak_bytes
+    )

@@ -1,6 +1,7 @@
 """The pipeline from a graph to programs, and the layouts that one model's programs must agree on."""
 
 import hashlib
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from shardwise.lowering.program import Program, format_program
 from shardwise.options import Options
 from shardwise.planner.appraise import Outcome, Tactics
 from shardwise.planner.assign import ONCE, Copies, Problem
+from shardwise.planner.constraints import batch_size
 from shardwise.planner.microbatches import Microbatches
 from shardwise.planner.plan import Plan, Weight
 from shardwise.planner.search import search
@@ -88,6 +90,7 @@ class Compiler:
         self.weights: dict[str, Weight] = dict(given.weights) if given else {}
         self.sums: dict[str, Layout] = {}
         self.tactics = given and Tactics(given.zero, given.microbatches, given.recompute, given.schedule)
+        self.most_rows = math.inf if given else 0  # of a batch for which the tactics were chosen
         self.precedents: dict[Hashable, list[Option]] = {}
         if given and given.model != fingerprint(model):
             raise Error("the plan is for a model with other parameters; plan again for this one")
@@ -143,8 +146,9 @@ class Compiler:
             strategy = replace(strategy, zero=self.tactics.zero)
         # Dividing the optimizer's work costs no more traffic than replicating it, so `auto` starts there.
         least = self.tactics or Tactics(zero=int(not strategy.choices and not optimizer.whole))
-        found = search_step(problem, self._meshes(graph), strategy, least, fused)
-        self.tactics = found.tactics
+        rows = batch_size(graph.arguments)
+        found = search_step(problem, self._meshes(graph), strategy, least, fused, rows <= self.most_rows)
+        self.tactics, self.most_rows = found.tactics, max(self.most_rows, rows)
         self.sums |= {name: layout for name, layout in found.layouts.items() if name.startswith(SUM)}
         return self._adopted(_executable(found, plan_only))
 

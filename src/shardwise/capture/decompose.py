@@ -86,6 +86,12 @@ def _is_known(op: Op) -> bool:
     return has_rule(op) or op in FORMS or op.overloadpacket in FORMS
 
 
+def _triangle(keeps: Callable[[Tensor, Tensor], Tensor], source: Tensor, diagonal: int = 0) -> Tensor:
+    """A comparison of positions can be divided by rows, which ring attention needs of a mask."""
+    rows, columns = (torch.arange(size, device="cpu") for size in source.shape[-2:])
+    return torch.where(keeps(columns, rows[:, None] + diagonal), source, source.new_zeros(()))
+
+
 def _repeat(source: Tensor, repeats: list[int]) -> Tensor:
     pairs = list(zip(repeats, (1,) * (len(repeats) - source.ndim) + source.shape, strict=True))
     spread = source.reshape([each for _, size in pairs for each in (1, size)])
@@ -128,6 +134,8 @@ def _decompositions() -> dict[Op, Callable[..., Any]]:
     extra = get_decompositions([*norms, aten.pixel_shuffle, aten.pixel_unshuffle])
     ours: dict[Op, Any] = {
         aten.repeat.default: _repeat,
+        aten.tril.default: functools.partial(_triangle, torch.le),
+        aten.triu.default: functools.partial(_triangle, torch.ge),
         aten.nll_loss_forward.default: _nll_loss,
         aten.nll_loss_backward.default: _nll_loss_backward,
     }

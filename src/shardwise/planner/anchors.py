@@ -34,6 +34,7 @@ class Anchors:
         self.sources = {value: frozenset[str]() for value in graph.inputs}
         self.sources |= {value: frozenset([name]) for name, value in graph.residents.items()}
         self._find_anchors()
+        self.trailing = self._trailing()
         self.origins: dict[Node, int] = {}
         self.for_weights: set[Node] = set()
         if self.backward and self.nodes:
@@ -60,6 +61,16 @@ class Anchors:
             else:
                 self.nodes.append(node)
                 self.residents.append(names)
+
+    def _trailing(self) -> set[Node]:
+        """The anchors from which on no node is heavy or reads a resident, such as those that widen keys to a cache."""
+        needed, found = set[Value](), set[Node]()
+        for node, names in zip(reversed(self.nodes), reversed(self.residents), strict=True):
+            if is_heavy(node) or names or not needed.isdisjoint(node.results):
+                needed.update(node.operands)
+            else:
+                found.add(node)
+        return found
 
     def _uses(self) -> dict[Value, set[int]]:
         """For each forward value, the anchors that make or read it, also by way of cheap nodes."""

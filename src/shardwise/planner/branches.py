@@ -142,7 +142,7 @@ class _Branches:
         return groups
 
     def of_all_nodes(self) -> list[int]:
-        """A cheap node stays with its operands, unless it already belongs to the branch that reads it."""
+        """A cheap node stays with its operands, unless it belongs to the branch that reads it or makes more to send."""
         found, made, heavy = list[int](), dict[Value, int](), dict(zip(self.heavy, self.chosen, strict=True))
         for index, node in enumerate(self.nodes):
             found.append(
@@ -155,7 +155,10 @@ class _Branches:
             is_past_fork = (
                 not earlier or self.after[index] != self.after[self.heavy[earlier.bit_length() - 1]]
             )
-            if index not in heavy and len(wanted) == 1 and is_past_fork:
+            grows = sum(each.nbytes for each in node.results) > sum(
+                each.nbytes for each in node.operands if each in made
+            )
+            if index not in heavy and len(wanted) == 1 and (is_past_fork or grows):
                 found[index] = wanted.pop()
             if (homes := self.homes[index]) and found[index] not in homes:
                 found[index] = min(homes)

@@ -14,6 +14,7 @@ from shardwise.sharding.table import is_registered, rule_for
 
 # Under `tp`, no device takes more than this multiple of its fair part of a weight, if that can be avoided.
 WORST_BALANCE = 1.5
+FEWEST_ACROSS = 8  # elements for each device
 _CROSS_ENTROPY = (sum_of_exponentials, labelled_score, cross_entropy_backward)
 
 
@@ -57,6 +58,7 @@ def follow_batch(
         if unit.node and ((option and option.divides) or not from_batch.isdisjoint(unit.operands)):
             from_batch.update(unit.results)
             option = option or _by_rows(unit, from_batch, shares)
+            option = option or (None if chosen is None else _across(unit, layouts, shares))
         options.append(option or unit.rule.whole())
         layouts.update(zip(unit.results, options[-1].results, strict=False))
     return _only_needed_rows(units, options, layouts)
@@ -90,6 +92,27 @@ def _by_rows(unit: Unit, from_batch: set[Value], shares: Sequence[float]) -> Opt
         if factor.places[-1] and from_batch.issuperset(touched):
             return unit.rule.divided(factor, Cut(1, balanced_cuts(factor.size, shares)))
     return None
+
+
+def _across(unit: Unit, layouts: Mapping[Value | None, AxisLayout], shares: Sequence[float]) -> Option | None:
+    """A slice of a split sequence, as of the logits for a next-token loss, is split another way and not gathered."""
+    if not (unit.node and unit.node.op is aten.slice.Tensor and isinstance(layouts[unit.operands[0]], Split)):
+        return None
+    factor = max(
+        (each for each in unit.rule.factors if None not in each.places),
+        key=lambda each: each.size,
+        default=None,
+    )
+    is_worthwhile = (
+        factor
+        and factor.size >= FEWEST_ACROSS * len(shares)
+        and 2 * unit.node.result.numel > _most(unit.node)
+    )
+    return (
+        unit.rule.divided(factor, Cut(1, balanced_cuts(factor.size, shares)))
+        if factor and is_worthwhile
+        else None
+    )
 
 
 def _takes_weights(node: Node) -> bool:

@@ -75,7 +75,7 @@ def _alive(anchors: Anchors) -> list[int]:
     born: dict[Value, int] = {}
     dies: dict[Value, int] = {}
     for index, node in enumerate(anchors.nodes):
-        dies |= dict.fromkeys(node.operands, index)
+        dies |= {} if node in anchors.trailing else dict.fromkeys(node.operands, index)
         born |= dict.fromkeys(node.results, index)
     changes = [0] * (len(anchors.nodes) + 1)
     for value, index in born.items():

@@ -23,7 +23,8 @@ def follow_sequence(
     rings = {
         node: ring_option(node, split(node.args[0], 2), split(node.args[1], 2))
         for node in graph.nodes
-        if node.op in ATTENTIONS and min(node.args[0].shape[2], node.args[1].shape[2]) > 1
+        # A decoding step has no arguments, and its cache is whole on every device.
+        if graph.arguments and node.op in ATTENTIONS and min(node.args[0].shape[2], node.args[1].shape[2]) > 1
     }
     if not rings:
         length = max((value.shape[1] for value in graph.arguments if value.ndim > 1), default=1)
@@ -32,7 +33,7 @@ def follow_sequence(
             for value in graph.arguments
             if length > 1 and value.shape[1:2] == (length,)
         }
-        return follow_batch(units, {**inputs, **sums}, shares)
+        return follow_batch(units, {**inputs, **sums}, shares, {})
     options = follow_batch(units, sums, shares, _leading_to(graph, units, rings))
     wanted: dict[Value | None, set[AxisLayout]] = {}
     for unit, option in zip(units, options, strict=True):

@@ -1,7 +1,7 @@
 """Give a graph's nodes their stages, and find where its residents and its cheap nodes then belong."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -79,7 +79,16 @@ class Stager:
             stages += [step * width + each for each in branches]
             loads[step] += sum(sizes[part])
         chosen = dict(zip(anchors.nodes, stages, strict=True))
-        chosen |= {node: stages[origin] for node, origin in anchors.origins.items()}
+        stored = {value: self._homes({name}) for name, value in self.graph.updates.items()}
+        # These go to the resident that they fill, or else stay with their operands.
+        for node in (each for each in anchors.nodes if each in anchors.trailing):
+            made = (
+                self.graph.producers.get(each)
+                for each in sorted(node.operands, key=lambda each: -each.nbytes)
+            )
+            near = next((chosen[each] for each in made if each in chosen), chosen[node])
+            chosen[node] = min(next(filter(None, map(stored.get, node.results)), {near}))
+        chosen |= {node: chosen[anchors.nodes[origin]] for node, origin in anchors.origins.items()}
         _move_to_readers(self.graph, anchors.backward, chosen)
         nodes = tuple(
             replace(node, stage=chosen[node]) if node in chosen else node for node in self.graph.nodes
@@ -87,7 +96,7 @@ class Stager:
         can_wait = frozenset(each for node in anchors.for_weights for each in node.results)
         return Staged(replace(self.graph, nodes=nodes), tuple(loads), can_wait)
 
-    def _homes(self, names: Collection[str]) -> set[int] | None:
+    def _homes(self, names: Set[str]) -> set[int] | None:
         """The stages of the largest of these residents that already lies on the devices."""
         name = max(
             sorted(names & self.problem.fixed.keys()),

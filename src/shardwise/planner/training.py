@@ -16,9 +16,17 @@ from shardwise.sharding.layout import Mesh
 
 
 def search_step(
-    problem: Problem, meshes: Sequence[Mesh], strategy: Strategy, least: Tactics, fused: bool
+    problem: Problem,
+    meshes: Sequence[Mesh],
+    strategy: Strategy,
+    least: Tactics,
+    fused: bool,
+    is_settled: bool,
 ) -> Outcome:
-    """What `strategy` leaves open starts from `least`, and goes further only where memory demands it."""
+    """What `strategy` leaves open starts from `least`, and goes further only where memory demands it.
+
+    Unless it `is_settled`, a pipeline also takes more micro-batches where that is faster.
+    """
     search = _Search(problem, fused)
     recomputes = (
         [bool(strategy.recompute)] if strategy.recompute is not None else sorted({least.recompute, True})
@@ -33,7 +41,7 @@ def search_step(
         )
         counts = microbatch_counts(problem.graph, mesh, strategy.microbatches, least.microbatches)
         schedules, first = _schedules(mesh, strategy.schedule or least.schedule), for_pipeline(counts, mesh)
-        first = counts[:1] if least.schedule else first  # an earlier step has chosen
+        first = counts[:1] if is_settled and counts[0] >= mesh.depth else first
         found = [
             search.attempt(mesh, Tactics(zeros[0], count, recomputes[0], schedules[0])) for count in first
         ]

@@ -91,8 +91,6 @@ RULES: dict[Op, Family] = {
     aten.glu.default: along("dim"),
     aten.flip.default: along("dims"),
     aten.roll.default: along("dims"),
-    aten.tril.default: along(last(2)),
-    aten.triu.default: along(last(2)),
     aten.constant_pad_nd.default: along(lambda node: _padded(node.args[1])),
     aten.reflection_pad1d.default: along(last(1)),
     aten.reflection_pad2d.default: along(last(2)),
