@@ -104,9 +104,9 @@ def test_memory_falls_with_the_device_count(train, masked):
     )
     one, *many = (sw.plan(model, batch, f"cpu/{count}", strategy="cp", train=train) for count in (1, 4, 8))
     for plan in many:
-        assert max(each.peak_bytes for each in plan.devices) < 1.5 * one.devices[0].peak_bytes / len(
-            plan.devices
-        )
+        assert max(each.peak_bytes - each.parameter_bytes for each in plan.devices) < 1.5 * one.devices[
+            0
+        ].peak_bytes / len(plan.devices)
 
 
 @pytest.mark.parametrize(

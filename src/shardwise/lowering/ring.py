@@ -16,6 +16,7 @@ import torch
 
 from shardwise.graph.attention import ATTENTIONS
 from shardwise.graph.ir import Node, Op, Value, aten
+from shardwise.hardware.cluster import Cluster
 from shardwise.kernels.attention_gradient import attention_backward, attention_forward
 from shardwise.kernels.merge_attention import merge_attention
 from shardwise.lowering.rewriting import Rewriter
@@ -23,7 +24,7 @@ from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import REPLICATED, AxisLayout, Layout, Split
 from shardwise.sharding.rule import Option, operand_layout, result_layout
 
-MERGED_AT_ONCE = 4  # blocks' results; fused, that takes one pass over the running one
+MERGED_ON_GPUS = 4  # blocks' results at once; fused, that takes one pass over the running one
 
 
 def ring_option(node: Node, rows: Split, keys: Split) -> Option:
@@ -36,7 +37,7 @@ def ring_option(node: Node, rows: Split, keys: Split) -> Option:
     )
 
 
-def with_rings(assignment: Assignment) -> Assignment:
+def with_rings(assignment: Assignment, cluster: Cluster) -> Assignment:
     rewriter, last_blocks = Rewriter(assignment), dict[Hashable, list[Value]]()
     for node, placement in assignment.nodes.items():
         keys = operand_layout(placement, 1) if node.op in ATTENTIONS else ()
@@ -44,7 +45,7 @@ def with_rings(assignment: Assignment) -> Assignment:
             (axis for axis, each in enumerate(keys) if isinstance(each, Split) and each.dim == 2), None
         )
         if axis is not None:
-            _Ring(rewriter, node, axis).expand(last_blocks)
+            _Ring(rewriter, node, axis).expand(last_blocks, 1 if cluster.is_cpu else MERGED_ON_GPUS)
     return rewriter.finished()
 
 
@@ -67,7 +68,7 @@ class _Ring:
         node = Node(op, args, kwargs, (result,))
         return self.rewriter.add(self.node, node, [layout] * len(node.operands), [layout])[0]
 
-    def expand(self, last_blocks: dict[Hashable, list[Value]]) -> None:
+    def expand(self, last_blocks: dict[Hashable, list[Value]], merged_at_once: int) -> None:
         node, (query, key, value, *rest) = self.node, self.node.args
         is_backward, totals, parts = (
             node.op is attention_backward,
@@ -93,7 +94,7 @@ class _Ring:
                 results = Value.like(node.result), Value(query.shape[:3], self.wide)
                 block = Node(attention_forward, (query, key, value, *rest), {}, results)
                 parts[turn] = self.rewriter.add(node, block, layouts, self.results[:1] * 2)
-                if len(parts) == MERGED_AT_ONCE or turn == self.count - 1:
+                if len(parts) == merged_at_once or turn == self.count - 1:
                     for earlier in list(parts):
                         totals = self.merged(totals, parts.pop(earlier), earlier)
         if not is_backward and len(node.results) == 2:  # the kernels' own mark of a row that sees nothing

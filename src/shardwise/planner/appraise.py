@@ -144,7 +144,7 @@ def _assigned(problem: Problem, mesh: Mesh, how: Mapping[str, Any]) -> Assignmen
     found = assign(replace(problem, fixed=inner), mesh.inner, **how)
     if found is None:
         return None
-    found = in_chunks(with_rings(found), problem.cluster)
+    found = in_chunks(with_rings(found, problem.cluster), problem.cluster)
     if mesh.stages.size == 1:
         return found
     fixed = {name: stages_of(layout) for name, layout in problem.fixed.items()}

@@ -11,7 +11,8 @@ from shardwise.planner.units import Flow
 from shardwise.sharding.layout import AxisLayout
 from shardwise.sharding.rule import Option
 
-SECONDS_TO_SEARCH = 20.0
+# The search may take as long as a thousand calls, within these limits.
+FEWEST_SECONDS, MOST_SECONDS = 6.0, 20.0
 RELATIVE_GAP = 2e-3
 # For a small graph, proving the last few percent would take longer than all the calls that gain from it.
 NEGLIGIBLE_SECONDS, LOOSEST_GAP = 1e-4, 0.15
@@ -111,7 +112,8 @@ def _minimize(program: _Program, integers: int) -> np.ndarray | None:
         return relaxed
     integrality = np.arange(len(costs)) < integers
     gap = max(RELATIVE_GAP, min(LOOSEST_GAP, NEGLIGIBLE_SECONDS * 1e6 / max(1.0, costs @ relaxed)))
-    limits = {"time_limit": SECONDS_TO_SEARCH, "mip_rel_gap": gap}
+    seconds = min(MOST_SECONDS, max(FEWEST_SECONDS, 1000 * (costs @ relaxed) / 1e6))
+    limits = {"time_limit": seconds, "mip_rel_gap": gap}
     found = milp(**problem, integrality=integrality, options=limits)
     # Any choice of options is a correct plan, and the caller checks that it fits.
     return relaxed if found.x is None and found.status == 1 else found.x
