@@ -18,7 +18,7 @@ CASES = {"pp,microbatches=32": (32, 32, 256), "cp": (1, 6144, 64), "dp": (8, 128
 
 
 def stepper(stack, strategy, emulation):
-    """The steps of a new trainer, and its plan."""
+    """The steps of a new trainer, its plan, and the loss of its second step."""
     batch, model = noise(*CASES[strategy]), blocks(2 if strategy == "cp" else 8, CASES[strategy][2])
     with mock.patch.dict(os.environ, SHARDWISE_EMULATE=emulation):
         trainer = stack.enter_context(
@@ -30,8 +30,8 @@ def stepper(stack, strategy, emulation):
                 loss=squares,
             )
         )
-        float(trainer.step(batch))
-    return lambda: float(trainer.step(batch)), trainer.plan
+        losses = [float(trainer.step(batch)) for _ in range(2)]
+    return lambda: float(trainer.step(batch)), trainer.plan, losses[1]
 
 
 def main():
@@ -40,16 +40,13 @@ def main():
     print(f"{'ms':<22}{'fast link':>10}{'overlap':>10}{'none':>10}{'hidden':>8}")
     for strategy in CASES:
         with ExitStack() as stack:
-            fast, plan = stepper(stack, strategy, "")
+            fast, plan, loss = stepper(stack, strategy, "")
             compute = medians({"fast": fast}, 5, warm_up=2)["fast"]
             link = f"bandwidth={max(each.sent_bytes for each in plan.devices) / (compute / 2)}"
-            steps = {
-                name: stepper(stack, strategy, f"{link},overlap={int(name == 'on')}")[0]
-                for name in ("on", "off")
-            }
-            for _ in range(4):
-                losses = [step() for step in steps.values()]
-            assert losses[0] == losses[1] and abs(fast() / steps["on"]() - 1) < 1e-5
+            steps = {}
+            for name, overlap in (("on", 1), ("off", 0)):
+                steps[name], _, found = stepper(stack, strategy, f"{link},overlap={overlap}")
+                assert abs(found / loss - 1) < 1e-5
             times = medians({"fast": fast, **steps}, 1, rounds=15, warm_up=1)
         hidden = (times["off"] - times["on"]) / (times["off"] - times["fast"])
         print(
