@@ -1,6 +1,6 @@
 """The speed and the accuracy of exact arithmetic, against PyTorch on the same device.
 
-python benchmarks/exact.py smollm [--threads N]   # on a CPU; downloads SmolLM2
+python benchmarks/exact.py smollm [--threads N]   # on a CPU; downloads SmolLM2, unless --random
 python benchmarks/exact.py matmul | llama         # on a GPU
 """
 
@@ -22,10 +22,13 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 def smollm(arguments):
     pin_to_cores(arguments.threads)
     torch.set_num_threads(arguments.threads)
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    # Code and prose that every Python has.
-    text = inspect.getsource(argparse)[:8000] + " ".join(topics["types"].split())
-    rows = transformers.AutoTokenizer.from_pretrained(SMOLLM)(text, return_tensors="pt").input_ids
+    if arguments.random:
+        model, rows = llama("smollm2-135m"), tokens(arguments.rows * arguments.length)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+        # Code and prose that every Python has.
+        text = inspect.getsource(argparse)[:8000] + " ".join(topics["types"].split())
+        rows = transformers.AutoTokenizer.from_pretrained(SMOLLM)(text, return_tensors="pt").input_ids
     rows = rows[0, : arguments.rows * arguments.length].view(-1, 1, arguments.length)
     wide = copy.deepcopy(model).double()
     contenders = {"PyTorch, float32": model}
@@ -81,6 +84,7 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--random", action="store_true", help="SmolLM2's shape with random weights")
     arguments = parser.parse_args()
     print_machine()
     with torch.no_grad():

@@ -66,9 +66,11 @@ def main():
     parser.add_argument("--calibration", action="store_true", help="the models that set the constants")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--in-turns", action="store_true", help="profile again in each round")
+    parser.add_argument("--cached", action="store_true", help="keep what `shardwise profile` has measured")
     given = parser.parse_args()
     gpu, count = given.devices.startswith("cuda"), int(given.devices.split("/")[1])
-    profile(parse_cluster(given.devices), is_thorough=True)
+    if not given.cached:
+        profile(parse_cluster(given.devices), is_thorough=True)
     idle, errors, ratios = idle_bytes(given.devices, gpu), {"time": [], "memory": []}, []
     print_machine()
     print(f"{'':<46}{'predicted':>10}{'measured':>10}{'error':>7}{'planned':>10}{'measured':>10}{'error':>7}")

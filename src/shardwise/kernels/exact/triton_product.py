@@ -71,6 +71,11 @@ def _kernel(  # type: ignore[no-untyped-def]
         tl.store(out, total, is_inside)
 
 
+def _tile(rows: int, count: int) -> tuple[int, int, int, int, int]:
+    """The rows, columns and terms of a tile, its warps, and the loads that are under way."""
+    return (16, 32, 128, 4, 3) if rows <= 16 else (64, 64, 64, 4, 3) if count == 4 else (128, 64, 64, 8, 3)
+
+
 def fused_product(
     left: Tensor, right: Tensor, step: Tensor | None = None, other: Tensor | None = None
 ) -> Tensor:
@@ -82,12 +87,11 @@ def fused_product(
         out if each is None else each.expand(*batch, *shape).contiguous()
         for each, shape in ((step, (rows, 1)), (other, (1, columns)))
     ]
-    height, width, warps = (16, 32, 4) if rows <= 16 else (64, 64, 4) if count == 4 else (128, 64, 8)
+    height, width, depth, warps, stages = _tile(rows, count)
     tiles = out.numel() // (rows * columns) * triton.cdiv(rows, height) * triton.cdiv(columns, width)
-    tile = height, width, 128 if rows <= 16 else 64
-    sizes = rows, columns, terms, count, step is not None, *tile, ROWS_IN_GROUP
+    sizes = rows, columns, terms, count, step is not None, height, width, depth, ROWS_IN_GROUP
     with on_device(left):
         _kernel[(tiles,)](
-            left.contiguous(), right.contiguous(), *steps, out, *sizes, num_warps=warps, num_stages=3
+            left.contiguous(), right.contiguous(), *steps, out, *sizes, num_warps=warps, num_stages=stages
         )
     return out
