@@ -1,4 +1,4 @@
-"""The Triton kernels of exact mode without a GPU: in Triton's interpreter, and compiled for an H100."""
+"""The Triton kernels without a GPU: in Triton's interpreter, and compiled for an H100."""
 
 import os
 import subprocess
@@ -26,6 +26,14 @@ expected = [attention.exact_attention(query, key, value, each, None, 0.4) for ea
 attention._weigher = lambda _: fused_weights
 for mask, result in zip(masks, expected):
     assert torch.equal(attention.exact_attention(query, key, value, mask, None, 0.4), result)
+
+from shardwise.kernels.triton_sum import fused_sum
+
+wholes = torch.randn(3, 4, 6, 200)
+for cut in (lambda x: x, lambda x: x[:, 2:5], lambda x: x[..., 7:90], lambda x: x[:, 1:4, ::2], lambda x: x.mT):
+    parts = list(map(cut, wholes))
+    fused_sum(parts, out := torch.empty(parts[0].shape))
+    assert torch.equal(out, parts[0] + parts[1] + parts[2])
 """
 
 
@@ -55,7 +63,7 @@ def test_the_matmul_uses_the_int8_tensor_cores():
 
     types = {"left": "*i8", "right": "*i8", "steps": "*fp32", "others": "*fp32", "out": "*fp32"}
     constants = {"count": 3, "scales": True, "height": 128, "width": 64, "depth": 64, "group": 8}
-    assert ".s32.s8.s8" in assembly(_kernel, types, constants, num_warps=8, num_stages=3)
+    assert ".s32.s8.s8" in assembly(_kernel, types, constants, num_warps=4, num_stages=3)
 
 
 def test_the_softmax_joins_no_roundings_and_keeps_subnormals():

@@ -13,7 +13,7 @@ def add_up(parts: Sequence[Tensor], out: Tensor) -> None:
     is_float = out.dtype in (torch.bfloat16, torch.float16, torch.float32)
     if len(parts) == 2:
         torch.add(*parts, out=out)
-    elif out.is_cuda and is_float and has_triton() and all(each.is_contiguous() for each in (*parts, out)):
+    elif out.is_cuda and is_float and has_triton() and out.is_contiguous():
         from shardwise.kernels.triton_sum import fused_sum
 
         with torch.cuda.device(out.device):

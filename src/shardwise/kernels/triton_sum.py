@@ -1,5 +1,6 @@
-"""The sum of several dense CUDA tensors in one pass over memory."""
+"""The sum of several CUDA tensors in one pass over memory."""
 
+import math
 from collections.abc import Sequence
 
 import triton
@@ -10,13 +11,33 @@ BLOCK = 2048
 
 
 @triton.jit
-def _kernel(parts, out, size, count: tl.constexpr, block: tl.constexpr):  # type: ignore[no-untyped-def]
+def _kernel(  # type: ignore[no-untyped-def]
+    parts, out, size, width, pitch, count: tl.constexpr, has_gaps: tl.constexpr, block: tl.constexpr
+):
     index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
+    at = index // width * pitch + index % width if has_gaps else index
     total = tl.zeros([block], tl.float32)
     for number in tl.static_range(count):
-        total += tl.load(parts[number] + index, index < size).to(tl.float32)
+        total += tl.load(parts[number] + at, index < size).to(tl.float32)
     tl.store(out + index, total, index < size)
 
 
+def _rows(part: Tensor) -> tuple[int, int] | None:
+    """The length of dense rows and the distance between them, if the tensor consists of such rows."""
+    if part.is_contiguous():
+        return part.numel(), part.numel()
+    dense = next(dim for dim in range(1, part.ndim + 1) if part[(0,) * dim].is_contiguous())
+    try:
+        rows = part.view(-1, math.prod(part.shape[dense:]))
+    except RuntimeError:
+        return None
+    return rows.shape[1], rows.stride(0)
+
+
 def fused_sum(parts: Sequence[Tensor], out: Tensor) -> None:
-    _kernel[(triton.cdiv(out.numel(), BLOCK),)](tuple(parts), out, out.numel(), len(parts), BLOCK)
+    """`out` is dense."""
+    rows, *others = set(map(_rows, parts))
+    if rows is None or others:
+        parts, rows = [each.contiguous() for each in parts], (out.numel(), out.numel())
+    grid = (triton.cdiv(out.numel(), BLOCK),)
+    _kernel[grid](tuple(parts), out, out.numel(), *rows, len(parts), rows[0] != rows[1], BLOCK)

@@ -45,7 +45,8 @@ def segmented(
         run = list(members)
         stop += len(run)
         nodes = [each for each in run if isinstance(each, Node)]
-        cheap = sum(not node.is_view and node.op not in FLOPS for node in nodes)
+        # An op of our own is several of PyTorch's.
+        cheap = sum(1 + (node.op in FUSIBLE) for node in nodes if not node.is_view and node.op not in FLOPS)
         made = [value for node in nodes for value in node.results]
         if not fusible or cheap < 2:
             grouped += run

@@ -73,7 +73,10 @@ def _kernel(  # type: ignore[no-untyped-def]
 
 def _tile(rows: int, count: int) -> tuple[int, int, int, int, int]:
     """The rows, columns and terms of a tile, its warps, and the loads that are under way."""
-    return (16, 32, 128, 4, 3) if rows <= 16 else (64, 64, 64, 4, 3) if count == 4 else (128, 64, 64, 8, 3)
+    if rows <= 16:
+        return 16, 32, 128, 4, 3
+    # The fastest on an H200 among those that fit the shared memory of a desktop GPU.
+    return {2: (128, 128, 64, 8, 4), 3: (128, 64, 64, 4, 3), 4: (64, 64, 64, 4, 3)}[count]
 
 
 def fused_product(
