@@ -35,16 +35,20 @@ def started(stack, model, inputs, devices, strategy):
 
 
 def gpu_peak(running):
-    """What is reserved after three calls: the weights, and the memory of the recorded graph, with its gaps."""
+    """The first result, the peak of the tensors in the call that is recorded, and what stays reserved for it."""
 
-    def reserved():
+    def held():
         gc.collect()
         torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved()
+        torch.cuda.reset_peak_memory_stats()
+        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
-    before, first = reserved(), running()
+    torch._C._cuda_clearCublasWorkspaces()
+    (allocated, reserved), first = held(), running()
+    torch._C._cuda_clearCublasWorkspaces()
+    held()
     running(), running()
-    return first, reserved() - before
+    return first, torch.cuda.max_memory_allocated() - allocated, held()[1] - reserved
 
 
 def in_turns(runs, model, repeats, rounds):
@@ -84,7 +88,7 @@ def main():
                 each: started(stack, model, inputs, given.devices, each) for each in (*strategies, "auto")
             }
             firsts = {key: gpu_peak(each) if gpu else (each(), 0) for key, each in runs.items()}
-            results = [first for first, _ in firsts.values()]
+            results = [first for first, *_ in firsts.values()]
             assert max(results) / min(results) < (1.05 if gpu else 1.001), results
             repeats = max(1, min(20, int(0.1 / seconds(runs["auto"]))))
             if given.in_turns:
@@ -102,6 +106,7 @@ def main():
                     f"{name + ', ' + 'auto: ' * (key == 'auto') + plan.strategy:<46}"
                     f"{predicted[key] * 1e3:7.1f} ms{times[key] * 1e3:7.1f} ms{errors['time'][-1]:+7.0%}"
                     f"{planned / 2**20:6.0f} MiB{held / 2**20:6.0f} MiB{errors['memory'][-1]:+7.0%}",
+                    *(f"({each / 2**20:.0f} MiB reserved)" for each in firsts[key][2:]),
                     flush=True,
                 )
             ratios.append(times["auto"] / min(times[each] for each in strategies))

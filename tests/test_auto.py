@@ -262,3 +262,17 @@ def test_a_pinned_split_holds_in_training():
 def test_a_pin_that_cannot_hold_is_refused(options, message):
     with pytest.raises(sw.Error, match=message):
         sw.plan(stack(2, 64), (torch.empty(4, 64),), "cpu/2", **options)
+
+
+def test_a_stage_runs_faster_while_the_others_rest(tmp_path):
+    def predicted(strategy, lone, rows=1):
+        (path := tmp_path / "a.toml").write_text(
+            '[[hosts]]\n[[hosts.devices]]\nkind = "cpu"\ncount = 4\n[hosts.devices.rates]\n'
+            f'"square.float32" = [[64, 1e11]]\n"thin.float32" = [[1, 1e8]]\n"lone_thin.float32" = [[1, {lone}]]'
+        )
+        return sw.plan(stack(8, 1024), (torch.empty(rows, 1024),), path, strategy=strategy).predicted_seconds
+
+    assert predicted("pp", 1e8) / predicted("pp", 2e8) == pytest.approx(2, 0.02)
+    assert predicted("pp", 1e8) / predicted("pp", 9e8) == pytest.approx(4, 0.02)  # the whole chip, no more
+    assert predicted("tp", 1e8) == predicted("tp", 2e8)
+    assert 1 < predicted("pp,microbatches=16", 1e8, 16) / predicted("pp,microbatches=16", 2e8, 16) < 1.2

@@ -11,6 +11,7 @@ Curve = tuple[tuple[float, float], ...]
 KERNELS = {
     "square": "the side of a square matmul",
     "thin": "the rows of a matmul with a large matrix that is in no cache",
+    "lone_thin": "as for `thin`, while the other devices of its chip rest",
     **{
         f"{kind}attention{direction}": "the length of the sequence"
         for kind in ("", "causal_", "masked_")

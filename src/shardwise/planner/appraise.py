@@ -15,7 +15,7 @@ from shardwise.lowering.stage import has_all_reduce
 from shardwise.lowering.steps import Steps
 from shardwise.planner.assign import Copies, Problem, assign
 from shardwise.planner.chunks import in_chunks
-from shardwise.planner.durations import CALL_SECONDS, SECONDS_PER_RESIDENT, Conditions
+from shardwise.planner.durations import Conditions, call_seconds
 from shardwise.planner.microbatches import Microbatches, in_microbatches
 from shardwise.planner.pins import stages_with
 from shardwise.planner.plan import DevicePlan, Plan, Weight
@@ -107,7 +107,7 @@ def appraise(problem: Problem, mesh: Mesh, tactics: Tactics, **how: Any) -> Outc
     zero = 0 if data_axis(mesh) is None else problem.zero
     plan = Plan(
         strategy=format_strategy(_degrees(problem, mesh, last).items(), zero, count),
-        predicted_seconds=table.seconds + CALL_SECONDS + SECONDS_PER_RESIDENT * len(problem.weights),
+        predicted_seconds=table.seconds + call_seconds(cluster, len(problem.weights)),
         devices=tuple(
             each for _, each in sorted(zip((has.number for has in cluster.devices), devices, strict=True))
         ),

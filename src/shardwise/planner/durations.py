@@ -16,6 +16,8 @@ from shardwise.planner.work import node_seconds, optimizer_seconds, streaming_se
 
 # The caller's Python for one call, and for each tensor of the model that it checks for changes.
 CALL_SECONDS, SECONDS_PER_RESIDENT = 4e-4, 3e-6
+# On a GPU the host also launches a recording, and copies each device's arguments and results one by one.
+SECONDS_PER_GPU_DEVICE = 1e-4
 # Matmuls push a CPU's code and operands out of its caches: the launches that an op then takes in addition, and the
 # part of a small op's bytes that it moves at the speed of memory.
 COLD_LAUNCHES, COLD_PART = 2.0, 0.3
@@ -55,6 +57,12 @@ class _Travel(NamedTuple):
     background: float
     starting: float
     ending: float
+
+
+def call_seconds(cluster: Cluster, residents: int) -> float:
+    # Each whole GPU has a process of its own.
+    launches = 1 if cluster.is_whole_gpus else sum(each.place.type == "cuda" for each in cluster.devices)
+    return CALL_SECONDS + SECONDS_PER_RESIDENT * residents + SECONDS_PER_GPU_DEVICE * launches
 
 
 def timed_turns(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shardwise.hardware.cluster import Cluster
 from shardwise.hardware.speed import Link, Speed
 from shardwise.planner.appraise import Tactics
-from shardwise.planner.durations import CALL_SECONDS, SECONDS_PER_RESIDENT
+from shardwise.planner.durations import call_seconds
 from shardwise.planner.summary import Part, Summary
 from shardwise.planner.work import optimizer_seconds
 from shardwise.sharding.layout import Mesh, balanced_cuts
@@ -49,7 +49,7 @@ class Estimator:
     """For one mesh."""
 
     def __init__(self, summary: Summary, mesh: Mesh, cluster: Cluster) -> None:
-        self.summary, self.mesh = summary, mesh
+        self.summary, self.mesh, self.call = summary, mesh, call_seconds(cluster, summary.weight_count)
         axes = {
             role: [at for at, each in enumerate(mesh.axes) if each.role == role]
             for role in ("pp", "dp", "cp")
@@ -96,8 +96,7 @@ class Estimator:
             fullest = max(fullest, own, key=lambda each: (each.fullness(1), each.held + each.working))
         filling = steps[0] * (depth - 1) if self.is_even else sum(steps) - max(steps)
         bubble = 1 - (1 - BUBBLES[tactics.schedule]) * min(1, count / (2 * depth))
-        call = CALL_SECONDS + SECONDS_PER_RESIDENT * summary.weight_count
-        return fullest._replace(seconds=count * max(steps) + bubble * filling + ending + call)
+        return fullest._replace(seconds=count * max(steps) + bubble * filling + ending + self.call)
 
     def _collective(self, role: str, size: float, count: float = 1) -> float:
         """The seconds to gather, or to sum and scatter, tensors of this many bytes in all."""

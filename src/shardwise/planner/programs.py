@@ -7,6 +7,7 @@ from shardwise.lowering.localize import localize
 from shardwise.lowering.order import Order
 from shardwise.lowering.program import Body, Program, Run, at_optimizer
 from shardwise.lowering.steps import Steps
+from shardwise.planner.contention import relieved
 from shardwise.planner.durations import Conditions
 from shardwise.planner.simulator import Played, simulate
 
@@ -57,7 +58,7 @@ def timetable(
         ]
         order, turns = simulate(by_stage, own_runs, limits, width, conditions)
         orders.append(order)
-        played.append(turns)
+        played.append(relieved(turns, [each[-1][0] for each in by_stage], width, conditions.cluster))
     found = Timetable(lowered, bodies, orders, played)
     return found, found.programs(devices)
 

@@ -145,6 +145,16 @@ def work_seconds(work: Work, speed: Speed) -> float:
     return SLOWER_THAN_PROBES * max(2 * equal**3 / rate_at(square, equal), count / rate_at(thin, side))
 
 
+def gain_when_alone(node: Node, speed: Speed) -> float:
+    """How much faster the node runs while the other devices of the chip rest."""
+    work = work_of(node)
+    lone, thin = (_curve(speed, kernel, work.dtype) for kernel in ("lone_thin", "thin"))
+    if not (lone and thin):
+        return 1.0
+    side = min(work.side if work.kernel == "matmul" else math.inf, lone[-1][0])
+    return max(1.0, rate_at(lone, side) / rate_at(thin, side))
+
+
 def node_seconds(node: Node, speed: Speed) -> float:
     return work_seconds(work_of(node), speed)
 

@@ -83,7 +83,8 @@ def _measured(timer: Timer, names: Sequence[str], with_links: bool, is_thorough:
             batch = [
                 one for name in own if name.endswith(f".{dtype}") for one in probes(name, device, is_thorough)
             ]
-            times = timer.seconds([dict.fromkeys(kind, each.nodes) for each in batch], rounds)
+            works = [dict.fromkeys(kind[:1] if "lone" in each.name else kind, each.nodes) for each in batch]
+            times = timer.seconds(works, rounds)
             for at in kind:
                 curves[at] |= _curves(batch, times)
     everyone = tuple(range(len(cluster.devices)))

@@ -87,7 +87,7 @@ def probes(name: str, device: Device, is_thorough: bool) -> Iterator[Probe]:
     kernel, dtype = name.split(".")[0], getattr(torch, name.split(".")[1])
     on_gpu = device.place.type == "cuda"
     lasting, longest = LASTING[not on_gpu], LONGEST[not on_gpu] * (4 if is_thorough else 1)
-    if kernel == "thin":
+    if kernel.endswith("thin"):
         yield from _thin(name, dtype, device, longest * (1 + on_gpu))
         return
     large = 2**28 if on_gpu else 2**26
@@ -137,7 +137,7 @@ def _thin(name: str, dtype: torch.dtype, device: Device, longest: float) -> Iter
     shape = (4096, 4096) if on_gpu else (1024, 1024)
     count = COLD_BYTES[not on_gpu] // Value(shape, dtype).nbytes
     turned, start = [_node(aten.permute.default, Value(shape, dtype), (1, 0)) for _ in range(count)], 0
-    for rows in (1, 2, 4, 16, 64, 256, 1024, 4096):
+    for rows in (1, 16, 256, 1024) if name.startswith("lone") else (1, 2, 4, 16, 64, 256, 1024, 4096):
         left = Value((rows, shape[0]), dtype)
         products = [_node(aten.mm.default, left, each.result) for each in turned]
         if used := min(count, int(longest / node_seconds(products[0], device.speed)) or rows == 1):

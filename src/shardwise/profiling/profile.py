@@ -28,6 +28,7 @@ from shardwise.runtime.worker import Settings
 
 VERSION = 2  # of the probes
 SECONDS_VALID, SECONDS_VALID_IF_DISTURBED = 7 * 24 * 3600, 600
+MATMULS = ("square", "thin", "lone_thin")
 BY_BYTES = ("stream", "function", "pooling", "fresh", "optimizer")
 # PyTorch's own ops are timed from this many bytes on, and nobody's beyond the other size.
 LEAST_TIMED, MOST_TIMED = 2**18, 2**30
@@ -92,9 +93,13 @@ def _is_measured(kernel: str, dtype: str, cluster: Cluster) -> bool:
     """A CPU without kernels for a narrow type would take minutes over the backward ones."""
     if kernel in BY_BYTES:
         return dtype == "float32"
+    if kernel == "lone_thin" and len({(each.place, each.share) for each in cluster.devices}) == len(
+        cluster.devices
+    ):
+        return False
     return (
         dtype == "float32"
-        or kernel in ("square", "thin")
+        or kernel in MATMULS
         or (dtype == "bfloat16" and (kernel.endswith("attention") or not cluster.is_cpu))
     )
 
@@ -104,7 +109,7 @@ def _needed(graph: Graph) -> set[str]:
     names = {f"{kernel}.float32" for kernel in BY_BYTES}
     for kernel, dtype in works:
         name = str(dtype).removeprefix("torch.")
-        kernels = ("square", "thin") if kernel == "matmul" else (kernel, kernel.removesuffix("_backward"))
+        kernels = MATMULS if kernel == "matmul" else (kernel, kernel.removesuffix("_backward"))
         names |= {f"{each}.{name}" for each in kernels if name in TYPES}
     return names
 

@@ -1,0 +1,50 @@
+"""Workers and slices share a chip's bandwidth and power. Their curves hold while all work; fewer run faster."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from shardwise.graph.work import FLOPS
+from shardwise.hardware.cluster import Cluster
+from shardwise.hardware.speed import Speed
+from shardwise.lowering.program import Body
+from shardwise.planner.simulator import Played
+from shardwise.planner.work import gain_when_alone, node_seconds
+
+
+def relieved(
+    played: Sequence[Played], stages: Sequence[Body], width: int, cluster: Cluster
+) -> Sequence[Played]:
+    """Shorten the stretches in which some devices rest. The turns keep their order."""
+    speeds = {each.speed for each in cluster.devices}
+    is_one_chip = len({(each.host, each.place) for each in cluster.devices}) == 1
+    if not is_one_chip or len(speeds) > 1 or width == len(cluster.devices):
+        return played
+    gains = [_gain(body, *speeds) for body in stages]
+    if max(gains) == 1:
+        return played
+    changes = sorted(
+        (time, sign, gains[each.taken.stage])
+        for each in played
+        for time, sign in ((each.end - each.timed.seconds, 1), (each.end, -1))
+    )
+    new, busy, gain = {changes[0][0]: changes[0][0]}, 0, 0.0
+    for (start, sign, own), (end, *_) in pairwise(changes):
+        busy, gain = busy + sign, gain + sign * own
+        # Together, the busy devices do no more than all of them would.
+        factor = min(gain / busy, len(cluster.devices) / (busy * width)) if busy > 0 else 1
+        new[end] = new[start] + (end - start) / max(1, factor)
+
+    def shortened(each: Played) -> Played:
+        seconds = new[each.end] - new[each.end - each.timed.seconds]
+        parts = [(own and own * seconds / each.timed.seconds, kind) for own, kind in each.timed.parts]
+        return Played(new[each.end], each.taken, each.timed._replace(seconds=seconds, parts=parts))
+
+    return list(map(shortened, played))
+
+
+def _gain(body: Body, speed: Speed) -> float:
+    if not any(name.startswith("lone") for name in speed.named):
+        return 1.0
+    heavy = [(node_seconds(each, speed), each) for each in body.nodes if each.op in FLOPS]
+    alone = sum(seconds / gain_when_alone(node, speed) for seconds, node in heavy)
+    return sum(seconds for seconds, _ in heavy) / alone if alone else 1.0
