@@ -252,7 +252,7 @@ def test_the_memory_option_caps_a_files_devices():
 
 
 def test_running_needs_the_devices(path, two_gpus):
-    with pytest.raises(sw.Error, match=r"2 hosts.*not supported yet.*sw\.plan"):
+    with pytest.raises(sw.Error, match=r"2 hosts.*torchrun.*sw\.plan"):
         parse_cluster(EXAMPLES / "ethernet.toml")
     with pytest.raises(sw.Error, match=r"devices\[2].*there is no cuda:2"):
         parse_cluster(EXAMPLES / "desktop.toml")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise.batches import whole_batch
 from shardwise.capture.gradients import capture_loss, default_loss
 from shardwise.capture.modes import Autocast, check_autocast
 from shardwise.capture.modules import named_tensors, plain_model
@@ -16,9 +17,9 @@ from shardwise.compiler import Compiler, OptimizerNeeds
 from shardwise.errors import Error
 from shardwise.garbage import collecting_rarely
 from shardwise.hardware.parse import Devices
-from shardwise.options import read_options
+from shardwise.options import Options, opening
 from shardwise.parallel import Parallel
-from shardwise.placed import PlacedModel, start_engine
+from shardwise.placed import PlacedModel, early_engine
 from shardwise.planner.plan import Plan
 from shardwise.task import fuses
 from shardwise.training.optimizers import check_optimizer, named_groups, needs_of, trained_names
@@ -37,18 +38,9 @@ def parallelize(
     **options: Any,
 ) -> Parallel:
     """Put `model` on `devices`. The result is called like the model, and the model is left as it was."""
-    chosen = read_options(
-        devices,
-        True,
-        strategy=strategy,
-        numerics=numerics,
-        memory=memory,
-        plan=plan,
-        compile=compile,
-        inline=inline,
-        **options,
-    )
-    return Parallel(PlacedModel(plain_model(model), chosen, {}))
+    options |= {"strategy": strategy, "numerics": numerics, "memory": memory, "plan": plan}
+    with opening("parallelize", devices, True, options | {"compile": compile, "inline": inline}) as chosen:
+        return Parallel(PlacedModel(plain_model(model), chosen, {}))
 
 
 @collecting_rarely()
@@ -62,16 +54,11 @@ def from_pretrained(
     **options: Any,
 ) -> Parallel:
     """Put a Hugging Face checkpoint on `devices`, each of which reads only its own part of the weights."""
-    chosen = read_options(devices, True, **options)
-    engine = start_engine(chosen)  # workers start while `transformers` is imported
-    try:
+    with opening("from_pretrained", devices, True, options) as chosen, early_engine(chosen) as engine:
         from shardwise.pretrained.model import open_pretrained
 
         model, stored = open_pretrained(name_or_folder, dtype, revision, model_class)
         return Parallel(PlacedModel(model, chosen, stored, engine))
-    except BaseException:
-        engine.close()
-        raise
 
 
 def plan(
@@ -93,7 +80,20 @@ def plan(
     if not train and (loss is not None or optimizer is not None):
         raise Error("`loss` and `optimizer` are for a training step; pass `train=True`, or leave them out")
     check_autocast(autocast)
-    model, chosen = plain_model(model), read_options(devices, False, **options)
+    with opening("plan", devices, False, options) as chosen:
+        example = whole_batch(example, chosen)
+        return _planned(plain_model(model), example, chosen, train, loss, optimizer, autocast)
+
+
+def _planned(
+    model: nn.Module,
+    example: Any,
+    chosen: Options,
+    train: bool,
+    loss: Any,
+    optimizer: Any,
+    autocast: torch.dtype | None,
+) -> Plan:
     compiler = Compiler(model, chosen)
     casting = Autocast(chosen.cluster.place.type, autocast).under(chosen.numerics)
     if train:

@@ -1,8 +1,9 @@
 """One call of the model: from Python arguments to a task, and from the task's outputs to the result."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,9 +15,13 @@ from shardwise.capture.trace import Capture
 from shardwise.errors import Error
 from shardwise.graph.evaluate import constant_contents, evaluate
 from shardwise.graph.ir import Graph, Node, ancestors, aten
+from shardwise.graph.text import format_graph
 from shardwise.placed import MOST_LOADED_PROGRAMS
+from shardwise.ranks.fingerprints import digest, is_close, outline
+from shardwise.ranks.team import Team
 from shardwise.task import Task
 
+_SAME_CALL = "give all the same model, in the same mode, and the same batch unless it is `per_rank`"
 _KEEP_ALL_ELEMENTS = (aten.reshape.default, aten.permute.default, aten.expand.default)
 
 
@@ -110,16 +115,35 @@ class Call:
 
 
 class RecentCalls:
-    """The most recently used calls. One whose capture is out of date is made again."""
+    """The most recently used calls. One whose capture is out of date on any rank is made again on all."""
 
-    def __init__(self) -> None:
-        self.items: dict[Hashable, Call] = {}
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.items: dict[Hashable, tuple[Call, int]] = {}
+        self.serials = itertools.count()
 
     def get(self, key: Hashable, make: Callable[[], Call]) -> Call:
-        call = self.items.pop(key, None)
-        if call is None or not call.capture.is_current:
-            call = make()
-        self.items[key] = call
+        call, serial = self.items.pop(key, (None, 0))
+        known = serial if call and call.capture.is_current else None
+        if len({*self.team.gather("looks for a capture", known)}) > 1 or call is None or known is None:
+            with self.team.sharing_errors():
+                call = make()
+            self.team.agree("has captured", partial(_facts, call), _SAME_CALL, is_close)
+            serial = next(self.serials)
+        self.items[key] = call, serial
         if len(self.items) > MOST_LOADED_PROGRAMS:
             del self.items[next(iter(self.items))]
         return call
+
+
+def _facts(call: Call) -> dict[str, Any]:
+    graph = call.task.graph
+    shapes = ", ".join(f"{each.dtype} {list(each.shape)}" for each in graph.arguments)
+    constants = {
+        f"constant {at} of the model": outline(each) for at, each in enumerate(graph.constants.values())
+    }
+    return {
+        "the shapes of the batch": shapes,
+        "what the model computes": digest([format_graph(graph)]),
+        **constants,
+    }

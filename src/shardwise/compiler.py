@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -29,9 +29,11 @@ from shardwise.planner.forecast import forecast
 from shardwise.planner.microbatches import Microbatches
 from shardwise.planner.pins import Pins, read_pins
 from shardwise.planner.plan import Plan, Weight
-from shardwise.planner.plan_cache import cached_search
+from shardwise.planner.plan_cache import cached_search, choice_of, followed
+from shardwise.planner.plan_file import plan_from_dict
 from shardwise.planner.search import TooLittleMemory
 from shardwise.planner.seats import in_order
+from shardwise.profiling.hosts import HostsProfiler
 from shardwise.profiling.profile import Profiler
 from shardwise.runtime.quantizer import Quantizer
 from shardwise.sharding.layout import Layout, stages_of
@@ -117,16 +119,29 @@ def _format_plan(plan: Plan) -> str:
     return "\n".join([str(plan), *layouts])
 
 
+def _profiler(options: Options, engine: Callable[[], Any] | None) -> Profiler | HostsProfiler:
+    if options.team.line:
+        return HostsProfiler(options.cluster, options.timeout, options.team, engine)
+    return Profiler(options.cluster, options.inline, options.timeout)
+
+
 class Compiler:
     """The first graph fixes the mesh and the devices' order. The first that uses a weight fixes its layout."""
 
     def __init__(
-        self, model: nn.Module, options: Options, free_bytes: Callable[[], Sequence[int | None]] | None = None
+        self,
+        model: nn.Module,
+        options: Options,
+        free_bytes: Callable[[], Sequence[int | None]] | None = None,
+        engine: Callable[[], Any] | None = None,
     ) -> None:
-        """`free_bytes` gives what each device's chip or host has. It is asked once, before any weight is placed."""
+        """`free_bytes` gives what each device's chip or host has. It is asked once, before any weight is placed.
+
+        `engine` gives the ranks' workers, if they have been started.
+        """
         # A repeatable plan must not depend on anything that is measured.
         measures = options.numerics != REPEATABLE
-        self.profiler = Profiler(options.cluster, options.inline, options.timeout) if measures else None
+        self.profiler = _profiler(options, engine) if measures else None
         self.free_bytes = cache((measures and free_bytes) or (lambda: [None] * len(options.cluster.devices)))
         self.quantizers: dict[str, Quantizer] = {}  # by the name of the resident that each makes
         self.model, self.options, given = model, options, options.plan
@@ -140,6 +155,14 @@ class Compiler:
         self.most_rows = math.inf if given else 0  # of a batch for which the tactics were chosen
         self.precedents: dict[Hashable, list[Option]] = {}
         self.pins = read_pins(options.pin, model, options.cluster)
+        options.team.agree(
+            "looks at the model",
+            lambda: {
+                f"the model's {name}": f"{each.dtype} {list(each.shape)}"
+                for name, each in model.named_parameters()
+            },
+            "build the same model on all",
+        )
         if given and given.model != fingerprint(model):
             raise Error("the plan is for a model with other parameters; plan again for this one")
 
@@ -236,6 +259,23 @@ class Compiler:
         )
 
     def _searched(self, problem: Problem) -> tuple[Outcome, Cluster]:
+        """Rank 0 chooses, since caches and processors differ by host. All ranks lower its choice in the same way."""
+        if self.options.team.line is None:
+            return self._searched_here(problem)
+
+        def choose() -> tuple[dict[str, Any], list[int | None]]:
+            outcome, cluster = self._searched_here(replace(problem, precedents=dict(self.precedents)))
+            return choice_of(outcome).to_dict(), [each.memory for each in cluster.devices]
+
+        choice, limits = self.options.team.first("plans", choose)
+        devices = zip(problem.cluster.devices, limits, strict=True)
+        cluster = problem.cluster.with_devices(replace(each, memory=limit) for each, limit in devices)
+        outcome = followed(replace(problem, cluster=cluster), plan_from_dict(choice))
+        told = plan_from_dict(self.options.team.first("has planned", outcome.plan.to_dict))
+        plan = replace(outcome.plan, devices=told.devices, predicted_seconds=told.predicted_seconds)
+        return replace(outcome, plan=plan), cluster
+
+    def _searched_here(self, problem: Problem) -> tuple[Outcome, Cluster]:
         """Within the memory that is free; failing that, within all, since other work may end."""
         freedom = Freedom(self.options.strategy, self.mesh, self.tactics, self.most_rows)
         trains = problem.graph.gradients is not None

@@ -9,6 +9,10 @@ class DeviceLost(Error):
     """A device died or fell silent, so what lay on it is gone."""
 
 
+class Survived(Error):
+    """A failure in a worker after which no peer waits for it, and its residents are as they were."""
+
+
 class Damaged(Error):
     """A checkpoint's file cannot be read."""
 

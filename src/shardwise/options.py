@@ -1,24 +1,33 @@
 """The options that all entry points share, checked before any work starts."""
 
+import contextlib
 import math
 import numbers
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
+
+import scipy
+import torch
 
 from shardwise.errors import Error
 from shardwise.graph.ir import EXACT, FAST, REPEATABLE
 from shardwise.hardware.cluster import Cluster
-from shardwise.hardware.parse import Devices, parse_cluster
+from shardwise.hardware.local import MOST_LOCAL_DEVICES
+from shardwise.hardware.parse import Devices, capped, cluster_file_of, parse_cluster, text_of
 from shardwise.kernels.inductor import has_compiler
 from shardwise.planner.plan import Plan
 from shardwise.planner.seats import fastest_first, seated_for
 from shardwise.planner.strategy import Strategy, format_strategy, parse_strategy
+from shardwise.ranks.fingerprints import digest
+from shardwise.ranks.launch import launch
+from shardwise.ranks.team import ALONE, Team
+from shardwise.ranks.topology import find_cluster, one_each
 
-DEFAULT_TIMEOUT = 600.0
+DEFAULT_TIMEOUT, DEFAULT_SILENCE = 600.0, 60.0
 DIGITS, DEFAULT_DIGITS = (2, 3, 4), 3
-_PLANNED_OPTIONS = ("transfer_dtype",)
+_KNOWN = "strategy, numerics, digits, memory, plan, pin, compile, inline, timeout, batches and transfer_dtype"
 
 
 @dataclass(frozen=True)
@@ -34,11 +43,29 @@ class Options:
     pin: Mapping[str, Any]
     numerics: str
     digits: int
+    per_rank: bool
+    team: Team
 
 
-def read_options(
+def team_for(what: str, timeout: float | None, is_alone: bool) -> Team:
+    if timeout is not None and not (isinstance(timeout, (int, float)) and 0 < timeout <= math.inf):
+        raise Error(f"timeout={timeout!r} is not a time; give a number of seconds above zero")
+    return ALONE if is_alone else Team.joined(what, timeout or DEFAULT_TIMEOUT, timeout or DEFAULT_SILENCE)
+
+
+@contextlib.contextmanager
+def opening(what: str, devices: Devices, must_exist: bool, given: Mapping[str, Any]) -> Iterator[Options]:
+    """The options of the call `what`. Under `torchrun` it joins the other ranks, and the block fails on all or none."""
+    is_alone = given.get("inline") or not (must_exist or text_of(devices) == "auto")
+    team = team_for(what, given.get("timeout"), is_alone)
+    with team.together():
+        yield _read(devices, must_exist, team, **given)
+
+
+def _read(
     devices: Devices,
     must_exist: bool,
+    team: Team,
     /,
     *,
     strategy: str = "auto",
@@ -50,14 +77,12 @@ def read_options(
     timeout: float | None = None,
     pin: Mapping[str, Any] | None = None,
     digits: int | None = None,
+    batches: str = "whole",
+    transfer_dtype: torch.dtype | str | None = None,
     **others: Any,
 ) -> Options:
-    for name, value in others.items():
-        if name not in _PLANNED_OPTIONS:
-            known = "strategy, numerics, digits, memory, plan, pin, compile, inline and timeout"
-            raise Error(f"unknown option {name!r}; the options are {known}")
-        if value is not None:
-            raise Error(f"the option {name!r} is not supported yet; leave it out")
+    for name in others:
+        raise Error(f"unknown option {name!r}; the options are {_KNOWN}")
     if not isinstance(numerics, str) or numerics not in (FAST, REPEATABLE, EXACT):
         raise Error(f"numerics={numerics!r} is unknown; use 'fast', 'repeatable' or 'exact'")
     if digits is not None and not (isinstance(digits, numbers.Integral) and digits in DIGITS):
@@ -66,29 +91,79 @@ def read_options(
         raise Error(f"`digits` has no effect with numerics={numerics!r}; use 'exact', or leave it out")
     if compile not in (True, False, "auto"):
         raise Error(f"compile={compile!r} is unknown; use True, False or 'auto'")
-    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
-    if not isinstance(timeout, (int, float)) or not 0 < timeout <= math.inf:
-        raise Error(f"timeout={timeout!r} is not a time; give a number of seconds above zero")
-    cluster = parse_cluster(devices, memory, must_exist=must_exist)
-    if compile is True and must_exist and not all(has_compiler(each.place) for each in cluster.devices):
-        raise Error("compile=True needs a C++ compiler, and on a GPU Triton; install them or use 'auto'")
+    if batches not in ("whole", "per_rank"):
+        raise Error(f"batches={batches!r} is unknown; use 'whole' or 'per_rank'")
+    narrow = _transfer_dtype(transfer_dtype, numerics)
+    cluster = replace(capped(_cluster(devices, must_exist, inline, team), memory), transfer_dtype=narrow)
+    fuses = _fuses(compile, cluster, must_exist, team)
     parsed = parse_strategy(strategy, len(cluster.devices))
     given = None if plan is None else _fitting_plan(plan, cluster, strategy, parsed)
     if given and pin:
         raise Error(
             "a plan has already placed every weight; give `pin` when you make it, and leave it out here"
         )
+    shared: dict[str, Any] = {
+        "strategy": "".join(strategy.split()),
+        "numerics": numerics,
+        "digits": digits,
+        "memory": memory,
+    }
+    shared |= {"pin": pin or {}, "compile": compile, "batches": batches, "transfer_dtype": narrow}
+    team.agree(
+        "reads its options", lambda: _facts(shared, given), "give all ranks the same options and versions"
+    )
     return Options(
         seated_for(given, cluster) if given else cluster if parsed.choices else fastest_first(cluster),
         parsed,
         given,
-        None if compile == "auto" else bool(compile),
+        fuses,
         inline,
-        min(timeout, 1e6),  # the longest wait that `poll` takes
+        min(timeout or DEFAULT_TIMEOUT, 1e6),  # the longest wait that `poll` takes
         {} if pin is None else pin,
         numerics,
         int(digits or DEFAULT_DIGITS),
+        batches == "per_rank",
+        team,
     )
+
+
+def _cluster(devices: Devices, must_exist: bool, inline: bool, team: Team) -> Cluster:
+    if team.line:
+        return find_cluster(team, devices)
+    if inline and cluster_file_of(devices):  # the CPU workers of any hosts can be played here
+        described = parse_cluster(devices, must_exist=False)
+        if described.is_cpu and 1 < len(described.hosts) <= len(described.devices) <= MOST_LOCAL_DEVICES:
+            return described
+    is_rank = (found := launch()) is not None and found.size == 1
+    return parse_cluster(one_each(devices, 1) if is_rank else devices, must_exist=must_exist)
+
+
+def _transfer_dtype(given: Any, numerics: str) -> torch.dtype | None:
+    name = str(given).removeprefix("torch.")
+    if name not in ("None", "float32", "bfloat16"):
+        raise Error(f"transfer_dtype={given!r} is not supported; use torch.bfloat16, or leave it out")
+    if name == "bfloat16" and numerics == EXACT:
+        raise Error("`transfer_dtype` would change the bits of exact numerics; leave it out")
+    return torch.bfloat16 if name == "bfloat16" else None
+
+
+def _fuses(compile: bool | str, cluster: Cluster, must_exist: bool, team: Team) -> bool | None:
+    host = team.line.world.hosts[team.rank] if team.line else None
+    own = all(has_compiler(each.place) for each in cluster.devices if host in (None, each.host))
+    has_all = all(team.gather("looks for a compiler", own))
+    if compile is True and must_exist and not has_all:
+        raise Error("compile=True needs a C++ compiler, and on a GPU Triton; install them or use 'auto'")
+    return bool(compile) if compile != "auto" else None if has_all else False
+
+
+def _facts(options: Mapping[str, Any], plan: Plan | None) -> dict[str, Any]:
+    """What the ranks must have in common."""
+    versions = {"torch": torch.__version__.partition("+")[0], "SciPy": scipy.__version__}
+    return {
+        **{f"the option `{name}`": repr(each) for name, each in options.items()},
+        **{f"the version of {name}": each for name, each in versions.items()},
+        "the option `plan`": plan and digest([plan.mesh, plan.weights, plan.strategy, plan.recompute]),
+    }
 
 
 def _fitting_plan(plan: Any, cluster: Cluster, text: str, strategy: Strategy) -> Plan:

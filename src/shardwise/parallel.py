@@ -3,13 +3,14 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from shardwise.batches import whole_batch
 from shardwise.calls import Call, RecentCalls
 from shardwise.capture.modes import Autocast
 from shardwise.capture.snapshot import Snapshot
@@ -29,8 +30,8 @@ class Parallel:
     def __init__(self, placed: PlacedModel, traced: Callable[[], nn.Module] | None = None) -> None:
         """`traced` gives the module to capture, if that is another view of the model's tensors."""
         self.model, self._placed, self._traced = placed.model, placed, traced or (lambda: placed.model)
-        self._calls = RecentCalls()
-        self._generations = RecentCalls()
+        self._calls = RecentCalls(placed.team)
+        self._generations = RecentCalls(placed.team)
         self._capturing, self._running = threading.RLock(), threading.RLock()
         self._is_generating = False
         self._background = ThreadPoolExecutor(1, "shardwise")
@@ -56,15 +57,17 @@ class Parallel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What `model(*args, **kwargs)` returns under `torch.no_grad()`."""
-        finish = self._begin(args, kwargs, copy=False)
-        self._await_submitted()
-        return finish()
+        with self._calling("the model"):
+            finish = self._begin(args, kwargs, copy=False)
+            self._await_submitted()
+            return finish()
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Start the call and return its future. Calls run in order, and the arguments may be reused at once."""
         self._placed.check_open()
         try:
-            finish = self._begin(args, kwargs, copy=True)
+            with self._calling("submit"):
+                finish = self._begin(args, kwargs, copy=True)
         except Error as error:
             failed: Future[Any] = Future()
             failed.set_exception(error)
@@ -72,7 +75,10 @@ class Parallel:
         stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
         def in_background() -> Any:
-            with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            with (
+                torch.cuda.stream(stream) if stream else contextlib.nullcontext(),
+                self._placed.team.together(),
+            ):
                 return finish()
 
         future = self._submitted = self._background.submit(in_background)
@@ -83,7 +89,7 @@ class Parallel:
         from shardwise.generation.loop import generate
 
         self._await_submitted()
-        with self._running:
+        with self._calling("generate"), self._running:
             self._placed.check_open()
             if self._is_generating:
                 raise Error("`generate` was called again from its own streamer; call it afterwards")
@@ -107,8 +113,19 @@ class Parallel:
 
     def _between_calls(self, work: Callable[[], Any]) -> Any:
         self._await_submitted()
-        with self._running:
+        with self._calling("trace, report or weight_hashes"), self._running:
             return work()
+
+    @contextlib.contextmanager
+    def _calling(self, what: str) -> Iterator[None]:
+        """Among ranks, calls do not overlap, so that their meetings keep one order."""
+        if self._placed.team.line is None or self._is_generating:
+            yield
+            return
+        self._placed.check_open()
+        self._await_submitted()
+        with self._running, self._placed.team.call(what):
+            yield
 
     def close(self) -> None:
         """Finish the submitted calls, end the workers, and free the devices' memory."""
@@ -141,6 +158,7 @@ class Parallel:
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], copy: bool) -> Callable[[], Any]:
         """Do what depends on the caller's thread and on this moment. The returned function does the rest."""
         self._placed.check_open()
+        args, kwargs = whole_batch((args, kwargs), self._placed.options)
         tensors, structure = flatten((args, kwargs), "the arguments")
         if any(tensor.is_meta for tensor in tensors):
             raise Error("an argument is on the meta device, so it has no values; `sw.plan` takes those")
@@ -160,7 +178,9 @@ class Parallel:
         call.check(tensors, reads_gpu=self._placed.has_workers)  # their inputs pass through the host anyway
         arguments = [each.detach().clone() for each in tensors] if copy else list(tensors)
         if call.capture.needs_seed:
-            arguments.append(torch.tensor(draw_seed(), device="cpu"))
+            arguments.append(
+                torch.tensor(self._placed.team.gather("draws a seed", draw_seed())[0], device="cpu")
+            )
 
         def finish() -> Any:
             with self._running:

@@ -25,6 +25,7 @@ from shardwise.planner.plan import Plan
 from shardwise.planner.seats import in_order
 from shardwise.report import last_call, write_report
 from shardwise.runtime.engine import Engine, Resident, Source
+from shardwise.runtime.hosts import Hosts
 from shardwise.runtime.optimizer import Hyperparameters
 from shardwise.runtime.perfetto import write_trace
 from shardwise.runtime.pool import Pool, needs_workers
@@ -49,11 +50,27 @@ class _Held:
     is_borrowed: bool = field(compare=False)
 
 
-def start_engine(options: Options) -> Engine | Pool:
+AnyEngine = Engine | Pool | Hosts
+
+
+def start_engine(options: Options) -> AnyEngine:
     cluster = options.cluster
+    if options.team.line:
+        return Hosts(cluster, options.timeout, options.team)
     if needs_workers(cluster) and not options.inline:
         return Pool(cluster, options.timeout)
     return Engine(dict(enumerate(cluster.devices)))
+
+
+@contextlib.contextmanager
+def early_engine(options: Options) -> Iterator[AnyEngine]:
+    """Its workers start while the block imports `transformers`, and end if the block fails."""
+    engine = start_engine(options)
+    try:
+        yield engine
+    except BaseException:
+        engine.close()
+        raise
 
 
 class PlacedModel:
@@ -64,13 +81,12 @@ class PlacedModel:
         model: nn.Module,
         options: Options,
         stored: Mapping[Tensor, Stored],
-        engine: Engine | Pool | None = None,
+        engine: AnyEngine | None = None,
     ) -> None:
         self.model, self.options, self.stored = model, options, stored
         self._process = os.getpid()
         self._versions = {tensor: tensor._version for tensor in stored}
-        weak = weakref.proxy(self)  # a cycle would keep the workers of a dropped model
-        self.compiler = Compiler(model, options, lambda: weak._free_bytes())
+        self.team, self.compiler = options.team, self._new_compiler()
         self.plan: Plan | None = None
         self.trains = self._is_recording = False
         self.restored: dict[str, Scattered] = {}  # weights for which a checkpoint takes the model's place
@@ -81,7 +97,11 @@ class PlacedModel:
                 self.source(name, tensor)
         self._adopt(engine or start_engine(options))
 
-    def _adopt(self, engine: Engine | Pool) -> None:
+    def _new_compiler(self) -> Compiler:
+        weak = weakref.proxy(self)  # a cycle would keep the workers of a dropped model
+        return Compiler(self.model, self.options, lambda: weak._free_bytes(), lambda: weak.engine)
+
+    def _adopt(self, engine: AnyEngine) -> None:
         self.engine = engine
         self._held: dict[str, _Held] = {}
         self.written: set[str] = set()  # the model's residents that a call has changed
@@ -89,7 +109,7 @@ class PlacedModel:
 
     @property
     def has_workers(self) -> bool:
-        return isinstance(self.engine, Pool)
+        return not isinstance(self.engine, Engine)
 
     @property
     def _remedy(self) -> str:
@@ -101,7 +121,8 @@ class PlacedModel:
         """For each device, of its chip or host. Weights that a device can borrow take none of that."""
         devices, own = self.options.cluster.devices, Counter[torch.device]()
         if self.options.cluster.is_cpu:  # asking the workers would wait for their start
-            found = dict.fromkeys(range(len(devices)), free_bytes(devices[0].place))
+            sizes = self.team.gather("looks at its memory", free_bytes(devices[0].place))
+            found = {at: sizes[self.team.leader_of(each.host)] for at, each in enumerate(devices)}
         else:
             with self.on_devices():
                 found = self.engine.free_bytes()
@@ -150,7 +171,8 @@ class PlacedModel:
             with self.on_devices():
                 return getattr(self.engine, method)()
 
-        check_writable(path, "report" if reported else "trace")
+        if self.team.is_first:
+            check_writable(path, "report" if reported else "trace")
         do(lambda: on_engine("start_recording"))
         try:
             yield
@@ -159,16 +181,19 @@ class PlacedModel:
                 do(lambda: on_engine("stop_recording"))
             raise
         spans = do(lambda: on_engine("stop_recording"))
+        if not self.team.is_first:
+            return
         if reported is None:
             write_trace(path, spans, [each.name for each in self.options.cluster.devices])
             return
-        plan, loaded = do(lambda: (reported(), [task.executable for task in self._loaded]))
+        plan, loaded = reported(), [task.executable for task in list(self._loaded)]
         programs = next((each.programs for each in loaded if each and each.plan is plan), ())
         write_report(path, plan, last_call(spans, programs), type(self.model).__name__)
 
     def close(self) -> None:
         self._refusal = Error(f"this model was closed; {self._remedy}")
         self.engine.close()
+        self.team.close()
         self._loaded.clear()
 
     @property
@@ -215,7 +240,7 @@ class PlacedModel:
         if not self.written:
             with self.on_devices():
                 self.drop(self.residents())
-            self.compiler = Compiler(self.model, self.options, self._free_bytes)
+            self.compiler = self._new_compiler()
 
     def residents(self, prefix: str = "") -> list[str]:
         return [name for name in self._held if name.startswith(prefix)]
@@ -289,6 +314,7 @@ class PlacedModel:
                 f"an earlier failure ended the workers, and their changes to {min(self.written)} are lost; "
                 f"{self._remedy}"
             )
+        self.engine.close()
         self._adopt(start_engine(self.options))
 
     def seat(self, plan: Plan) -> None:
@@ -357,7 +383,8 @@ class PlacedModel:
             self.engine.unload([oldest.key])
             used = {name for each in (task, *self._loaded) for name in each.residents}
             self.drop([name for name in self.residents(ROWS) + self.residents(CALL_SUM) if name not in used])
-        self.engine.place(residents)
+        if residents:  # one rank alone may have a new snapshot
+            self.engine.place(residents)
         self._held |= new
         if task not in self._loaded:
             self.engine.load(task.key, executable.programs, self._fuses(task), executable.is_short)

@@ -8,7 +8,6 @@ from functools import cached_property
 from shardwise.compiler import Compiler, Executable
 from shardwise.graph.ir import Graph, Value
 from shardwise.graph.work import flops
-from shardwise.kernels.inductor import has_compiler
 from shardwise.options import Options
 from shardwise.planner.assign import ONCE, Copies
 
@@ -47,4 +46,4 @@ def fuses(graph: Graph, options: Options) -> bool:
     places = {device.place for device in options.cluster.devices}
     size = sum(value.nbytes for value in graph.residents.values())
     is_large = size >= SMALLEST_FUSED_MODEL or sum(map(flops, graph.nodes)) >= LEAST_FUSED_WORK
-    return is_large and all(each.type == "cuda" and has_compiler(each) for each in places)
+    return is_large and all(each.type == "cuda" for each in places)

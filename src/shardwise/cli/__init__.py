@@ -1,7 +1,9 @@
 """The `shardwise` command. Results go to standard output, and progress to standard error."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 
 import typer
 
@@ -11,8 +13,9 @@ from shardwise.cli.plan import plan
 from shardwise.cli.profile import profile
 from shardwise.cli.train import train
 from shardwise.cli.verify import verify
-from shardwise.errors import Error
+from shardwise.errors import DeviceLost, Error
 from shardwise.garbage import collecting_rarely
+from shardwise.ranks.launch import is_first
 
 app = typer.Typer(
     help="Run or train an unmodified PyTorch model on whatever devices you have.",
@@ -29,7 +32,28 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        app(prog_name="shardwise")
+        with _quiet_unless_first():
+            app(prog_name="shardwise")
     except Error as error:
-        print("error:", *str(error).split(), file=sys.stderr)
+        _report(error)
         sys.exit(1)
+
+
+@contextlib.contextmanager
+def _quiet_unless_first() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not is_first():
+            nowhere = stack.enter_context(open(os.devnull, "w"))
+            stack.enter_context(contextlib.redirect_stdout(nowhere))
+            stack.enter_context(contextlib.redirect_stderr(nowhere))
+        yield
+
+
+def _report(error: Error) -> None:
+    """Of an error that all ranks have, each host's log gets one copy."""
+    team = sys.modules.get("shardwise.ranks.team")
+    is_common = team and (team.is_shared(error) or isinstance(error, DeviceLost))
+    if not is_common or os.environ.get("LOCAL_RANK", "0") == "0":
+        print("error:", *str(error).split(), file=sys.stderr, flush=True)
+    if team:
+        team.leave(str(error))

@@ -35,14 +35,17 @@ def check(
     as_json: flags.Json = False,
 ) -> None:
     """Compare with eager PyTorch on one device, and name the first module or gradient that differs."""
+    import torch
+
     from shardwise.check import compare, compare_step
-    from shardwise.options import read_options
+    from shardwise.options import opening
     from shardwise.pretrained.inputs import any_loss, random_batch, random_inputs
     from shardwise.pretrained.model import load_reference
 
     options = flags.running(strategy, memory, pin, plan, compile, inline, timeout)
     options |= {"numerics": flags.numerics(numerics), "digits": digits}
-    place = read_options(devices, True, **options).cluster.place
+    with opening("check", devices, True, options) as chosen:
+        place = chosen.cluster.place if torch.cuda.is_available() else torch.device("cpu")
     reference = load_reference(model, dtype, revision)
     if train:
         trainer = partial(shardwise.Trainer, devices=devices, **options)

@@ -10,6 +10,7 @@ from typer import Option
 import shardwise
 from shardwise.cli import flags
 from shardwise.errors import Error
+from shardwise.ranks.launch import is_first
 
 DEFAULT_NEW_TOKENS = 128
 
@@ -68,7 +69,7 @@ def generate(
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if temperature == 0 or not settings.keys().isdisjoint(sampling):
         settings["do_sample"] = temperature != 0
-    if receipt is not None:
+    if receipt is not None and is_first():
         from shardwise.receipts.format import check_target
 
         check_target(receipt)
@@ -80,7 +81,11 @@ def generate(
         from shardwise.generation.loop import context_length
         from shardwise.pretrained.inputs import encode, open_tokenizer
 
-        tokenizer, prompts = open_tokenizer(model, revision), prompt or [_piped_prompt()]
+        team = parallel._placed.team
+        tokenizer, prompts = (
+            open_tokenizer(model, revision),
+            prompt or [team.first("reads the prompt", _piped_prompt)],
+        )
         if any("\ud800" <= letter <= "\udfff" for text in (*prompts, system or "") for letter in text):
             raise Error("a prompt is not valid UTF-8; convert it first")
         chat = bool(tokenizer.chat_template) if chat is None else chat

@@ -10,6 +10,7 @@ from typer import Option
 import shardwise
 from shardwise.cli import flags
 from shardwise.errors import Error
+from shardwise.ranks.launch import is_first, launch
 
 MOST_MEASURED_DEVICES, MOST_MEASURED_BYTES, MOST_MEASURED_SECONDS = 16, 2**32, 5.0
 
@@ -36,6 +37,7 @@ def plan(
         str | None, Option(help="bfloat16: train float32 weights in mixed precision.")
     ] = None,
     pin: flags.Pin = None,
+    transfer_dtype: flags.TransferDtype = None,
     as_json: flags.Json = False,
 ) -> None:
     """Show how a forward pass or a training step would be divided. It needs no weights, and no devices."""
@@ -46,25 +48,25 @@ def plan(
     from shardwise.pretrained.model import open_config
 
     for path, what in ((out, "plan"), (html, "report")):
-        if path is not None:
+        if path is not None and is_first():
             check_writable(path, what)
     if measure and html is None:
         raise Error("--measure is for the report; add --html FILE")
     if autocast not in (None, "bfloat16"):
         raise Error(f"--autocast {autocast} is unknown; use bfloat16")
-    arithmetic = {"numerics": flags.numerics(numerics), "digits": digits}
+    arithmetic = {"numerics": flags.numerics(numerics), "digits": digits, "transfer_dtype": transfer_dtype}
     options: dict[str, Any] = {"strategy": strategy, "memory": memory, "plan": plan, **arithmetic}
     options |= {"pin": flags.pins(pin)}
     empty, cast = open_config(model, dtype, revision).train(train), torch.bfloat16 if autocast else None
     inputs = (random_batch if train else random_inputs)(empty, batch, length, is_padded=False)
     loss = any_loss if train else None
     found = shardwise.plan(empty, inputs, devices, train=train, loss=loss, autocast=cast, **options)
-    if out is not None:
+    if out is not None and is_first():
         found.save(out)
-    if html is not None:
+    if html is not None and is_first():
         found.save_html(html, model)
     print(json.dumps(found.to_dict()) if as_json else found)
-    if html is not None and (_is_quick(found, devices) if measure is None else measure):
+    if html is not None and (not launch() and _is_quick(found, devices) if measure is None else measure):
         _measure(empty, inputs, devices, found, loss, cast, html, **arithmetic)
 
 
@@ -86,6 +88,7 @@ def _measure(
     from shardwise.pretrained.inputs import fill_at_random
 
     print("running with random weights, for the measured timeline", file=sys.stderr)
+    torch.manual_seed(0)
     fill_at_random(model)
     with contextlib.ExitStack() as stack:
         runner: Any

@@ -5,7 +5,7 @@ import sys
 import warnings
 from dataclasses import asdict, replace
 from datetime import date
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -25,40 +25,61 @@ def profile(
 
     from shardwise.errors import Error
     from shardwise.files import check_writable
+    from shardwise.hardware.cluster import Cluster
     from shardwise.hardware.cluster_file import write_cluster
     from shardwise.hardware.cores import processor_name
     from shardwise.hardware.memory import free_bytes
-    from shardwise.hardware.parse import parse_cluster
+    from shardwise.options import opening
     from shardwise.planner.plan import format_bytes
     from shardwise.profiling import profile as profiling
+    from shardwise.profiling.hosts import joined, own_part, with_network
 
     if not out.lower().endswith(".toml"):
         raise Error(f"--devices knows a cluster file by its ending; write {out}.toml")
-    check_writable(out, "cluster file")
-    cluster = parse_cluster(devices)
-    if not profiling.exists(cluster):
-        raise Error(f"{devices} names one GPU twice, and those ranks would take turns; cut it, like cuda:0/2")
-    print(f"measuring {len(cluster.devices)} devices", file=sys.stderr)
-    with warnings.catch_warnings(record=True) as caught:
-        cluster = profiling.profile(cluster, not quick)
+
+    def measured(own: Cluster) -> Cluster:
+        if not profiling.exists(own):
+            raise Error(
+                f"{devices} names one GPU twice, and those ranks would take turns; cut it, like cuda:0/2"
+            )
+        return profiling.profile(own, not quick)
+
+    with opening("profile", devices, True, {}) as chosen, warnings.catch_warnings(record=True) as caught:
+        cluster, team = chosen.cluster.with_devices(chosen.cluster.listed), chosen.team
+        if team.is_first:
+            check_writable(out, "cluster file")
+        print(f"measuring {len(cluster.devices)} devices", file=sys.stderr)
+        own = own_part(cluster, team) if team.line else cluster
+        cluster = joined(cluster, team, lambda: measured(own)) if team.line else measured(own)
+        if len(cluster.hosts) > 1:
+            cluster = with_network(cluster, chosen.timeout, team)
+        free = team.gather(
+            "looks at its memory", {str(each.place): free_bytes(each.place) for each in own.devices}
+        )
     for warning in caught:
         print("warning:", warning.message, file=sys.stderr)
-    free = {place: free_bytes(place) for place in {each.place for each in cluster.devices}}
     sizes = [
-        (size := free[each.place]) and max(1, int(size * each.share) >> 20) << 20 for each in cluster.devices
+        (size := free[team.leader_of(each.host)][str(each.place)])
+        and max(1, int(size * each.share) >> 20) << 20
+        for each in cluster.devices
     ]
     cluster = cluster.with_devices(
         replace(each, memory=size, capacity=size, model=each.model or processor_name())
         for each, size in zip(cluster.devices, sizes, strict=True)
     )
     origin = f"Measured by `shardwise profile` on {date.today()}, with torch {torch.__version__}."
-    write_cluster(cluster, out, f"{origin}\n`memory` is what was free.")
-    host = cluster.hosts[0]
-    links = [(range(len(sizes)), host.link)] * bool(host.link) + [*host.special]
+    if team.is_first:
+        write_cluster(cluster, out, f"{origin}\n`memory` is what was free.")
+    links: list[Any] = [(range(len(sizes)), cluster.hosts[0].network)]
+    for number, host in enumerate(cluster.hosts):
+        links += [
+            ([each.number for each in cluster.devices if each.host == number], host.link),
+            *host.special,
+        ]
     if as_json:
         found = [{"name": each.name, "memory": each.memory, **asdict(each.speed)} for each in cluster.devices]
-        joined = [{"between": sorted(numbers), **asdict(link)} for numbers, link in links if link]
-        print(json.dumps({"file": out, "devices": found, "links": joined}))
+        between = [{"between": sorted(numbers), **asdict(link)} for numbers, link in links if link]
+        print(json.dumps({"file": out, "devices": found, "links": between}))
         return
     print(f"{'device':<12}{'float32':>16}{'bfloat16':>16}{'memory':>14}{'launch':>10}{'free':>12}")
     for each in cluster.devices:

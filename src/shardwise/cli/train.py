@@ -64,12 +64,14 @@ def train(
     compile: flags.Compile = None,
     inline: flags.Inline = False,
     timeout: flags.Timeout = None,
+    transfer_dtype: flags.TransferDtype = None,
     as_json: flags.Json = False,
 ) -> None:
     """Fine-tune a causal language model."""
     from shardwise.finetune.data import check_start
     from shardwise.finetune.folder import claimed
     from shardwise.finetune.loop import Limits, Run, Settings, open_trainer
+    from shardwise.options import team_for
     from shardwise.receipts.format import check_target
     from shardwise.receipts.training import Recording
 
@@ -81,9 +83,12 @@ def train(
         "digits": digits,
     }
     options = flags.running(strategy, memory, pin, plan, compile, inline, timeout)
-    check_start(data)
-    with claimed(out, resume) as folder:
-        if receipt is not None:
+    options |= {"transfer_dtype": transfer_dtype}
+    team = team_for("shardwise train", timeout, inline)
+    with team.together():
+        check_start(data)
+    with claimed(out, resume, team) as folder:
+        if receipt is not None and team.is_first:
             if folder.owns(receipt):
                 raise Error(f"the run needs {receipt} itself; choose another --receipt")
             check_target(receipt)  # now, since it may lie in the folder
@@ -98,7 +103,7 @@ def train(
             )
             if receipt is not None:
                 run.witness = Recording(receipt, run, data)
-            if resume:
+            if resume or folder.is_restart:
                 print(
                     f"resuming after step {trainer.steps}"
                     if trainer.steps

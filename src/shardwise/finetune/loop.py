@@ -200,7 +200,7 @@ class Run:
         trainer, first = self.trainer, self.trainer.steps
         upcoming, clock = self._next(), time.perf_counter()
         with _noting_signals() as signals:
-            while upcoming and not signals:
+            while not (stop := self._first_signal(signals, bool(upcoming))) and upcoming:
                 batch, position = upcoming
                 result, fault = take_step(trainer, self.settings, batch), None
                 try:
@@ -233,12 +233,17 @@ class Run:
                 if fault:
                     raise Error(f"{fault}, and then pass --resume: step {trainer.steps} is saved") from fault
             self._save()
-        if signals:
-            return signals[0]
+        if stop := stop or self._first_signal(signals, False):
+            return stop
         if self.settings.lora:
             trainer.export(self.folder.path / "adapter")
         trainer.export(self.folder.path / "model", merge=True)
         return None
+
+    def _first_signal(self, signals: list[int], goes_on: bool) -> int:
+        """A signal to any rank stops all of them after the same step."""
+        found = self.folder.team.gather("has another batch" if goes_on else "has no more data", signals[:1])
+        return next((each[0] for each in found if each), 0)
 
     def _next(self) -> tuple[dict[str, Any], Position] | None:
         return None if self.trainer.steps >= (self.limits.steps or math.inf) else next(self.batches, None)

@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import math
 from collections.abc import Generator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from shardwise.batches import whole_batch
 from shardwise.calls import Call, RecentCalls
 from shardwise.capture.modes import Autocast
 from shardwise.capture.snapshot import Snapshot
@@ -58,7 +59,15 @@ def _generate(
         raise Error("`generate` got the prompt twice; pass either `inputs` or `input_ids`")
     ids, mask = arguments.pop("input_ids", None), arguments.pop("attention_mask", None)
     ids = inputs if ids is None else ids
+    ids, mask = whole_batch((ids, mask), placed.options)
     settings, snapshot = read_settings(model, arguments), placed.snapshot()
+    if arguments.get("seed") is None:
+        settings = replace(settings, seed=placed.team.gather("draws a seed", settings.seed)[0])
+    placed.team.agree(
+        "generates",
+        lambda: {f"`{name}`": repr(each) for name, each in asdict(settings).items()},
+        "pass the same arguments on all",
+    )
     place = ids.device if isinstance(ids, Tensor) else snapshot.place
     ids, mask = _read_prompt(ids, mask, settings)
     context = context_length(model.config)

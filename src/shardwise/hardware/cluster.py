@@ -33,6 +33,7 @@ class Device:
     number: int = 0
     host: int = 0
     model: str = ""
+    chip: str = ""  # among several hosts, a GPU's UUID
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,15 @@ class Host:
 
 @dataclass(frozen=True)
 class Cluster:
-    """A mesh takes the first of `devices`. `is_described` if a cluster file gave the figures."""
+    """A mesh takes the first of `devices`. `is_described` if a cluster file gave the figures.
+
+    Gradients cross between hosts in `transfer_dtype`, if there is one.
+    """
 
     devices: tuple[Device, ...]
     hosts: tuple[Host, ...] = (Host(),)
     is_described: bool = False
+    transfer_dtype: torch.dtype | None = None
     _links: dict[tuple[int, ...], Link] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
@@ -74,12 +79,29 @@ class Cluster:
     @cached_property
     def is_uniform(self) -> bool:
         """Whether all devices run the same kernels, and so round alike."""
-        kinds = {(device.place.type, device.speed, device.threads) for device in self.devices}
+        kinds = {(each.place.type, each.speed, each.threads, each.model) for each in self.devices}
         places = {device.place for device in self.devices if device.place.type == "cuda"}
-        present = [place for place in places if place.index < torch.cuda.device_count()]
+        present = [
+            place for place in places if place.index < torch.cuda.device_count() and len(self.hosts) == 1
+        ]
         return len(kinds) == 1 and (
             len(present) < 2 or len(set(map(torch.cuda.get_device_name, present))) == 1
         )
+
+    @cached_property
+    def islands(self) -> tuple[int, ...]:
+        """For each device, a number that it shares with those of its kind in its host."""
+        return tuple(2 * each.host + (each.place.type == "cuda") for each in self.devices)
+
+    @property
+    def has_relays(self) -> bool:
+        """Among GPUs alone, NCCL finds its own routes between the hosts."""
+        return len(self.hosts) > 1 and not self.is_whole_gpus
+
+    def outward(self, device: int) -> Link:
+        """The device's share of its host's network."""
+        host = self.devices[device].host
+        return self._across(host, 1, 2)
 
     @cached_property
     def place(self) -> torch.device:

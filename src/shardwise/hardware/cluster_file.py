@@ -85,8 +85,8 @@ def _counted_hosts(entries: Sequence[Table], must_exist: bool) -> int:
     hosts, total = sum(map(_count, entries)), 0
     if must_exist and hosts > 1:
         raise Error(
-            f"{entries[0].file} describes {hosts} hosts, and running across hosts is not supported yet; "
-            "plan for them with `sw.plan` or `shardwise plan`, or run on one host"
+            f"{entries[0].file} describes {hosts} hosts; start a rank on each with `torchrun`, "
+            "or only plan for them with `sw.plan` or `shardwise plan`"
         )
     limit = MOST_LOCAL_DEVICES if must_exist else MOST_DEVICES
     for entry in entries:

@@ -26,14 +26,39 @@ MOST_AUTOMATIC_WORKERS = 8
 _DEVICE = re.compile(r"(?:cpu(?::0)?|(cuda)(?::(\d{1,9})(?:-(\d{1,9}))?)?)(?:/(\d{1,9}(?:\+\d{1,9})*))?")
 
 
-def parse_cluster(devices: Devices, memory: str | int | None = None, *, must_exist: bool = True) -> Cluster:
-    items = devices if isinstance(devices, (list, tuple)) else [devices]
+def parse_cluster(
+    devices: Devices,
+    memory: str | int | None = None,
+    *,
+    must_exist: bool = True,
+    cores: Sequence[tuple[int, ...]] = (),
+) -> Cluster:
+    """CPU workers that a text names share `cores`, which are by default those of this process."""
+    file = cluster_file_of(devices)
+    return capped(
+        read_cluster(file, must_exist) if file else _named(text_of(devices), must_exist, cores), memory
+    )
+
+
+def text_of(devices: Devices) -> str:
+    return "".join(",".join(map(str, _items(devices))).lower().split())
+
+
+def _items(devices: Devices) -> Sequence[object]:
+    return devices if isinstance(devices, (list, tuple)) else [devices]
+
+
+def cluster_file_of(devices: Devices) -> str | None:
+    items = _items(devices)
     files = [
         os.fspath(item) if isinstance(item, os.PathLike) else str(item) for item in items if _is_file(item)
     ]
     if files and len(items) > 1:
         raise Error(f"the cluster file {files[0]} describes all the devices; give it alone")
-    cluster = read_cluster(files[0], must_exist) if files else _named(",".join(map(str, items)), must_exist)
+    return next(iter(files), None)
+
+
+def capped(cluster: Cluster, memory: str | int | None) -> Cluster:
     if memory is None:
         return cluster
     cap = parse_size(memory)
@@ -46,15 +71,15 @@ def _is_file(item: object) -> bool:
     return isinstance(item, os.PathLike) or str(item).lower().endswith(".toml")
 
 
-def _named(text: str, must_exist: bool) -> Cluster:
-    words = "".join(text.lower().split()).split(",")
+def _named(text: str, must_exist: bool, cores: Sequence[tuple[int, ...]]) -> Cluster:
+    words = text.split(",")
     parts = [part for word in (_automatic() if words == ["auto"] else words) for part in _parts(word)]
     limit = MOST_LOCAL_DEVICES if must_exist else MOST_DEVICES
     if len(parts) > limit:
         raise Error(f"{text!r} names {len(parts)} devices; use at most {limit}")
     weights = [share for place, share in parts if place.type == "cpu"]
     total = sum(weights)
-    workers = iter(cpu_workers([weight / total for weight in weights], usable_cores()))
+    workers = iter(cpu_workers([weight / total for weight in weights], cores or usable_cores()))
     found = [
         next(workers) if place.type == "cpu" else local_gpu(place, share, must_exist)
         for place, share in parts

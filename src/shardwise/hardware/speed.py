@@ -91,4 +91,5 @@ GPU = Speed(flops=5e13, half_flops=6.5e14, bandwidth=2.7e12, overhead=1e-6)
 SHARED_MEMORY = Link(latency=8e-5, bandwidth=4e9, is_background=False)
 BETWEEN_SLICES = Link(latency=1e-5, bandwidth=3e11, is_background=False)  # a slice's own processors copy
 BETWEEN_GPUS = Link(latency=1.5e-5, bandwidth=1.5e11)
+NETWORK = Link(latency=2e-4, bandwidth=1e9)
 HOST_TO_GPU = Link(latency=5e-5, bandwidth=1e10, is_background=False)

@@ -9,7 +9,7 @@ from shardwise.kernels.library import has_triton
 
 
 def add_up(parts: Sequence[Tensor], out: Tensor) -> None:
-    """Add two or more parts in the given order, so that every device gets the same bits."""
+    """Add the parts in the given order, so that every device gets the same bits."""
     is_float = out.dtype in (torch.bfloat16, torch.float16, torch.float32)
     if len(parts) == 2:
         torch.add(*parts, out=out)

@@ -22,6 +22,7 @@ from shardwise.lowering.program import (
     reads,
     writes,
 )
+from shardwise.lowering.relays import Stops, needs_relays, relayed
 from shardwise.lowering.scaled_products import scaling_products
 from shardwise.lowering.schedule import Begin, End, schedule
 from shardwise.lowering.sparse_rows import adding_rows
@@ -46,6 +47,25 @@ class _Device:
         self.transfers: dict[int, tuple[Transfer, Bucket | None]] = {}
         self.first, axes = lowered.stage * lowered.mesh.size, range(len(lowered.mesh.axes))
         self.groups = [tuple(self.first + each for each in lowered.mesh.group(device, axis)) for axis in axes]
+        # All devices of a stage have the same stops, so one group's need counts for its whole axis.
+        everyone = range(lowered.mesh.size if lowered.islands else 0)
+        self.is_relayed = [
+            any(
+                needs_relays(lowered.mesh.group(each, axis), lowered.islands[self.first :])
+                for each in everyone
+            )
+            for axis in axes
+        ]
+        self.relays: dict[int, tuple[Stops, Stops]] = {}
+
+    def stops(self, begin: Begin) -> tuple[Stops, Stops]:
+        """What starts the transfer, and what ends it. In an all-to-all, each byte has only one receiver anyway."""
+        transfer, _ = self.transfers[begin.number]
+        if not self.is_relayed[begin.converts[0].axis] or transfer.kind == "all_to_all":
+            return [Start(transfer)], [Wait(transfer)]
+        if begin.number not in self.relays:
+            self.relays[begin.number] = relayed(transfer, self.first + self.device, self.lowered.islands)
+        return self.relays[begin.number]
 
     def shard(self, value: Value) -> Shard:
         return shard_of(value.shape, self.lowered.layouts[value], self.coordinates)
@@ -75,12 +95,12 @@ class _Device:
                 instructions.append(self.between_stages(step))
             else:
                 transfer, bucket = self.transfers[step.begin.number]
-                instructions.append(Wait(transfer))
+                instructions += self.stops(step.begin)[1]
                 made = bucket.unpack(self.builder) if bucket else [transfer.result]
                 self.local.update(zip((each.result for each in step.begin.converts), made, strict=True))
             instructions += self.builder.nodes[emitted:]
             if isinstance(step, Begin):
-                instructions.append(Start(self.transfers[step.number][0]))
+                instructions += self.stops(step)[0]
         outputs = tuple(
             Output(position, self.local[value], self.delivered(value))
             for position, value in self.lowered.outputs.items()

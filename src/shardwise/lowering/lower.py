@@ -8,6 +8,7 @@ import torch
 from shardwise.graph.ir import EXACT, SUM, Node, Value, aten
 from shardwise.hardware.cluster import Cluster
 from shardwise.kernels.exact.norms import BINS, norm_of_bins, square_bins
+from shardwise.lowering.narrow_gradients import with_narrow_gradients
 from shardwise.lowering.program import Optimize
 from shardwise.lowering.stage import IN_PLACE, Stage
 from shardwise.lowering.steps import Send, Steps
@@ -23,7 +24,7 @@ def lower(assignment: Assignment, cluster: Cluster, replicate_outputs: bool = Fa
     for node in graph.nodes:
         lowering.compute(node)
     outputs = lowering.finish()
-    return [
+    lowered = [
         Steps(
             replace(
                 graph,
@@ -36,9 +37,11 @@ def lower(assignment: Assignment, cluster: Cluster, replicate_outputs: bool = Fa
             delivered,
             cluster.link(range(assignment.mesh.size)),
             lowering.sends,
+            cluster.islands if cluster.has_relays else (),
         )
         for stage, delivered in zip(lowering.stages, outputs, strict=True)
     ]
+    return [with_narrow_gradients(each, cluster) for each in lowered]
 
 
 class _Lowering:

@@ -71,7 +71,7 @@ class Steps:
     """Values have their whole shapes here, and exactly one layout each.
 
     `graph` has only this stage's residents. `outputs` has, by position, those that it delivers. The stages' sends
-    have the numbers below `sends`.
+    have the numbers below `sends`. `islands` is by device of the cluster, and empty where no transfer needs relays.
     """
 
     graph: Graph
@@ -82,3 +82,4 @@ class Steps:
     outputs: Mapping[int, Value]
     link: Link
     sends: int
+    islands: tuple[int, ...] = ()

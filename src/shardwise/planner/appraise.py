@@ -196,9 +196,11 @@ def _twins(problem: Problem, mesh: Mesh, lowered: Sequence[Steps]) -> list[int]:
             for index, axis in zip(at, mesh.inner.axes, strict=True)
         )
         links = (problem.cluster.link(mesh.group(number, axis)) for axis in range(len(mesh.axes)))
+        # Relays do unequal work.
+        own = number if problem.cluster.has_relays and mesh.size <= MOST_TOLD_APART else stage
         twins.append(
             first.setdefault(
-                (stage, device.speed, *roles, *links, *(parts[at[axis]] for axis, parts in cuts)), number
+                (own, device.speed, *roles, *links, *(parts[at[axis]] for axis, parts in cuts)), number
             )
         )
     return twins
@@ -214,6 +216,7 @@ def _count(program: Program, problem: Problem) -> tuple[int, ...]:
             sent += times * sum(
                 moved_bytes(each, each.sends, body.device, all_reduces) for each in body.transfers.values()
             )
+            sent += times * delivered_bytes(body) * (len(problem.cluster.hosts) - 1)
             for step in (each for each in body.instructions if isinstance(each, Optimize)):
                 pairs = zip(step.names, step.weights, strict=True)
                 state += int(sum(weight.nbytes * problem.optimizer_state[name] for name, weight in pairs))

@@ -23,6 +23,7 @@ SECONDS_PER_GPU_DEVICE = 1e-4
 COLD_LAUNCHES, COLD_PART = 2.0, 0.3
 # glibc gives a tensor of this size new pages each time, unless a training worker has told it not to.
 LEAST_FRESH_BYTES = 2**25
+SOCKET_BANDWIDTH = 2e9  # the bytes that a core copies to or from the network in a second
 SKEW = 0.7  # the latencies by which equal devices reach a transfer apart
 COMPUTING, WAITING, OPTIMIZING = "compute", "transfer", "optimizer"
 
@@ -108,7 +109,16 @@ def timed_turns(
 
 
 def _travel(transfer: Transfer, device: int, cluster: Cluster) -> _Travel:
-    link = cluster.link(transfer.group)
+    link, host = cluster.link(transfer.group), cluster.devices[device].host
+    if cluster.has_relays and any(cluster.devices[each].host != host for each in transfer.group):
+        sizes = [
+            moved_bytes(
+                transfer, (each for each in moves if cluster.devices[each.peer].host != host), -1, False
+            )
+            for moves in (transfer.sends, transfer.receives)
+        ]
+        link = cluster.outward(device)
+        return _Travel(link, link.seconds(max(sizes)), *(size / SOCKET_BANDWIDTH for size in sizes))
     if link.is_background:
         size = moved_bytes(transfer, transfer.receives or transfer.sends, device, cluster.is_whole_gpus)
         return _Travel(link, link.seconds(size), 0, 0)
@@ -129,6 +139,8 @@ def _block_seconds(body: Body, conditions: Conditions) -> list[float]:
     seconds = [sum(map(clock.seconds, block)) for block in body.blocks]
     given = sum(each.value.nbytes for each in body.arguments) * (not clock.optimizes)
     delivered = delivered_bytes(body)
+    if delivered and len(cluster.hosts) > 1:  # every rank gets the results
+        seconds[-1] += cluster.outward(body.device).seconds(delivered * (len(cluster.hosts) - 1))
     if cluster.is_several_gpus:
         seconds[0] += given / HOST_TO_GPU.bandwidth
         seconds[-1] += delivered / HOST_TO_GPU.bandwidth

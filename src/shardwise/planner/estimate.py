@@ -58,6 +58,12 @@ class Estimator:
         self.sizes = {role: math.prod(mesh.axes[at].size for at in own) for role, own in axes.items()}
         self.links = {role: _link(mesh, own, cluster) for role, own in axes.items()}
         self.links["sums"] = _link(mesh, axes["dp"] + axes["cp"], cluster)
+        crosses = any(
+            cluster.devices[each].host != cluster.devices[0].host
+            for axis in axes["dp"] + axes["cp"]
+            for each in mesh.group(0, axis)
+        )
+        self.sent_sums = summary.sums / (2 if crosses and cluster.transfer_dtype else 1)
         self.row_shares = mesh.axes[axes["dp"][0]].shares if axes["dp"] else (1.0,)
         self.heads = _heads(summary, [mesh.axes[at].size for at in axes["tp"]])
         is_even = all(len(set(each.shares)) == 1 for each in mesh.axes)
@@ -139,7 +145,7 @@ class Estimator:
             * (tactics.zero == 3)
             * self._collective("dp", own * summary.weights, transfers)
         )
-        travel += (tactics.zero >= 2 and count > 1) * self._collective("dp", own * summary.sums, transfers)
+        travel += (tactics.zero >= 2 and count > 1) * self._collective("dp", own * self.sent_sums, transfers)
         seconds += self._exposed("dp", travel, compute)
         if mesh.stages.size > 1:
             link = self.links["pp"]
@@ -156,9 +162,9 @@ class Estimator:
         summing = (
             (zero < 2 or count == 1)
             * (1 if zero else 2)
-            * self._collective("dp", own * summary.sums, buckets)
+            * self._collective("dp", own * self.sent_sums, buckets)
         )
-        summing += 2 * self._collective("cp", own * summary.sums, buckets)
+        summing += 2 * self._collective("cp", own * self.sent_sums, buckets)
         seconds = self._exposed("sums", summing, 0.6 * run)
         seconds += (zero in (1, 2)) * self._collective("dp", own * summary.trained, buckets)
         own *= self.row_shares[member.row] / sum(self.row_shares) if zero else 1

@@ -37,7 +37,8 @@ def _sent(program: Program, cluster: Cluster, mesh: Mesh) -> Counter[tuple[int, 
     for part in program.parts:
         for index, times in Counter(run.body for run in part.runs).items():
             for transfer in (each for each in part.bodies[index].transfers.values() if each.sends):
-                peer = next(each for each in transfer.group if each != device)
+                if (peer := next((each for each in transfer.group if each != device), None)) is None:
+                    continue
                 own, other = mesh.coordinates[device], mesh.coordinates[peer]
                 axis = next(axis for axis in range(len(own)) if own[axis] != other[axis])
                 if cluster.is_whole_gpus and transfer.kind in ("all_reduce", "all_gather", "reduce_scatter"):

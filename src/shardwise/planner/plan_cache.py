@@ -29,16 +29,27 @@ def cached_search(problem: Problem, freedom: Freedom) -> Outcome:
         else cache_path("plans", f"{_key(problem, freedom)}.json")
     )
     with contextlib.suppress(Error):
-        if path and path.exists() and len((known := Plan.load(path)).devices) == len(problem.cluster.devices):
-            tactics = Tactics(known.zero, known.microbatches, known.recompute, known.schedule)
-            seated = replace(problem, cluster=in_order(problem.cluster, known.order))
-            if (outcome := attempt(Stager(seated), known.mesh, tactics)).excess <= 0:
-                return replace(outcome, plan=replace(outcome.plan, rivals=known.rivals))
+        known = Plan.load(path) if path and path.exists() else None
+        is_usable = known and len(known.devices) == len(problem.cluster.devices)
+        if known and is_usable and (outcome := followed(problem, known)).excess <= 0:
+            return outcome
     outcome = search(problem, freedom)
     if path and outcome.plan.rivals:
         with contextlib.suppress(Error):
-            replace(outcome.plan, weights={}, **outcome.tactics._asdict()).save(path)
+            choice_of(outcome).save(path)
     return outcome
+
+
+def choice_of(outcome: Outcome) -> Plan:
+    """What a search has decided, from which `followed` makes the rest again."""
+    return replace(outcome.plan, weights={}, **outcome.tactics._asdict())
+
+
+def followed(problem: Problem, choice: Plan) -> Outcome:
+    tactics = Tactics(choice.zero, choice.microbatches, choice.recompute, choice.schedule)
+    seated = replace(problem, cluster=in_order(problem.cluster, choice.order))
+    outcome = attempt(Stager(seated), choice.mesh, tactics)
+    return replace(outcome, plan=replace(outcome.plan, rivals=choice.rivals))
 
 
 def _key(problem: Problem, freedom: Freedom) -> str:
@@ -52,7 +63,13 @@ def _key(problem: Problem, freedom: Freedom) -> str:
     ]
     sources = sorted((each.name, each.stat().st_mtime_ns) for each in Path(__file__).parent.glob("*.py"))
     digest = hashlib.sha256(repr((sources, devices, cluster.hosts, freedom.strategy, emulation())).encode())
-    settings = (problem.replicate_outputs, problem.copies, problem.is_fused, problem.whole_optimizer)
+    settings = (
+        cluster.transfer_dtype,
+        problem.replicate_outputs,
+        problem.copies,
+        problem.is_fused,
+        problem.whole_optimizer,
+    )
     state = (
         problem.optimizer_state,
         problem.optimizer_needs_all,

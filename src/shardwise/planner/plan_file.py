@@ -54,7 +54,7 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
         _require(data["format"] == FORMAT, "it is another kind of file")
         if data["version"] not in range(1, VERSION + 1):
             raise Error(f"the plan {path} has version {data['version']!r}, not {VERSION}; upgrade Shardwise")
-        return _plan(_migrated(data))
+        return plan_from_dict(_migrated(data))
     except _FAULTS as error:
         raise Error(f"cannot read the plan {path} ({describe(error)}); write one with `plan.save`") from error
 
@@ -72,7 +72,7 @@ def _migrated(data: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
-def _plan(data: dict[str, Any]) -> Plan:
+def plan_from_dict(data: dict[str, Any]) -> Plan:
     mesh, count = (
         Mesh(tuple(_axis(index, entry) for index, entry in enumerate(data["mesh"]))),
         len(data["devices"]),

@@ -40,8 +40,7 @@ class Profiler:
 
     def __init__(self, cluster: Cluster, inline: bool, timeout: float) -> None:
         self.cluster, self.inline, self.limit = cluster, inline, min(timeout, SECONDS_FOR_OPS)
-        is_off = inline or os.environ.get("SHARDWISE_PROFILE") == "0" or any(emulation()[::2])
-        self.is_measurable = not (is_off or cluster.is_described) and exists(cluster)
+        self.is_measurable = not (inline or is_switched_off() or cluster.is_described) and exists(cluster)
         self.measured: set[str] = set()
         self.timed: set[object] = set()
 
@@ -76,6 +75,10 @@ def profile(cluster: Cluster, is_thorough: bool) -> Cluster:
         warnings.warn("other work disturbed the measurements; repeat them on an idle machine", stacklevel=2)
     _store(basis, found, _expiry(found))
     return _applied(cluster, basis, found)
+
+
+def is_switched_off() -> bool:
+    return os.environ.get("SHARDWISE_PROFILE") == "0" or any(emulation()[::2])
 
 
 def exists(cluster: Cluster) -> bool:
@@ -190,7 +193,12 @@ def _applied(cluster: Cluster, basis: Cluster, found: Measured) -> Cluster:
     numbers = [each.number for each in basis.devices]
     usual, pairs = next(iter(found.links.values()), None), [*found.links.items()][1:]
     special = tuple((frozenset(numbers[at] for at in group), link) for group, link in pairs)
-    return Cluster(tuple(map(measured, cluster.devices)), (Host(link=usual, special=special),))
+    return replace(
+        cluster,
+        devices=tuple(map(measured, cluster.devices)),
+        hosts=(Host(link=usual, special=special),),
+        is_described=False,
+    )
 
 
 def _speed(nominal: Speed, curves: Mapping[str, Curve]) -> Speed:

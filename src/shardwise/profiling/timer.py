@@ -27,6 +27,7 @@ from shardwise.lowering.program import (
     writes,
 )
 from shardwise.runtime.engine import Engine, Resident
+from shardwise.runtime.hosts import Hosts
 from shardwise.runtime.pool import Pool
 from shardwise.sharding.shards import Piece, Span, overlap, shard_of
 
@@ -37,10 +38,10 @@ Work = Mapping[int, Sequence[Instruction]]  # by device; the others stay idle
 
 
 class Timer:
-    def __init__(self, engine: Engine | Pool, cluster: Cluster, needs_noise: bool = False) -> None:
+    def __init__(self, engine: Engine | Pool | Hosts, cluster: Cluster, needs_noise: bool = False) -> None:
         # A GPU draws more power for random numbers than for zeros, and so runs slower.
         self.needs_noise = needs_noise or not cluster.is_cpu
-        self.engine, self.cluster, self.keys = engine, cluster, count()
+        self.engine, self.cluster, self.keys = engine, cluster, count(-1, -1)  # tasks have the other keys
         self.noise: dict[tuple[torch.dtype, bool], torch.Tensor] = {}
         self.flag = Value((1,), torch.float32)  # reading it makes the host wait for a GPU
         self.was_disturbed = False
@@ -76,17 +77,19 @@ class Timer:
     def _rounds(self, keys: Sequence[int], rounds: int) -> Iterator[list[float]]:
         for key in [*keys] * (1 if self.cluster.is_cpu else 2):  # a GPU records its second run
             self._timed(key)
-        deadline = time.monotonic() + rounds * SECONDS_A_ROUND
-        for done in range(rounds):
-            if done and time.monotonic() > deadline:
+        spent = 0.0
+        for _ in range(rounds):
+            if spent > rounds * SECONDS_A_ROUND:
                 self.was_disturbed = True
                 return
-            yield list(map(self._timed, keys))
+            yield (times := list(map(self._timed, keys)))
+            spent += sum(times)
 
     def _timed(self, key: int) -> float:
         start = time.perf_counter()
         self.engine.run(key, [], [self.flag], CPU)
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        return min(self.engine.team.gather("times", seconds)) if isinstance(self.engine, Hosts) else seconds
 
     def _contents(self, value: Value) -> torch.Tensor | None:
         """Integers may be indices, so they are zeros. A vector is positive, as a variance must be."""

@@ -12,6 +12,7 @@ from shardwise.errors import Error, describe
 from shardwise.files import check_writable, write_whole
 from shardwise.kernels import exact
 from shardwise.options import DIGITS
+from shardwise.ranks.launch import is_first
 
 FORMAT, VERSION = "shardwise-receipt", 1
 GENERATE, TRAIN = "generate", "train"
@@ -50,7 +51,8 @@ class Receipt:
         texts["weights"] = json.dumps(self.weights, indent=2).replace("\n}", "\n }")
         texts["steps"] = "[" + ",".join(f"\n  {json.dumps(each)}" for each in self.steps) + "\n ]"
         lines = ",\n".join(f' "{key}": {text}' for key, text in texts.items())
-        write_whole(path, f"{{\n{lines}\n}}\n", "receipt")
+        if is_first():
+            write_whole(path, f"{{\n{lines}\n}}\n", "receipt")
 
     @classmethod
     def load(cls, path: str) -> "Receipt":

@@ -1,7 +1,6 @@
 """Transfers through `torch.distributed`. NCCL runs them on streams of its own."""
 
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,40 +9,42 @@ from torch import Tensor
 
 from shardwise.graph.ir import REPEATABLE
 from shardwise.kernels.summation import add_up
-from shardwise.lowering.program import Move, Program, Transfer
+from shardwise.lowering.program import Event, Move, Program, Transfer
+from shardwise.ranks.world import NO_LIMIT
 from shardwise.runtime.transport import Channel
 from shardwise.sharding.shards import Box, view
 
-# The caller watches the workers and ends them, so the backend's own limit is never the first to be met.
-_NO_LIMIT = timedelta(days=7)
 _SUMMABLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 class Collectives:
-    def __init__(self, store: str, device: int, count: int, place: torch.device) -> None:
+    def __init__(self, store: Any, device: int, count: int, place: torch.device) -> None:
         backend = "nccl" if place.type == "cuda" else "gloo"
-        rendezvous = dist.FileStore(store, count)
-        dist.init_process_group(backend, store=rendezvous, rank=device, world_size=count, timeout=_NO_LIMIT)
+        dist.init_process_group(backend, store=store, rank=device, world_size=count, timeout=NO_LIMIT)
         self.device, self.place = device, place
         self.groups: dict[tuple[int, ...], Any] = {}
 
     def channels(self, program: Program) -> list[Channel]:
-        for ranks in program.groups:
+        self.connect(program.groups)
+        return [self.channel(program, *each) for each in program.starts]
+
+    def connect(self, groups: Sequence[tuple[int, ...]]) -> None:
+        """In the same order on all devices."""
+        for ranks in groups:
             if ranks not in self.groups:
-                self.groups[ranks] = dist.new_group(sorted(ranks), timeout=_NO_LIMIT)
-                if self.device in ranks:  # connect now, in the same order on all devices
+                self.groups[ranks] = dist.new_group(sorted(ranks), timeout=NO_LIMIT)
+                if self.device in ranks:
                     dist.all_reduce(torch.zeros(1, device=self.place), group=self.groups[ranks])
-        # The backend adds in an order of its own, which changes with its algorithm and its settings.
-        adds = program.numerics != REPEATABLE
-        return [self._channel(transfer, self.groups[transfer.group], adds) for _, transfer in program.starts]
 
     def finish(self) -> None:
         pass
 
-    def _channel(self, transfer: Transfer, group: Any, adds: bool) -> Channel:
+    def channel(self, program: Program, event: Event, transfer: Transfer) -> Channel:
+        group = self.groups[transfer.group]
         if transfer.is_send:
             return _Send(transfer, group, self.place)
-        adds = adds and transfer.source.dtype in _SUMMABLE
+        # The backend adds in an order of its own, which changes with its algorithm and its settings.
+        adds = program.numerics != REPEATABLE and transfer.source.dtype in _SUMMABLE
         return (
             _AllReduce(group) if adds and transfer.kind == "all_reduce" else _Exchange(transfer, group, adds)
         )
@@ -130,7 +131,7 @@ class _Exchange(Channel):
         shape, boxes = self.transfer.result.shape, self.receive_boxes
         if self.arrives_in_place:
             return arriving.view(shape)
-        if self.transfer.sums and not self.scatters:
+        if self.transfer.sums and boxes and not self.scatters:
             parts = arriving.view(len(self.transfer.group), -1).unbind()
             arriving, boxes = torch.empty_like(parts[0]), boxes[: len(boxes) // len(parts)]
             add_up(parts, arriving)

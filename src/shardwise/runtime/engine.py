@@ -60,6 +60,9 @@ class Engine:
     """Without a transport, `devices` are all the devices there are."""
 
     is_intact = True  # a failed run leaves the residents where they are
+    is_host_bound = (
+        False  # its transfers pass through the host, so a GPU can neither replay them nor run ahead
+    )
 
     def __init__(self, devices: Mapping[int, Device], transport: Transport | None = None) -> None:
         places = {index: device.place for index, device in devices.items()}
@@ -127,7 +130,13 @@ class Engine:
             for program, own in zip(programs, routines, strict=True)
         ]
         if self.graphs:
-            return CudaJob(players, self.transport, self.lanes, self.graphs, is_recordable(programs))
+            return CudaJob(
+                players,
+                self.transport,
+                self.lanes,
+                self.graphs,
+                not self.is_host_bound and is_recordable(programs),
+            )
         return Job(players, self.transport)
 
     def _recorded(self, job: Job) -> Job:
@@ -244,7 +253,7 @@ class Engine:
                     for each in self._recorded(self.jobs[key]).run(())[0]
                 ]
                 under_way.append((outputs, self.latest_stream.record_event() if self.latest_stream else None))
-            while len(under_way) > (self.gpu is not None and step < count - 1):
+            while len(under_way) > (self.gpu is not None and not self.is_host_bound and step < count - 1):
                 outputs, event = under_way.popleft()
                 if event:
                     with self._running():

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from shardwise.errors import Survived
 from shardwise.kernels.blas import own_workspaces, target_multiprocessors
 from shardwise.kernels.memory import unowned
 from shardwise.kernels.waits import watching_for_waits
 from shardwise.lowering.program import Program
-from shardwise.runtime.player import Player, Survived
+from shardwise.runtime.player import Player
 from shardwise.runtime.recorder import Recorder
 from shardwise.runtime.streams import Lane
 from shardwise.runtime.transport import Transport

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.errors import Error, describe
+from shardwise.errors import Error, Survived, describe
 from shardwise.hardware.cluster import Device
 from shardwise.hardware.emulation import emulation
 from shardwise.lowering.program import COMPUTE, START, Program, Start
@@ -17,9 +17,7 @@ from shardwise.runtime.codegen import Routine
 from shardwise.runtime.recorder import Recorder, labels_of
 from shardwise.runtime.transport import Channel
 
-
-class Survived(Error):
-    """A failure in a worker after which no peer waits for it, and its residents are as they were."""
+A_TRANSFER = "a transfer failed"  # starts the message of a failure that a peer may have caused
 
 
 class Player:
@@ -78,8 +76,8 @@ class Player:
             except StopIteration as end:
                 outputs[run] = end.value
             except Exception as error:
-                culprit = self.runs[run][0].culprit(error) if kind == COMPUTE else "a transfer"
-                message = f"{culprit} failed on {self.device.name}: {describe(error)}"
+                fault = f"{self.runs[run][0].culprit(error)} failed" if kind == COMPUTE else A_TRANSFER
+                message = f"{fault} on {self.device.name}: {describe(error)}"
                 if releases_peers and kind == COMPUTE:
                     self.send_zeros(position)
                     raise Survived(message) from error

@@ -1,16 +1,17 @@
 """An engine whose devices are worker processes."""
 
 import contextlib
+import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.errors import Error, describe
+from shardwise.errors import Error, Survived, describe
 from shardwise.graph.ir import Value
 from shardwise.hardware.cluster import Cluster
 from shardwise.kernels.portable import dumps
@@ -18,13 +19,14 @@ from shardwise.lowering.program import Program
 from shardwise.runtime import shared_memory
 from shardwise.runtime.engine import Resident, Wanted, is_done
 from shardwise.runtime.heap import Heap, for_caller
+from shardwise.runtime.network import Peers
 from shardwise.runtime.optimizer import Group, Hyperparameters
-from shardwise.runtime.player import Survived
 from shardwise.runtime.processes import Processes
 from shardwise.runtime.recorder import Span
 from shardwise.runtime.worker import Settings, Setup
 
 HAS_SHARED_SEMAPHORES = sys.platform == "linux"
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 # Starting, reading weights and compiling may take this long, however short `timeout` is.
 SECONDS_TO_PREPARE = 1800.0
 SECONDS_TO_WARM_UP = 120.0  # a first run on a GPU loads and builds kernels
@@ -40,27 +42,28 @@ def needs_workers(cluster: Cluster) -> bool:
 class Pool:
     """It has the methods of `Engine`. An interruption, or a failure that is not `Survived`, ends its workers."""
 
-    def __init__(self, cluster: Cluster, timeout: float) -> None:
-        self.count, self.timeout, self.patience = (
-            len(cluster.devices),
-            timeout,
-            max(timeout, SECONDS_TO_PREPARE),
-        )
+    def __init__(self, cluster: Cluster, timeout: float, host: int = 0, peers: Peers | None = None) -> None:
+        """With `peers`, it has only the devices of that host. It writes only their parts of a result."""
+        self.local = tuple(index for index, each in enumerate(cluster.devices) if each.host == host)
+        devices = [cluster.devices[index] for index in self.local]
+        self.count, self.timeout, self.patience = len(devices), timeout, max(timeout, SECONDS_TO_PREPARE)
+        self.sharers = sum(each.place.type == "cpu" for each in devices) * HAS_SHARED_SEMAPHORES
+        self.is_cpu = cluster.is_cpu
         self.devices_used: dict[int, int] = {}
         self.first_limits: dict[int, float] = {}
         try:
             self.heap = Heap()
-            shares_memory = cluster.is_cpu and HAS_SHARED_SEMAPHORES
-            self.exchange = shared_memory.make_file(self.count) if shares_memory else None
-            folder = None if shares_memory else tempfile.mkdtemp(prefix="shardwise-")
+            self.exchange = shared_memory.make_file(self.sharers) if self.sharers else None
+            folder = None if self.sharers == self.count else tempfile.mkdtemp(prefix="shardwise-")
             self.files = [self.heap.file, *filter(None, [self.exchange])]
-            self.workers = Processes(cluster.devices, [file.descriptor for file in self.files], folder)
+            variables = [_variables(cluster, index, peers) for index in self.local]
+            self.workers = Processes(devices, variables, [file.descriptor for file in self.files], folder)
         except OSError as error:
             raise Error(f"cannot start {self.count} workers ({describe(error)}); use fewer") from error
         heap, exchange = self.heap.file.descriptor, self.exchange.descriptor if self.exchange else None
         setups = [
-            Setup(index, self.count, each, heap, exchange, folder)
-            for index, each in enumerate(cluster.devices)
+            Setup(index, self.local, cluster.devices[index], heap, exchange, folder, peers)
+            for index in self.local
         ]
         # They start while the caller captures and plans.
         self.workers.send([("start", setup) for setup in setups], self.patience)
@@ -70,7 +73,7 @@ class Pool:
         return self.workers.end.alive
 
     def place(self, residents: Sequence[Resident]) -> None:
-        pending = list(residents)
+        pending = [each for each in residents if not each.shards.keys().isdisjoint(self.local)]
         while pending:
             batch, size = list[Resident](), 0
             while pending and size < BYTES_STAGED_AT_ONCE:
@@ -95,14 +98,14 @@ class Pool:
         """Workers whose memory `is_short` keep none that is free, which is slower."""
         if self.exchange:
             self.exchange.grow(
-                shared_memory.file_size(self.count, max(each.buffer_bytes for each in programs[0].parts))
+                shared_memory.file_size(self.sharers, max(each.buffer_bytes for each in programs[0].parts))
             )
-        settings = Settings.current()
+        settings, programs = Settings.current(), [each for each in programs if each.device in self.local]
         self._ask(
             [("load", key, dumps(program), fuse, is_short, settings) for program in programs], self.patience
         )
         self.devices_used[key] = len(programs)
-        if fuse or not self.exchange:
+        if fuse or not (self.is_cpu and self.exchange):
             self.first_limits[key] = self.patience if fuse else max(self.timeout, SECONDS_TO_WARM_UP)
 
     def unload(self, keys: Sequence[int], names: Sequence[str] = ()) -> None:
@@ -157,7 +160,7 @@ class Pool:
     def write(self, files: Mapping[str, tuple[int, Mapping[str, str]]]) -> dict[str, str]:
         return {path: each for hashes in self._call("write", files).values() for path, each in hashes.items()}
 
-    def repeat(self, key: int, count: int, groups: int) -> Iterator[list[Any]]:
+    def repeat(self, key: int, count: int, groups: int) -> Generator[list[Any]]:
         for done in range(0, count, STEPS_AT_ONCE):
             message, limit = ("repeat", key, min(STEPS_AT_ONCE, count - done), groups), self._limit(key)
             with self._ending_on_failure():
@@ -203,3 +206,14 @@ class Pool:
 def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     for source, target in zip(sources, targets, strict=False):
         target.copy_(source.detach())
+
+
+def _variables(cluster: Cluster, index: int, peers: Peers | None) -> dict[str, str]:
+    """The backends' settings for a worker. On one host they listen on loopback only."""
+    found = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), LOOPBACK)
+    if peers:
+        found = {name: os.environ.get(name, peers.interface) for name in found}
+    gpus = [each.chip or (each.host, each.place) for each in cluster.devices if each.place.type == "cuda"]
+    if len(set(gpus)) < len(gpus):
+        found["NCCL_HOSTID"] = f"shardwise-{index}"  # NCCL refuses two ranks of one host on one GPU
+    return found | {"NCCL_RAS_ENABLE": "0"}

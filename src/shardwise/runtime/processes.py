@@ -13,13 +13,12 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from shardwise.errors import DeviceLost, Error
+from shardwise.errors import DeviceLost, Error, Survived
 from shardwise.hardware.cluster import Device
-from shardwise.runtime.player import Survived
 
 # Pinning comes first, so that torch's threads inherit it.
 _BOOT = """
@@ -34,17 +33,24 @@ main(*sys.argv[2:])
 """
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 _PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 # After a failure, how long to look for a peer whose death was its cause.
 SECONDS_TO_FIND_CAUSE = 0.2
+SECONDS_BETWEEN_CHECKS = 0.2
 
 
 class Processes:
     """Replies are `("step", item)` any number of times, and then `("done", None)`, `("failed", texts)`, or
     `("survived", texts)` for a failure after which all workers can go on."""
 
-    def __init__(self, devices: Sequence[Device], descriptors: Sequence[int], folder: str | None) -> None:
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        variables: Sequence[dict[str, str]],
+        descriptors: Sequence[int],
+        folder: str | None,
+    ) -> None:
         self.devices = devices
+        self.check: Callable[[], None] = lambda: None  # it may end a wait for the workers by raising
         self.processes: list[subprocess.Popen[bytes]] = []
         self.connections: list[Connection] = []
         self.selector = selectors.PollSelector()
@@ -63,7 +69,7 @@ class Processes:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-c", _BOOT, *arguments],
                     stdin=subprocess.DEVNULL,
-                    env=_environment(devices, index),
+                    env=_environment(device) | variables[index],
                     pass_fds=[theirs.fileno(), *descriptors],
                     start_new_session=True,  # Ctrl-C is the caller's to handle
                 )
@@ -84,9 +90,13 @@ class Processes:
         """The steps that workers report, until all have answered every message."""
         survived: Error | None = None
         while any(self.unanswered):
-            ready = self.selector.select(timeout)
-            if not ready:
-                raise self._silent([index for index, count in enumerate(self.unanswered) if count], timeout)
+            deadline = time.monotonic() + timeout
+            while not (ready := self.selector.select(min(timeout, SECONDS_BETWEEN_CHECKS))):
+                self.check()
+                if time.monotonic() >= deadline:
+                    raise self._silent(
+                        [index for index, count in enumerate(self.unanswered) if count], timeout
+                    )
             for key, _ in ready:
                 with self._talking_to(key.data):
                     kind, item = self.connections[key.data].recv()
@@ -146,19 +156,14 @@ class Processes:
         return error
 
 
-def _environment(devices: Sequence[Device], index: int) -> dict[str, str]:
+def _environment(device: Device) -> dict[str, str]:
     inherited = {name: text for name, text in os.environ.items() if not name.startswith(_LAUNCHER_VARIABLES)}
-    own = {
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in (*sys.path, _PACKAGE_ROOT)),
-        "OMP_NUM_THREADS": str(devices[index].threads),
-        "MKL_NUM_THREADS": str(devices[index].threads),
-        "GLOO_SOCKET_IFNAME": _LOOPBACK,
-        "NCCL_SOCKET_IFNAME": _LOOPBACK,
-        "NCCL_RAS_ENABLE": "0",
-    }
-    if len({device.place for device in devices}) < len(devices):
-        own["NCCL_HOSTID"] = f"shardwise-{index}"  # NCCL refuses two ranks of one host on one GPU
-    return inherited | own
+    path = os.pathsep.join(os.path.abspath(entry) for entry in (*sys.path, _PACKAGE_ROOT))
+    return (
+        inherited
+        | {"PYTHONPATH": path}
+        | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(device.threads))
+    )
 
 
 def _end(

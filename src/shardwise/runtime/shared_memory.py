@@ -61,7 +61,10 @@ class SharedMemory:
         self.emulation, self.link_is_free = emulation(), 0.0
 
     def channels(self, program: Program) -> list[Channel]:
-        return [_Channel(self, program, *each) for each in program.starts]
+        return [self.channel(program, *each) for each in program.starts]
+
+    def channel(self, program: Program, event: Event, transfer: Transfer) -> Channel:
+        return _Channel(self, program, event, transfer)
 
     def finish(self) -> None:
         """The next program may lay out its buffers differently, so it must find all of them read."""

@@ -17,6 +17,7 @@ from shardwise.graph.ir import Graph, Value, aten
 from shardwise.sharding.shards import Shard
 
 BYTES_PER_READ = 2**21
+SAMPLED = 1024
 
 
 class File:
@@ -49,6 +50,16 @@ class Stored:
 
     def read(self, shard: Shard, out: Tensor) -> Tensor:
         self._fill(self.recipe.outputs[0], [shard.indices(dim) for dim in range(out.ndim)], out)
+        return out
+
+    def sample(self) -> Tensor:
+        """A few elements from the middle."""
+        value = self.recipe.outputs[0]
+        counts = [min(size, SAMPLED if dim == value.ndim - 1 else 1) for dim, size in enumerate(value.shape)]
+        indices = [
+            (size - count) // 2 + np.arange(count) for size, count in zip(value.shape, counts, strict=True)
+        ]
+        self._fill(value, indices, out := torch.empty(counts, dtype=value.dtype, device="cpu"))
         return out
 
     def viewed(self, views: Graph) -> "Stored":

@@ -36,8 +36,8 @@ def assemble(transfer: Transfer, sources: Mapping[int, Tensor], result: Tensor) 
         for move in transfer.receives:
             for piece in move.pieces:
                 view(result, piece.target).copy_(view(sources[move.peer], piece.source))
-    elif transfer.receives:
+    elif peers := [move.peer for move in transfer.receives]:
         for piece in transfer.receives[0].pieces:
-            parts = [view(sources[peer], piece.source).to(result.device) for peer in transfer.group]
+            parts = [view(sources[peer], piece.source).to(result.device) for peer in peers]
             add_up(parts, view(result, piece.target))
     return result

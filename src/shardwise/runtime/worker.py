@@ -15,15 +15,18 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
-from shardwise.errors import DeviceLost, Error, describe
+from shardwise.errors import DeviceLost, Error, Survived, describe
 from shardwise.graph.ir import Value
 from shardwise.hardware.cluster import Device
 from shardwise.kernels.portable import dumps
 from shardwise.runtime import allocator
+from shardwise.runtime.collectives import Collectives
 from shardwise.runtime.engine import Engine, Resident, Wanted
 from shardwise.runtime.memory_file import MemoryFile
-from shardwise.runtime.player import Survived
+from shardwise.runtime.network import Network, Peers
+from shardwise.runtime.shared_memory import SharedMemory
 from shardwise.runtime.transport import Transport
 
 SECONDS_TO_LINGER = 0.003
@@ -32,14 +35,18 @@ _WITHOUT_TRANSFERS = ("place", "load", "call", "read")
 
 @dataclass(frozen=True)
 class Setup:
-    """`heap` and `exchange` are file descriptors. Without `exchange`, workers meet in `folder`."""
+    """`heap` and `exchange` are file descriptors. Without `exchange`, a host's workers meet in `folder`.
+
+    `index` counts the devices of all hosts, and `local` lists those of this one.
+    """
 
     index: int
-    count: int
+    local: tuple[int, ...]
     device: Device
     heap: int
     exchange: int | None
     folder: str | None
+    peers: Peers | None
 
 
 class Settings(NamedTuple):
@@ -67,7 +74,7 @@ class Settings(NamedTuple):
 class Worker:
     def __init__(self, connection: Connection, setup: Setup) -> None:
         self.connection, self.index, device = connection, setup.index, setup.device
-        self.has_own_cores = bool(device.cores)
+        self.has_own_cores, self.is_first = bool(device.cores), setup.index == setup.local[0]
         torch.set_num_threads(device.threads)
         if device.place.type == "cuda":
             torch.cuda.set_device(device.place)
@@ -75,7 +82,13 @@ class Worker:
         self.latest_tensors: Sequence[Any] = ()
         self.shared: list[torch.Tensor] = []
         self.has_stepped = self.is_short = False
-        self.engine = Engine({setup.index: device}, _transport(setup))
+        self.engine = Engine({setup.index: device}, transport := _transport(setup))
+        self.engine.is_host_bound = isinstance(transport, Network)
+        if hasattr(os, "SCHED_BATCH"):
+            # A woken worker must not take the caller's core before the caller has woken the others. The
+            # transport's threads have started by now, and keep their right to take it.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     def place(self, pickled: bytes, staged: dict[str, tuple[int, Value]]) -> None:
         residents: list[Resident] = pickle.loads(pickled)
@@ -121,18 +134,25 @@ class Worker:
 
     def repeat(self, key: int, count: int, groups: int) -> None:
         for outputs in self.engine.repeat(key, count, groups):
-            if self.index == 0:
+            if self.is_first:
                 self.connection.send(("step", outputs))
 
 
 def _transport(setup: Setup) -> Transport:
-    if setup.exchange is not None:
-        from shardwise.runtime.shared_memory import SharedMemory
+    peers, place = setup.peers, setup.device.place
+    if peers is None:
+        return _within(setup, setup.local)
+    if peers.are_all_gpus:
+        return Collectives(peers.store(), setup.index, len(peers.islands), place)
+    island = peers.island_of(setup.index)
+    return Network(peers, setup.index, place, _within(setup, island) if len(island) > 1 else None)
 
-        return SharedMemory(MemoryFile(setup.exchange), setup.index, setup.count, bool(setup.device.cores))
-    from shardwise.runtime.collectives import Collectives
 
-    return Collectives(f"{setup.folder}/store", setup.index, setup.count, setup.device.place)
+def _within(setup: Setup, island: Sequence[int]) -> SharedMemory | Collectives:
+    at, place = island.index(setup.index), setup.device.place
+    if setup.exchange is not None and place.type == "cpu":
+        return SharedMemory(MemoryFile(setup.exchange), at, len(island), bool(setup.device.cores))
+    return Collectives(dist.FileStore(f"{setup.folder}/{place.type}", len(island)), at, len(island), place)
 
 
 def _end(folder: str) -> None:
@@ -159,10 +179,6 @@ def _linger(connection: Connection) -> None:
 def main(descriptor: str, caller: str, folder: str) -> None:
     threading.Thread(target=_end_with, args=(int(caller), folder), daemon=True).start()
     connection = Connection(int(descriptor))
-    if hasattr(os, "SCHED_BATCH"):
-        # A woken worker must not take the caller's core before the caller has woken the others.
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         while True:
             message, command = connection.recv_bytes(), ""

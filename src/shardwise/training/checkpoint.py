@@ -23,12 +23,14 @@ from shardwise.capture.structure import require_dense
 from shardwise.contents import Contents, Elsewhere, OnDevices, whole
 from shardwise.errors import Damaged, Error, describe
 from shardwise.graph.ir import Value
+from shardwise.json_values import decode, encode
 from shardwise.placed import PlacedModel
+from shardwise.ranks.fingerprints import digest
+from shardwise.ranks.team import ALONE, Team
 from shardwise.runtime.optimizer import Group
 from shardwise.runtime.shard_files import Part, Scattered, file_hash, write_tensors
 from shardwise.runtime.stored import File
 from shardwise.sharding.shards import Band, Shard, overlap, shard_of
-from shardwise.training.json_values import decode, encode
 from shardwise.training.publishing import publishing
 
 FORMAT = "shardwise-checkpoint"
@@ -66,8 +68,17 @@ def save(checkpoint: Checkpoint, folder: str | os.PathLike[str], placed: PlacedM
         return len(tensors) - 1
 
     state = {each.name: encode(getattr(checkpoint, each.name), number_of) for each in fields(Checkpoint)}
-    with publishing(folder, INDEX) as draft:
-        files, listed = _write_tensors(tensors, draft, placed)
+    team = placed.team
+    with publishing(folder, INDEX) if team.is_first else contextlib.nullcontext(Path()) as own:
+        path, stem = team.gather("saves", (str(own), secrets.token_hex(4)))[0]
+        with team.together():
+            if not (draft := Path(path)).is_dir():
+                raise Error(
+                    f"this host cannot see what rank 0 writes in {folder}; use a folder that all hosts share"
+                )
+        files, listed = _write_tensors(tensors, draft, stem, placed)
+        if not team.is_first:
+            return
         index = {"format": FORMAT, "version": VERSION, **state, "tensors": listed, "files": files}
         (draft / INDEX).write_text(json.dumps({**index, "sha256": _hash(index)}) + "\n")
     with contextlib.suppress(OSError):
@@ -81,10 +92,10 @@ def _hash(index: Mapping[str, Any]) -> str:
 
 
 def _write_tensors(
-    tensors: Sequence[Contents], draft: Path, placed: PlacedModel
+    tensors: Sequence[Contents], draft: Path, stem: str, placed: PlacedModel
 ) -> tuple[dict[str, str], list[Any]]:
     """The files' hashes, and the index's entry for each tensor. Names are new, so no earlier file is replaced."""
-    mesh, stem, listed = placed.compiler.mesh, secrets.token_hex(4), []
+    mesh, listed = placed.compiler.mesh, []
     writers: dict[str, int | None] = {}  # None is this process
     contents: dict[str, dict[str, Any]] = defaultdict(dict)
     latest: dict[int | None, tuple[str, int]] = {}
@@ -107,16 +118,19 @@ def _write_tensors(
     theirs = {
         str(draft / file): (writer, contents[file]) for file, writer in writers.items() if writer is not None
     }
+    theirs = placed.team.gather("names the files", theirs)[0]  # only rank 0's `extra` is kept
     with placed.on_devices():
         hashes = placed.engine.write(theirs) if theirs else {}
+    if not placed.team.is_first:
+        return {}, []
     for file in (file for file, writer in writers.items() if writer is None):
         write_tensors(str(draft / file), {key: whole(each) for key, each in contents[file].items()})
         hashes[str(draft / file)] = file_hash(draft / file)
     return {file: hashes[str(draft / file)] for file in writers}, listed
 
 
-def load(folder: str | os.PathLike[str]) -> Checkpoint:
-    """Every byte is checked here. The files are held open, and each device reads its part when it needs it."""
+def load(folder: str | os.PathLike[str], team: Team = ALONE) -> Checkpoint:
+    """Every byte is checked here, by one of the ranks. The files are held open until the devices have read them."""
     if not isinstance(folder, (str, os.PathLike)) or not os.path.isfile(path := os.path.join(folder, INDEX)):
         raise Error(f"there is no {INDEX} in {folder}; give a folder that `trainer.save` wrote")
     with _reading(path):
@@ -127,11 +141,14 @@ def load(folder: str | os.PathLike[str]) -> Checkpoint:
         for name in index["files"]:
             _require(_FILE_NAME.fullmatch(name), f"it names {name}, which is not one of its folder's files")
         _require(index.pop("sha256") == _hash(index), "its hash is wrong")
+        team.agree("loads", lambda: {"the checkpoint": digest([_hash(index)])}, "give all the same folder")
+        hashes = [
+            each if at % team.size == team.rank else None for at, each in enumerate(index["files"].values())
+        ]
+        _require(all(isinstance(each, str) for each in index["files"].values()), "a hash is invalid")
         with ThreadPoolExecutor(8) as threads:
             paths = [os.path.abspath(os.path.join(folder, name)) for name in index["files"]]
-            files = dict(
-                zip(index["files"], threads.map(_opened, paths, index["files"].values()), strict=True)
-            )
+            files = dict(zip(index["files"], threads.map(_opened, paths, hashes), strict=True))
         tensors = [_scattered(str(number), entry, files) for number, entry in enumerate(index["tensors"])]
         found = Checkpoint(
             **{each.name: decode(index[each.name], tensors.__getitem__) for each in fields(Checkpoint)}
@@ -175,12 +192,12 @@ def _require(condition: Any, fault: str) -> None:
         raise ValueError(fault)
 
 
-def _opened(path: str, expected: str) -> tuple[File, dict[str, tuple[int, ...]]]:
+def _opened(path: str, expected: str | None) -> tuple[File, dict[str, tuple[int, ...]]]:
     """The file, and the shapes of its tensors."""
     with _reading(path):
         _require(os.path.isfile(path), "it is missing")
         file = File(path)
-        _require(file_hash(file.locate()) == expected, "its hash is wrong")
+        _require(expected is None or file_hash(file.locate()) == expected, "its hash is wrong")
         with safe_open(path, "pt", backend="pread") as opened:
             return file, {key: tuple(opened.get_slice(key).get_shape()) for key in opened.keys()}  # noqa: SIM118
 

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -37,6 +37,12 @@ def export(weights: Weights, folder: str | os.PathLike[str], merge: bool, tokeni
         )
     is_adapter = has_adapter and not merge
     main, other = ("adapter_config.json", "config.json")[:: 1 if is_adapter else -1]
+    if not weights.placed.team.is_first:  # it only helps to read the weights
+        if is_adapter:
+            _write_adapter(model, weights, None)
+        else:
+            deque(_merged(model, weights) if has_adapter else _own(weights), maxlen=0)
+        return
     if isinstance(folder, (str, os.PathLike)) and os.path.exists(os.path.join(folder, other)):
         raise Error(
             f"{folder} already has {other}, which would be confused with this export; choose another folder"
@@ -106,7 +112,7 @@ def _write_model(model: Any, tensors: Iterator[tuple[str, Tensor]], draft: Path)
         model.generation_config.to_json_file(draft / "generation_config.json")
 
 
-def _write_adapter(model: Any, weights: Weights, draft: Path) -> None:
+def _write_adapter(model: Any, weights: Weights, draft: Path | None) -> None:
     """`peft` saves a copy of the model, in which only the weights that it may want have their latest contents."""
     from peft import get_peft_model_state_dict
 
@@ -144,7 +150,8 @@ def _write_adapter(model: Any, weights: Weights, draft: Path) -> None:
             f"{min(lost)} was trained but is no part of the adapter; export with `merge=True`, "
             "or save `trainer.state_dict()`"
         )
-    twin.save_pretrained(str(draft), save_embedding_layers=with_embeddings)
+    if draft:
+        twin.save_pretrained(str(draft), save_embedding_layers=with_embeddings)
 
 
 def _like(tensor: Tensor, contents: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Run steps and evaluations in order, and keep the counts that a failed one must not advance."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import numbers
+import re
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from shardwise.batches import whole_batch
 from shardwise.capture.gradients import Loss, default_loss
 from shardwise.capture.modes import Autocast
 from shardwise.capture.modules import stand_in
@@ -18,12 +21,14 @@ from shardwise.graph.accumulate import accumulating, with_accumulated
 from shardwise.graph.ir import EXACT, SUM, Value
 from shardwise.guard import Guard
 from shardwise.placed import PlacedModel
+from shardwise.ranks.fingerprints import digest
+from shardwise.ranks.team import Disagreement
 from shardwise.runtime.optimizer import Group
 from shardwise.task import Task
 from shardwise.training.optimizers import PlacedOptimizer, named_groups, needs_of, trained_names
 from shardwise.training.padding import Padding
 from shardwise.training.results import Background, Item, Result
-from shardwise.training.steps import CPU, Batch, Steps
+from shardwise.training.steps import CPU, Batch, Steps, plain
 from shardwise.training.weights import Weights
 
 
@@ -65,6 +70,20 @@ class Runner:
             self.placed.options.numerics
         )
 
+    @contextlib.contextmanager
+    def calling(self, what: str) -> Iterator[None]:
+        """Surrounds a public call. Among ranks it waits for the last step, so that meetings keep one order."""
+        if self.placed.team.line:
+            self.background.drain()
+            if not self.placed.is_open:
+                self.begin()
+        with self.placed.team.call(what):
+            yield
+
+    def call(self, what: str, work: Callable[[], Item]) -> Item:
+        with self.calling(what):
+            return self.do(work)
+
     def begin(self) -> Snapshot:
         """What every call does first."""
         self.background.raise_failure()
@@ -98,7 +117,7 @@ class Runner:
         return stand_in(self.placed.model, lambda tensor: tensor).eval()
 
     def evaluate(self, batch: Any) -> Result:
-        snapshot = self.begin()
+        snapshot, batch = self.begin(), whole_batch(plain(batch), self.placed.options)
         batch = self._padding(batch, False) if self._padding else batch
         captured, outputs = (
             self._steps.captured(self.in_eval_mode, snapshot, batch, self._autocast, None),
@@ -116,20 +135,25 @@ class Runner:
             captured = self._steps.captured(
                 None if training else self.in_eval_mode, self.weights.snapshot(), batch, Autocast(), None
             )
-        except Error:
+        except Error as error:
+            if isinstance(error, (DeviceLost, Disagreement)):
+                raise
             return None
         captured.call.task.is_brief = True
         return None if captured.call.task.graph.updates else float(self._forward(captured)[0])
 
     def train(self, batch: Any, weight: float | None, clip_norm: float | None) -> Result:
         """A step; or with `weight`, only its gradients, which are added up."""
-        snapshot = self.begin()
-        groups = named_groups(self.optimizer.optimizer, snapshot.tensors)
-        batch = self._padding(batch, True) if self._padding else batch
-        captured = self._steps.captured(
-            None, snapshot, batch, self._autocast, trained_names(groups, snapshot.tensors)
-        )
-        step, before = self._prepared(captured, groups, weight is not None), self.progress
+        with self.calling("step" if weight is None else "accumulate"):
+            clip_norm, snapshot = checked_clip_norm(clip_norm), self.begin()
+            groups = named_groups(self.optimizer.optimizer, snapshot.tensors)
+            self.placed.team.agree("steps", lambda: _settings(groups, clip_norm), "set the same on all")
+            batch = whole_batch(plain(batch), self.placed.options)
+            batch = self._padding(batch, True) if self._padding else batch
+            captured = self._steps.captured(
+                None, snapshot, batch, self._autocast, trained_names(groups, snapshot.tensors)
+            )
+            step, before = self._prepared(captured, groups, weight is not None), self.progress
         arguments = captured.arguments(before.seed, before.draws)
         arguments = (
             arguments
@@ -141,7 +165,8 @@ class Runner:
             self.progress = replace(before, accumulated=frozenset())
 
         def work() -> list[Tensor]:
-            outputs = self._run(step, snapshot, arguments, groups, clip_norm, bool(before.accumulated))
+            with self.placed.team.together():
+                outputs = self._run(step, snapshot, arguments, groups, clip_norm, bool(before.accumulated))
             return outputs if weight is None else outputs[:-1]
 
         outputs = self.background.start(work, undo)
@@ -222,3 +247,25 @@ class Runner:
         return self._steps.compile(
             batch, accumulates or summed, graph, needs_of(self.optimizer.optimizer, groups)
         )
+
+
+def checked_clip_norm(given: Any) -> float | None:
+    if given is not None and not (isinstance(given, numbers.Real) and float(given) > 0):
+        raise Error(f"clip_norm={given!r} must be a number above zero, or None for no clipping")
+    return None if given is None else float(given)
+
+
+def _settings(groups: Sequence[Group], clip_norm: float | None) -> dict[str, Any]:
+    """What the ranks must agree on at each step."""
+
+    def shown(key: str, item: Any) -> Any:
+        if key == "params":
+            return digest(item)
+        text = repr(item.tolist() if isinstance(item, Tensor) else item)
+        return re.sub(" at 0x[0-9a-f]+", "", text)
+
+    return {"`clip_norm`": repr(clip_norm)} | {
+        f"`{key}` of group {at}": shown(key, item)
+        for at, group in enumerate(groups)
+        for key, item in group.items()
+    }

@@ -44,12 +44,18 @@ class Batch:
         return [*self.tensors, torch.tensor(int.from_bytes(digest[:7]), device=CPU)]
 
 
+def plain(batch: Any) -> Any:
+    """A tokenizer's result also holds notes on each token, which differ by batch."""
+    is_tokenized = isinstance(batch, Mapping) and type(batch).__name__ in ("BatchEncoding", "BatchFeature")
+    return dict(batch) if is_tokenized else batch
+
+
 class Steps:
     """Keeps the latest captures of the loss, and the steps that were compiled from each."""
 
     def __init__(self, placed: PlacedModel, loss: Loss) -> None:
         self.placed, self.loss = placed, loss
-        self._calls = RecentCalls()
+        self._calls = RecentCalls(placed.team)
         self._loss_state = LossState(loss)
         self._steps: WeakKeyDictionary[Task, dict[Hashable, Task]] = WeakKeyDictionary()
 
@@ -62,8 +68,7 @@ class Steps:
         trained: Sequence[str] | None,
     ) -> Batch:
         """`view` gives the module to capture in the model's place. Without `trained` there is no backward pass."""
-        if isinstance(batch, Mapping) and type(batch).__name__ in ("BatchEncoding", "BatchFeature"):
-            batch = dict(batch)  # a tokenizer's result also holds notes on each token, which differ by batch
+        batch = plain(batch)
         tensors, structure = flatten(((batch,), {}), "the batch")
         if any(each.is_meta for each in tensors):
             raise Error("the batch is on the meta device, so it has no values; `sw.plan` takes those")

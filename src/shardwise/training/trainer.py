@@ -5,6 +5,7 @@ import numbers
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import astuple
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -19,17 +20,16 @@ from shardwise.errors import Error
 from shardwise.guard import Guard
 from shardwise.hardware.parse import Devices
 from shardwise.kernels.hashing import draw_seed
-from shardwise.options import read_options
+from shardwise.options import Options, opening
 from shardwise.parallel import Parallel
-from shardwise.placed import PlacedModel, start_engine
+from shardwise.placed import AnyEngine, PlacedModel, early_engine
 from shardwise.planner.plan import Plan
-from shardwise.runtime.engine import Engine
-from shardwise.runtime.pool import Pool
+from shardwise.ranks.team import Disagreement
 from shardwise.runtime.stored import Stored
 from shardwise.training import checkpoint
 from shardwise.training.optimizers import check_optimizer, check_states, named_groups
 from shardwise.training.results import Result
-from shardwise.training.runner import Progress, Runner
+from shardwise.training.runner import Progress, Runner, checked_clip_norm
 
 Folder = str | os.PathLike[str]
 _KERNEL_CHOICES = ("params", "fused", "foreach", "capturable")  # a checkpoint does not decide these
@@ -56,18 +56,8 @@ class Trainer:
         seed: int | None = None,
         **options: Any,
     ) -> None:
-        self._start(
-            plain_model(model),
-            optimizer,
-            {},
-            None,
-            devices,
-            loss=loss,
-            clip_norm=clip_norm,
-            autocast=autocast,
-            seed=seed,
-            **options,
-        )
+        with opening("Trainer", devices, True, options) as chosen:
+            self._start(plain_model(model), optimizer, {}, None, chosen, loss, clip_norm, autocast, seed)
 
     @classmethod
     def from_pretrained(
@@ -90,25 +80,18 @@ class Trainer:
             raise Error(
                 "`make_optimizer` must be a function of the model, such as `lambda model: AdamW(model.parameters())`"
             )
-        placing = {
-            name: item
-            for name, item in options.items()
-            if name not in ("loss", "clip_norm", "autocast", "seed")
-        }
-        engine = start_engine(
-            read_options(devices, True, **placing)
-        )  # workers start while `transformers` is imported
-        try:
+        training = [options.pop(name, None) for name in ("loss", "clip_norm", "autocast", "seed")]
+        with (
+            opening("Trainer.from_pretrained", devices, True, options) as chosen,
+            early_engine(chosen) as engine,
+        ):
             from shardwise.pretrained.model import open_pretrained
             from shardwise.pretrained.prepare import prepared
 
             model, stored = open_pretrained(name_or_folder, dtype, revision, model_class)
             model, stored = prepared(model.train(), stored, prepare)
             trainer = cls.__new__(cls)
-            trainer._start(model, make_optimizer(model), stored, engine, devices, **options)
-        except BaseException:
-            engine.close()
-            raise
+            trainer._start(model, make_optimizer(model), stored, engine, chosen, *training)
         trainer._origin = os.fspath(name_or_folder), revision
         return trainer
 
@@ -117,34 +100,31 @@ class Trainer:
         model: nn.Module,
         optimizer: optim.Optimizer,
         stored: Mapping[Tensor, Stored],
-        engine: Engine | Pool | None,
-        devices: Devices,
-        /,
-        *,
-        loss: Loss | None = None,
-        clip_norm: float | None = None,
-        autocast: torch.dtype | None = None,
-        seed: int | None = None,
-        **options: Any,
+        engine: AnyEngine | None,
+        chosen: Options,
+        loss: Loss | None,
+        clip_norm: float | None,
+        autocast: torch.dtype | None,
+        seed: int | None,
     ) -> None:
         if loss is not None and not callable(loss):
             raise Error(f"`loss` must be a function of the model and the batch, not a {type(loss).__name__}")
         if seed is not None and not isinstance(seed, numbers.Integral):
             raise Error(f"seed={seed!r} is not a whole number")
         check_autocast(autocast)
-        chosen = read_options(devices, True, **options)
         check_optimizer(optimizer, chosen.numerics)
         named_groups(optimizer, named_tensors(model))
-        self.model, self.clip_norm, self._origin = model, _clip_norm(clip_norm), None
+        self.model, self.clip_norm, self._origin = model, checked_clip_norm(clip_norm), None
+        facts = {"the optimizer": type(optimizer).__name__, "`seed`": str(seed), "`autocast`": str(autocast)}
+        chosen.team.agree("makes a trainer", lambda: facts, "pass the same arguments on all")
+        seed = chosen.team.gather("draws a seed", draw_seed() if seed is None else int(seed))[0]
         with contextlib.ExitStack() as undo:
             guard = Guard(model)
             undo.callback(guard.remove)
             placed = PlacedModel(model, chosen, stored, engine)
             undo.callback(placed.close)
             placed.trains = True
-            self._runner = Runner(
-                placed, optimizer, guard, loss, autocast, draw_seed() if seed is None else int(seed)
-            )
+            self._runner = Runner(placed, optimizer, guard, loss, autocast, seed)
             undo.pop_all()
         self._parallel, self._is_closed = Parallel(placed, self._runner.in_eval_mode), False
 
@@ -168,7 +148,7 @@ class Trainer:
 
     def step(self, batch: Any) -> Result:
         """Compute the gradients, add the accumulated ones, clip them and apply the optimizer. It does not wait."""
-        return self._runner.train(batch, None, _clip_norm(self.clip_norm))
+        return self._runner.train(batch, None, self.clip_norm)
 
     def accumulate(self, batch: Any, weight: float = 1.0) -> Result:
         """Add `weight` times the batch's gradients to those that the next `step` applies."""
@@ -178,46 +158,53 @@ class Trainer:
 
     def evaluate(self, batch: Any) -> Result:
         """The loss and the metrics in eval mode."""
-        return self._runner.evaluate(batch)
+        with self._runner.calling("evaluate"):
+            return self._runner.evaluate(batch)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the model returns in eval mode, with the latest weights."""
-        return self._runner.infer(lambda: self._parallel(*args, **kwargs))
+        with self._runner.calling("the model"):
+            return self._runner.infer(lambda: self._parallel(*args, **kwargs))
 
     def generate(self, inputs: Tensor | None = None, **arguments: Any) -> Tensor:
         """As `Parallel.generate`, with the latest weights."""
-        return self._runner.infer(lambda: self._parallel.generate(inputs, **arguments))
+        with self._runner.calling("generate"):
+            return self._runner.infer(lambda: self._parallel.generate(inputs, **arguments))
 
     def trace(self, path: Folder) -> contextlib.AbstractContextManager[None]:
         """Record the steps in a `with` block, and write them as a trace that Perfetto opens."""
-        return self._runner.placed.recording(path, self._runner.do)
+        return self._runner.placed.recording(path, partial(self._runner.call, "trace or report"))
 
     def report(self, path: Folder) -> contextlib.AbstractContextManager[None]:
         """Record the steps in a `with` block, and write the plan's report with the timeline of the last."""
-        return self._runner.placed.recording(path, self._runner.do, lambda: self.plan)
+        return self._runner.placed.recording(
+            path, partial(self._runner.call, "trace or report"), lambda: self.plan
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Whole tensors on the CPU, under the model's own keys."""
-        self._runner.begin()
-        return self._runner.do(self._runner.weights.state_dict)
+        with self._runner.calling("state_dict"):
+            self._runner.begin()
+            return self._runner.do(self._runner.weights.state_dict)
 
     def weight_hashes(self) -> dict[str, str]:
         """As `Parallel.weight_hashes`, of the latest weights."""
-        self._runner.begin()
-        return self._runner.do(self._runner.weights.hashes)
+        with self._runner.calling("weight_hashes"):
+            self._runner.begin()
+            return self._runner.do(self._runner.weights.hashes)
 
     def sync(self, optimizer: bool = False) -> None:
         """Write the trained weights and buffers to the model; with `optimizer`, also the state to the optimizer."""
         runner = self._runner
         runner.placed.check_open()
-        runner.do(runner.weights.sync)
-        if optimizer:
-            runner.do(lambda: runner.optimizer.sync(runner.placed.snapshot().tensors))
+        with runner.calling("sync(optimizer=True)" if optimizer else "sync or close"):
+            runner.do(runner.weights.sync)
+            if optimizer:
+                runner.do(lambda: runner.optimizer.sync(runner.placed.snapshot().tensors))
 
     def save(self, folder: Folder, extra: Any = None) -> None:
         """Keep all that resuming needs. `extra` may hold JSON values and tensors."""
         runner = self._runner
-        tensors = runner.begin().tensors
 
         def work() -> None:
             seed, steps, draws, accumulated = astuple(runner.progress)
@@ -230,12 +217,18 @@ class Trainer:
             saved = checkpoint.Checkpoint(steps, seed, draws, weights, frozen, kind, groups, states, extra)
             checkpoint.save(saved, folder, runner.placed)
 
-        runner.do(work)
+        with runner.calling("save"):
+            tensors = runner.begin().tensors
+            runner.do(work)
 
     def load(self, folder: Folder) -> Any:
         """Resume from a checkpoint of any devices and strategy, and return its `extra`."""
+        with self._runner.calling("load"):
+            return self._load(folder)
+
+    def _load(self, folder: Folder) -> Any:
         runner = self._runner
-        tensors, saved = runner.begin().tensors, checkpoint.load(folder)
+        tensors, saved = runner.begin().tensors, checkpoint.load(folder, runner.placed.team)
         runner.do(lambda: runner.weights.check_fit(saved.weights, saved.frozen, folder))
         own, kind = named_groups(self.optimizer, tensors), type(self.optimizer).__name__
         if saved.optimizer != kind:
@@ -257,6 +250,7 @@ class Trainer:
                 group.update({key: item for key, item in settings.items() if key not in _KERNEL_CHOICES})
             runner.progress = Progress(saved.seed, saved.steps, saved.draws)
 
+        runner.placed.team.gather("can load")
         runner.do(work)
         return extra
 
@@ -265,11 +259,12 @@ class Trainer:
         from shardwise.pretrained.inputs import open_tokenizer
         from shardwise.training.export import export
 
-        self._runner.begin()
         tokenizer = None
         with contextlib.suppress(Error):
             tokenizer = self._origin and open_tokenizer(*self._origin)
-        self._runner.do(lambda: export(self._runner.weights, folder, merge, tokenizer))
+        with self._runner.calling("export"):
+            self._runner.begin()
+            self._runner.do(lambda: export(self._runner.weights, folder, merge, tokenizer))
 
     def close(self) -> None:
         """Write the trained weights to the model, and end the workers."""
@@ -282,11 +277,20 @@ class Trainer:
                 runner.background.raise_failure()
             finally:
                 if runner.weights.stale:
-                    self.sync()
+                    self._sync_at_last()
         except Error:
             self._end()
             raise
         self._end()  # not after Ctrl-C, so that closing again can still fetch the weights
+
+    def _sync_at_last(self) -> None:
+        """Ranks that were at another call get the same error, and then most likely close too."""
+        try:
+            self.sync()
+        except Disagreement:
+            with contextlib.suppress(Error):
+                self.sync()
+            raise
 
     def _end(self) -> None:
         self._is_closed = True
@@ -304,9 +308,3 @@ class Trainer:
 
     def __repr__(self) -> str:
         return f"<Trainer of {repr(self._parallel)[1:-1]}, after {self.steps} steps>"
-
-
-def _clip_norm(given: Any) -> float | None:
-    if given is not None and not (isinstance(given, numbers.Real) and float(given) > 0):
-        raise Error(f"clip_norm={given!r} must be a number above zero, or None for no clipping")
-    return None if given is None else float(given)

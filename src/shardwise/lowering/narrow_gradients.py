@@ -1,0 +1,72 @@
+"""Send the gradients that cross between hosts in a narrower type."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from shardwise.graph.ir import SUM, Node, Value, aten
+from shardwise.graph.work import FLOPS
+from shardwise.hardware.cluster import Cluster
+from shardwise.lowering.program import Optimize
+from shardwise.lowering.steps import Convert, Send, Step, Steps
+
+_CARRYING = (aten._to_copy.default, aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor, aten.clone.default)
+
+
+def with_narrow_gradients(lowered: Steps, cluster: Cluster) -> Steps:
+    """Each device rounds its own part too, so that all replicas get the same bits."""
+    dtype, mesh = cluster.transfer_dtype, lowered.mesh
+    if dtype is None:
+        return lowered
+    hosts = [each.host for each in cluster.devices[lowered.stage * mesh.size :]]
+    crosses = [
+        any(hosts[peer] != hosts[device] for device in range(mesh.size) for peer in mesh.group(device, axis))
+        for axis in range(len(mesh.axes))
+    ]
+    gradients, layouts, steps = _gradients(lowered), dict(lowered.layouts), list[Step]()
+    for step in lowered.steps:
+        is_gradient = isinstance(step, Convert) and step.is_transfer and step.result in gradients
+        if not (isinstance(step, Convert) and is_gradient and crosses[step.axis] and _is_wide(step.source)):
+            steps.append(step)
+            continue
+        source, result = (Value(each.shape, dtype) for each in (step.source, step.result))
+        layouts |= {source: layouts[step.source], result: layouts[step.result]}
+        steps += [
+            _cast(step.source, source),
+            replace(step, source=source, result=result),
+            _cast(result, step.result),
+        ]
+    return replace(lowered, steps=tuple(steps), layouts=layouts)
+
+
+def _is_wide(value: Value) -> bool:
+    return value.dtype in (torch.float32, torch.float64)
+
+
+def _cast(source: Value, result: Value) -> Node:
+    return Node(aten._to_copy.default, (source,), {"dtype": result.dtype}, (result,))
+
+
+def _gradients(lowered: Steps) -> set[Value]:
+    """The values on their way to the optimizer or to a sum, of which no matmul and no output is made."""
+    sums = {value for name, value in lowered.graph.residents.items() if name.startswith(SUM)}
+    needed = {value for position, value in lowered.outputs.items() if position < len(lowered.graph.outputs)}
+    found: set[Value] = set()
+    for step in reversed(lowered.steps):
+        is_heavy = (isinstance(step, Node) and step.op in FLOPS) or (
+            isinstance(step, Send) and step.is_urgent
+        )
+        if is_heavy or not needed.isdisjoint(step.results):
+            needed.update(step.operands)
+        else:
+            found.update(_carried(step, found, sums))
+    return found - needed
+
+
+def _carried(step: Step, found: set[Value], sums: set[Value]) -> Iterable[Value]:
+    if isinstance(step, Optimize):
+        return step.gradients
+    carries = isinstance(step, Convert) or (isinstance(step, Node) and (step.is_view or step.op in _CARRYING))
+    is_end = isinstance(step, Send) or not sums.isdisjoint(step.operands)
+    return step.operands if is_end or (carries and not found.isdisjoint(step.results)) else ()

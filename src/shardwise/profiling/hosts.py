@@ -1,0 +1,118 @@
+"""Under `torchrun`, each host profiles its own devices, and all measure the network together."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, replace
+
+from shardwise.graph.ir import Graph
+from shardwise.hardware.cluster import Cluster, Device
+from shardwise.hardware.speed import Link
+from shardwise.lowering.count import moved_bytes
+from shardwise.lowering.program import Start
+from shardwise.profiling.measure import rounded
+from shardwise.profiling.profile import Profiler, is_switched_off
+from shardwise.profiling.timer import Timer, summing
+from shardwise.ranks.team import Team
+from shardwise.ranks.topology import speed_of
+from shardwise.runtime.hosts import Hosts
+
+ALIKE = 1.3  # devices of one model whose speeds differ by less are taken to be equal
+SECONDS_FOR_LINK, LARGEST_PROBE = 0.1, 2**24
+
+
+class HostsProfiler:
+    """`engine` lends the cluster's workers, before anything lies on them. Without it, others are started."""
+
+    def __init__(
+        self, cluster: Cluster, timeout: float, team: Team, engine: Callable[[], Hosts] | None
+    ) -> None:
+        self.cluster, self.timeout, self.team, self.engine = cluster, timeout, team, engine
+        self.own = Profiler(own_part(cluster, team), False, timeout)
+        self.has_network = len(cluster.hosts) == 1 or cluster.is_described
+
+    def cluster_for(self, graph: Graph) -> Cluster:
+        self.cluster = joined(self.cluster, self.team, lambda: self.own.cluster_for(graph))
+        if not self.has_network and not any(self.team.gather("measures the network", is_switched_off())):
+            self.cluster = with_network(self.cluster, self.timeout, self.team, self.engine and self.engine())
+        self.has_network = True
+        return self.cluster
+
+
+def own_part(cluster: Cluster, team: Team) -> Cluster:
+    """This host's devices, as a cluster of their own."""
+    assert team.line
+    host = team.line.world.hosts[team.rank]
+    devices = tuple(replace(each, host=0) for each in cluster.listed if each.host == host)
+    return Cluster(devices, (replace(cluster.hosts[host], network=None),), cluster.is_described)
+
+
+def joined(cluster: Cluster, team: Team, measure: Callable[[], Cluster]) -> Cluster:
+    """With what `measure` finds on each host, whose first rank calls it."""
+    line = team.line
+    assert line
+    told = None
+    if team.rank == line.local[0]:
+        own = measure()
+        special = [(sorted(numbers), astuple(link)) for numbers, link in own.hosts[0].special]
+        link = own.hosts[0].link
+        told = {each.number: astuple(each.speed) for each in own.devices}, link and astuple(link), special
+    found = [each for each in team.gather("profiles", told) if each]
+    speeds = {int(number): speed_of(each) for own, *_ in found for number, each in own.items()}
+    hosts = tuple(
+        replace(
+            host,
+            link=link and Link(*link),
+            special=tuple((frozenset(each), Link(*own)) for each, own in special),
+        )
+        for host, (_, link, special) in zip(cluster.hosts, found, strict=True)
+    )
+    devices = [replace(each, speed=speeds[each.number]) for each in cluster.devices]
+    return replace(cluster, devices=tuple(devices if cluster.is_described else _evened(devices)), hosts=hosts)
+
+
+def _evened(devices: Sequence[Device]) -> list[Device]:
+    """Noise would give equal hosts unequal shares."""
+    found, seen = list[Device](), dict[object, list[Device]]()
+    for device in devices:
+        kind = seen.setdefault((device.model, device.share, device.threads), [])
+        like = next(
+            (each for each in kind if 1 / ALIKE < each.speed.flops / device.speed.flops < ALIKE), None
+        )
+        kind += [device] * (like is None)
+        found.append(replace(device, speed=(like or device).speed))
+    return found
+
+
+def with_network(cluster: Cluster, timeout: float, team: Team, engine: Hosts | None = None) -> Cluster:
+    with (
+        contextlib.nullcontext(engine)
+        if engine
+        else contextlib.closing(Hosts(cluster, timeout, team)) as running
+    ):
+        link = _network(cluster, running)
+    return replace(cluster, hosts=tuple(replace(each, network=link) for each in cluster.hosts))
+
+
+def _network(cluster: Cluster, engine: Hosts) -> Link:
+    """All devices send at once, ever more, until that takes long enough to tell."""
+    timer, everyone, numel = Timer(engine, cluster), range(len(cluster.devices)), 2**16
+    timer.needs_noise = False
+    latency = timer.seconds([summing(everyone, 16, 8)], 5)[0] / 16
+    while True:
+        work = summing(everyone, max(1, numel // len(everyone)), 1)
+        (seconds,) = timer.seconds([work], 3)
+        if seconds >= SECONDS_FOR_LINK or numel >= LARGEST_PROBE:
+            break
+        numel = min(LARGEST_PROBE, int(numel * max(2, 1.3 * SECONDS_FOR_LINK / seconds)))
+    sent = defaultdict[int, float](float)
+    for device, instructions in work.items():
+        for transfer in (each.transfer for each in instructions if isinstance(each, Start)):
+            host = engine.hosts[device]
+            if cluster.is_whole_gpus:  # a ring leaves each host once
+                sent[host] += moved_bytes(transfer, transfer.sends, device, True) / engine.hosts.count(host)
+            else:
+                sent[host] += moved_bytes(
+                    transfer, (each for each in transfer.sends if engine.hosts[each.peer] != host), -1, False
+                )
+    return Link(rounded(latency), rounded(max(sent.values()) / max(seconds / 2, seconds - 2 * latency)))

@@ -1,0 +1,46 @@
+"""Short JSON values by which ranks compare tensors, graphs and programs."""
+
+import hashlib
+import math
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Tables that each host computes, such as rotary ones, may differ by this much between processors.
+TOLERANCE = 1e-6
+
+
+def digest(texts: Iterable[object]) -> int:
+    found = hashlib.sha256()
+    for each in texts:
+        found.update(str(each).encode(errors="replace"))
+    return int.from_bytes(found.digest()[:8])
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(as_bytes(tensor).numpy().data, zlib.crc32(f"{tensor.dtype} {tensor.shape}".encode()))
+
+
+def outline(tensor: Tensor) -> Any:
+    """Nearly equal for tensors that differ by rounding."""
+    if not tensor.is_floating_point():
+        return checksum(tensor)
+    flat = tensor.detach().to("cpu", torch.float64).flatten()
+    weights = torch.arange(len(flat), dtype=torch.float64, device="cpu").mul_(math.tau / 1.618034).cos_()
+    finite = flat.nan_to_num(0.5, 1.5, -2.5).clamp_(-1e6, 1e6)
+    return {"sum": float(finite @ weights), "norm": float(finite.norm())}
+
+
+def is_close(one: Any, other: Any) -> bool:
+    """For two of `outline`, or any other values."""
+    if not (isinstance(one, dict) and isinstance(other, dict)):
+        return one == other
+    return all(abs(one[key] - other[key]) <= TOLERANCE * one["norm"] for key in one)

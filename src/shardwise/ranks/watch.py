@@ -1,0 +1,78 @@
+"""Each rank's signs of life, which it keeps in the launcher's store. They are read only while a rank waits."""
+
+import atexit
+import json
+import threading
+import time
+from typing import Any
+
+SECONDS_BETWEEN_BEATS, RANKS_A_SECOND = 0.25, 100
+
+
+class Watch:
+    """A rank's notes are by team: `met` counts its meetings, `failed` is the meeting before which its workers
+    ended, `faults` has what ended the team, and `left` the teams that it has closed."""
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        """No other thread may use `store`, since a wait there would stop the beats."""
+        self.interval = max(SECONDS_BETWEEN_BEATS, size / RANKS_A_SECOND)
+        self.own: dict[str, Any] = {"beat": 0, "met": {}, "failed": {}, "faults": {}, "left": {}, "ended": ""}
+        self.notes: dict[int, dict[str, Any]] = {}
+        self.is_store_gone = False
+        self._store, self._keys, self._key = store, [f"beat/{each}" for each in range(size)], f"beat/{rank}"
+        self._changed: dict[int, float] = {}
+        self._read = self._wanted_from = self._wanted_until = 0.0
+        self._wake, self._is_over = threading.Event(), False
+        self._post()
+        self._thread = threading.Thread(target=self._beat, name="shardwise-watch", daemon=True)
+        self._thread.start()
+        atexit.register(self.end)
+
+    def tell(self, kind: str, team: str, item: Any) -> None:
+        self.own[kind][team] = item
+        self._wake.set()
+
+    def end(self, reason: str = "") -> None:
+        """A thread that came back from the store while Python shuts down would abort the process."""
+        self.own["ended"] = self.own["ended"] or "has ended" + f" ({reason})" * bool(reason)
+        self._is_over = True
+        self._wake.set()
+        self._thread.join(1)
+
+    def look(self) -> None:
+        """Have the notes read for a while."""
+        now = time.monotonic()
+        if now > self._wanted_until:
+            self._wanted_from = now
+            self._wake.set()
+        self._wanted_until = now + 4 * self.interval
+
+    @property
+    def seconds_unread(self) -> float:
+        return time.monotonic() - max(self._read, self._wanted_from)
+
+    def silent_for(self, seconds: float) -> list[int]:
+        """Only time between two readings counts, so a rank that was itself held up blames no other."""
+        read = self._read
+        return [rank for rank, changed in list(self._changed.items()) if read - changed >= seconds]
+
+    def _post(self) -> None:
+        self.own["beat"] += 1
+        self._store.set(self._key, json.dumps(self.own))
+
+    def _beat(self) -> None:
+        try:
+            while not self._is_over:
+                self._wake.wait(self.interval)
+                self._wake.clear()
+                self._post()
+                if time.monotonic() < self._wanted_until and not self._is_over:
+                    self._take(dict(enumerate(map(json.loads, self._store.multi_get(self._keys)))))
+            self._post()
+        except RuntimeError:
+            self.is_store_gone = True
+
+    def _take(self, notes: dict[int, dict[str, Any]]) -> None:
+        now = time.monotonic()
+        self._changed |= {rank: now for rank, each in notes.items() if each != self.notes.get(rank)}
+        self.notes, self._read = notes, now

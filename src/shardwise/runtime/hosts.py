@@ -1,0 +1,256 @@
+"""An engine whose devices are the workers of all ranks. Each host's first rank has that host's `Pool`."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import DeviceLost, Error, Survived
+from shardwise.graph.ir import Value
+from shardwise.hardware.cluster import Cluster
+from shardwise.json_values import decode, encode
+from shardwise.lowering.program import Program, Window, format_program
+from shardwise.ranks.fingerprints import as_bytes, checksum, digest, is_close, outline
+from shardwise.ranks.team import Secondary, Team
+from shardwise.runtime.engine import Resident, Wanted, is_done
+from shardwise.runtime.network import Peers
+from shardwise.runtime.optimizer import Group, Hyperparameters, Kept
+from shardwise.runtime.player import A_TRANSFER
+from shardwise.runtime.pool import Pool, needs_workers
+from shardwise.runtime.recorder import Label, Span
+from shardwise.runtime.stored import Stored
+from shardwise.sharding.shards import Box, overlap, shard_of, view
+
+# For each host, the parts of the results that its devices deliver.
+Deliveries = Mapping[int, Sequence[tuple[Window, Box]]]
+SAME_BATCH = 'pass the same batch to all, or use batches="per_rank"'
+
+
+class Hosts:
+    """It has the methods of `Engine`. All ranks call each, and all get the same result or the same error."""
+
+    def __init__(self, cluster: Cluster, timeout: float, team: Team) -> None:
+        line = team.line
+        assert line
+        self.team, self.line, self.endings, world = team, line, team.endings, line.world
+        self.hosts, self.host = [each.host for each in cluster.devices], world.hosts[team.rank]
+        self.loaded: dict[int, tuple[int, Deliveries]] = {}
+        self.recording_began, self.is_closed = 0.0, False
+        prefix = f"{world.prefix}/{line.name}/workers {line.count}"
+        peers = Peers(*world.launch[3:], prefix, world.interface, cluster.islands, cluster.is_whole_gpus)
+        is_local = len(cluster.hosts) == 1 and needs_workers(cluster)
+        self.pool = None
+        if team.rank == line.local[0]:
+            self.pool = Pool(cluster, timeout, self.host, None if is_local else peers)
+            self.pool.workers.check = team.check
+
+    @property
+    def is_intact(self) -> bool:
+        return self.endings == self.team.endings and not (self.is_closed or self.line.fault)
+
+    def place(self, residents: Sequence[Resident]) -> None:
+        self.team.agree(
+            "places weights",
+            lambda: {f"the values of {each.name}": _fingerprint(each) for each in residents},
+            "build the model from one seed, or load the same weights",
+            is_close,
+        )
+        self._all("place", residents)
+
+    def load(self, key: int, programs: Sequence[Program], fuse: bool, is_short: bool = False) -> None:
+        ends = (programs[0], programs[-1])
+        stamp = digest(text for each in ends for text in (format_program(each), each.order))
+        self.team.agree("loads a program", lambda: {"the program": stamp}, "install the same versions on all")
+        self._all("load", key, programs, fuse, is_short)
+        deliveries = defaultdict[int, list[tuple[Window, Box]]](list)
+        for program in programs:
+            deliveries[self.hosts[program.device]] += (
+                (run.windows[each.position], piece.target)
+                for run in program.runs
+                for each in program.bodies[run.body].outputs
+                if each.position is not None
+                for piece in each.pieces
+            )
+        self.loaded[key] = stamp, deliveries
+
+    def unload(self, keys: Sequence[int], names: Sequence[str] = ()) -> None:
+        """Without a meeting, since a rank may do so while it cleans up after an error."""
+        if self.pool:
+            self.pool.unload(keys, names)
+        for key in keys:
+            self.loaded.pop(key, None)
+
+    def run(
+        self, key: int, arguments: Sequence[Tensor], results: Sequence[Value], place: torch.device
+    ) -> list[Tensor]:
+        stamp, deliveries = self.loaded[key]
+        self.team.agree(
+            "runs",
+            lambda: {"the kind of call": stamp, "the batch": list(map(checksum, arguments))},
+            SAME_BATCH,
+        )
+        with self._on_workers(has_transfers=True):
+            outputs = (
+                self.pool.run(key, arguments, results, torch.device("cpu")) if self.pool else _empty(results)
+            )
+        self.team.gather("has run")
+        return [each.to(place) for each in self._completed(outputs, deliveries)]
+
+    def repeat(self, key: int, count: int, groups: int) -> Iterator[list[Any]]:
+        """The host of the first device tells the others each step's outputs."""
+        self.team.agree("decodes", lambda: {"the decoding": [self.loaded[key][0], count]}, SAME_BATCH)
+        steps = self.pool.repeat(key, count, groups) if self.pool and self.pool.devices_used[key] else None
+        with contextlib.closing(steps) if steps else contextlib.nullcontext():
+            for _ in range(count):
+                with self._on_workers(has_transfers=True):
+                    own = steps and next(steps)
+                teller = self.line.leaders[self.hosts[0]]
+                yield (
+                    outputs := self.team.gather("has a token", own if self.team.rank == teller else None)[
+                        teller
+                    ]
+                )
+                if is_done(outputs, groups):
+                    return
+
+    def start_optimizer(self, pickled: bytes) -> None:
+        self._all("start_optimizer", pickled)
+
+    def adopt_state(self, states: Mapping[str, Any], holders: Mapping[str, Collection[int]]) -> None:
+        self._all("adopt_state", states, holders)
+
+    def finish_step(self, key: int, settings: Hyperparameters) -> None:
+        with self._on_workers(has_transfers=True):
+            if self.pool:
+                self.pool.finish_step(key, settings)
+        self.team.gather("has stepped")
+
+    def free_bytes(self) -> dict[int, int | None]:
+        return {int(index): size for each in self._all("free_bytes") for index, size in each.items()}
+
+    def start_recording(self) -> None:
+        self._all("start_recording")
+        self.recording_began = time.monotonic()
+
+    def stop_recording(self) -> list[Span]:
+        """The hosts' clocks are taken to have read the same when the recording began."""
+        found = zip(self._all("stop_recording"), self.line.leaders, strict=True)
+        began = self.team.gather("tells its clock", self.recording_began)
+        return [
+            Span(device, kind, run, number, Label(*label), *(each - began[rank] + began[0] for each in times))
+            for spans, rank in found
+            for device, kind, run, number, label, *times in spans
+        ]
+
+    def describe_optimizer(self) -> list[tuple[dict[str, Any], list[Group]]]:
+        with self._on_workers():
+            own = _as_json(self.pool.describe_optimizer()) if self.pool else None
+        found = self.team.gather("describes the optimizer", own)
+        hosts = [self.hosts[0], *(each for each in range(len(self.line.leaders)) if each != self.hosts[0])]
+        return [each for host in hosts for each in _from_json(*found[self.line.leaders[host]])]
+
+    def read(self, wanted: Sequence[Wanted]) -> list[Tensor]:
+        with self._on_workers():
+            outputs = self.pool.read(wanted) if self.pool else _empty([each.value for each in wanted])
+        self.team.agree(
+            "reads weights",
+            lambda: {"what to read": digest(each.name for each in wanted)},
+            "make the same calls",
+        )
+        deliveries = defaultdict[int, list[tuple[Window, Box]]](list)
+        for position, (_, value, shards) in enumerate(wanted):
+            for device, shard in shards.items():
+                pieces = overlap(shard, shard_of(value.shape))
+                deliveries[self.hosts[device]] += ((Window(position), each.target) for each in pieces)
+        return self._completed(outputs, deliveries)
+
+    def write(self, files: Mapping[str, tuple[int, Mapping[str, str]]]) -> dict[str, str]:
+        return {path: each for hashes in self._all("write", files) for path, each in hashes.items()}
+
+    def close(self) -> None:
+        self.is_closed = True
+        if self.pool:
+            self.pool.close()
+
+    def _all(self, method: str, *arguments: Any) -> list[Any]:
+        """What the method gives on each host."""
+        with self._on_workers():
+            own = getattr(self.pool, method)(*arguments) if self.pool else None
+        found = self.team.gather(f"has done `{method}`", own)
+        return [found[each] for each in self.line.leaders]
+
+    @contextlib.contextmanager
+    def _on_workers(self, has_transfers: bool = False) -> Iterator[None]:
+        """A meeting follows it. After a failure amid transfers, all workers end."""
+        try:
+            with self.team.sharing_errors():
+                try:
+                    yield
+                except Exception as error:
+                    is_fatal = not (self.pool and self.pool.is_intact) or has_transfers
+                    if is_fatal and not isinstance(error, (Survived, DeviceLost)):
+                        self.close()
+                        self.team.note_failure()
+                    if type(error) is Error and A_TRANSFER in str(error):
+                        raise Secondary(str(error)) from error
+                    raise
+        finally:
+            if not self.is_intact:
+                self.close()
+
+    def _completed(self, outputs: list[Tensor], deliveries: Deliveries) -> list[Tensor]:
+        """Each host sends the parts that it has to the other ranks."""
+        for host, windows in sorted(deliveries.items()):
+            parts = [view(window.of(outputs), box) for window, box in windows]
+            is_sender = self.pool is not None and host == self.host
+            if is_sender and parts:
+                self.line.spread(torch.cat(list(map(as_bytes, parts))), host)
+            elif parts:
+                sizes = [each.nbytes for each in parts]
+                self.line.spread(data := torch.empty(sum(sizes), dtype=torch.uint8, device="cpu"), host)
+                for part, own in zip(parts, data.split(sizes), strict=True):
+                    own = own.clone() if own.storage_offset() % part.itemsize else own
+                    part.copy_(own.view(part.dtype).view(part.shape))
+        return outputs
+
+
+def _empty(values: Sequence[Value]) -> list[Tensor]:
+    return [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in values]
+
+
+def _fingerprint(resident: Resident) -> Any:
+    """No host reads a whole checkpoint, so a sample stands for a stored weight."""
+    source = resident.source
+    if isinstance(source, Stored):
+        return checksum(source.sample())
+    if not isinstance(source, Tensor):
+        return None
+    return checksum(source) if isinstance(source, torch.nn.Parameter) else outline(source)
+
+
+def _as_json(described: Any) -> list[Any]:
+    tensors: list[Any] = []
+
+    def number_of(item: Any) -> int | None:
+        if not isinstance(item, (Kept, Tensor)):
+            return None
+        value = item.value if isinstance(item, Kept) else Value.like(item)
+        contents = item.name if isinstance(item, Kept) else as_bytes(item).tolist()
+        tensors.append([contents, value.shape, str(value.dtype).removeprefix("torch.")])
+        return len(tensors) - 1
+
+    return [encode(described, number_of), tensors]
+
+
+def _from_json(described: Any, tensors: Sequence[Any]) -> Any:
+    def tensor(number: int) -> Kept | Tensor:
+        contents, shape, name = tensors[number]
+        if isinstance(contents, str):
+            return Kept(contents, Value(tuple(shape), vars(torch)[name]))
+        return torch.tensor(contents, dtype=torch.uint8, device="cpu").view(vars(torch)[name]).view(shape)
+
+    return decode(described, tensor)
