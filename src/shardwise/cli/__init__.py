@@ -8,7 +8,9 @@ from collections.abc import Iterator
 import typer
 
 from shardwise.cli.check import check
+from shardwise.cli.export import export
 from shardwise.cli.generate import generate
+from shardwise.cli.manifest import manifest
 from shardwise.cli.plan import plan
 from shardwise.cli.profile import profile
 from shardwise.cli.train import train
@@ -23,7 +25,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, train, plan, check, profile, verify):
+for command in (generate, train, export, plan, check, profile, verify, manifest):
     app.command()(command)
 
 

@@ -36,6 +36,7 @@ def plan(
     autocast: Annotated[
         str | None, Option(help="bfloat16: train float32 weights in mixed precision.")
     ] = None,
+    lora: Annotated[int, Option(min=0, help="With --train: only LoRA adapters of this rank train.")] = 0,
     pin: flags.Pin = None,
     transfer_dtype: flags.TransferDtype = None,
     as_json: flags.Json = False,
@@ -52,6 +53,8 @@ def plan(
             check_writable(path, what)
     if measure and html is None:
         raise Error("--measure is for the report; add --html FILE")
+    if lora and not train:
+        raise Error("--lora is for a training step; add --train")
     if autocast not in (None, "bfloat16"):
         raise Error(f"--autocast {autocast} is unknown; use bfloat16")
     arithmetic = {"numerics": flags.numerics(numerics), "digits": digits, "transfer_dtype": transfer_dtype}
@@ -60,6 +63,10 @@ def plan(
     empty, cast = open_config(model, dtype, revision).train(train), torch.bfloat16 if autocast else None
     inputs = (random_batch if train else random_inputs)(empty, batch, length, is_padded=False)
     loss = any_loss if train else None
+    if lora:
+        from shardwise.finetune.loop import Settings, prepared
+
+        empty = prepared(Settings(model, lora=lora), empty)
     found = shardwise.plan(empty, inputs, devices, train=train, loss=loss, autocast=cast, **options)
     if out is not None and is_first():
         found.save(out)

@@ -51,6 +51,7 @@ def train(
     ] = None,
     save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 100,
     keep: Annotated[int, Option(min=1, help="How many of the latest checkpoints to keep.")] = 2,
+    export: Annotated[bool, Option(help="Write the tuned model at the end.")] = True,
     devices: flags.Devices = "auto",
     strategy: flags.Strategy = "auto",
     numerics: flags.Numerics = None,
@@ -70,7 +71,7 @@ def train(
     """Fine-tune a causal language model."""
     from shardwise.finetune.data import check_start
     from shardwise.finetune.folder import claimed
-    from shardwise.finetune.loop import Limits, Run, Settings, open_trainer
+    from shardwise.finetune.loop import Limits, Run, Settings, export_run, open_trainer
     from shardwise.options import team_for
     from shardwise.receipts.format import check_target
     from shardwise.receipts.training import Recording
@@ -112,13 +113,15 @@ def train(
                 )
             with _progress(trainer, steps, rows) as report:
                 signal = run.train(report)
+            if export and not signal:
+                export_run(trainer, settings, folder)
     if signal:
         print(f"stopped and saved at step {trainer.steps}; go on with --resume", file=sys.stderr)
         raise Exit(128 + signal)
     summary = {
         "steps": trainer.steps,
         "loss": rows[-1]["loss"] if rows else None,
-        "model": str(folder.path / "model"),
+        "model": str(folder.path / "model") if export else None,
     }
     if as_json:
         paths = {"metrics": str(folder.metrics), "checkpoint": str(folder.checkpoint(trainer.steps))}
@@ -127,7 +130,7 @@ def train(
         print(
             f"{trainer.steps} steps"
             + (f", last loss {summary['loss']:.4f}" if rows else "")
-            + f"; the model is in {summary['model']}"
+            + (f"; the model is in {summary['model']}" if export else "")
         )
 
 

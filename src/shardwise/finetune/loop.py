@@ -98,7 +98,7 @@ def open_trainer(settings: Settings, devices: str, options: Mapping[str, Any]) -
         settings.model,
         adamw,
         devices,
-        prepare=partial(_prepared, settings),
+        prepare=partial(prepared, settings),
         dtype=settings.dtype,
         revision=settings.revision,
         clip_norm=settings.clip_norm or None,
@@ -115,7 +115,7 @@ def take_step(trainer: Trainer, settings: Settings, batch: Mapping[str, Any]) ->
     return trainer.step(batch)
 
 
-def _prepared(settings: Settings, model: Any) -> Any:
+def prepared(settings: Settings, model: Any) -> Any:
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise Error(f"{type(model).__name__} is no causal language model; train it with `sw.Trainer`")
     if not settings.lora:
@@ -156,7 +156,7 @@ def _noting_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _resumed(trainer: Trainer, checkpoints: list[Path]) -> Position:
+def resumed(trainer: Trainer, checkpoints: list[Path]) -> Position:
     *earlier, latest = checkpoints
     try:
         return Position(**trainer.load(latest)["data"])
@@ -169,6 +169,12 @@ def _resumed(trainer: Trainer, checkpoints: list[Path]) -> Position:
         raise Error(
             f"{str(error).rpartition('; ')[0]}; move {latest} away, and --resume will {outcome}"
         ) from error
+
+
+def export_run(trainer: Trainer, settings: Settings, folder: RunFolder) -> None:
+    if settings.lora:
+        trainer.export(folder.path / "adapter")
+    trainer.export(folder.path / "model", merge=True)
 
 
 class Witness(Protocol):
@@ -190,13 +196,13 @@ class Run:
         self.trainer, self.settings = trainer, replace(settings, length=length)
         self.folder, self.limits, self.position = folder, limits, Position()
         if found := folder.checkpoints():
-            self.position = _resumed(trainer, found)
+            self.position = resumed(trainer, found)
         self.saved_steps = trainer.steps
         tokenizer = open_tokenizer(settings.model, settings.revision)
         self.batches = batches(data, tokenizer, (settings.batch, length), self.position, limits.epochs)
 
-    def train(self, report: Callable[[dict[str, Any]], None]) -> int | None:
-        """Take the steps, save and export. Returns the signal, if one stopped the run before that."""
+    def train(self, report: Callable[[dict[str, Any]], None]) -> int:
+        """Take the steps, and save. Returns the signal that stopped the run, or 0."""
         trainer, first = self.trainer, self.trainer.steps
         upcoming, clock = self._next(), time.perf_counter()
         with _noting_signals() as signals:
@@ -233,12 +239,7 @@ class Run:
                 if fault:
                     raise Error(f"{fault}, and then pass --resume: step {trainer.steps} is saved") from fault
             self._save()
-        if stop := stop or self._first_signal(signals, False):
-            return stop
-        if self.settings.lora:
-            trainer.export(self.folder.path / "adapter")
-        trainer.export(self.folder.path / "model", merge=True)
-        return None
+        return stop or self._first_signal(signals, False)
 
     def _first_signal(self, signals: list[int], goes_on: bool) -> int:
         """A signal to any rank stops all of them after the same step."""

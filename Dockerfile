@@ -1,0 +1,18 @@
+# The image for `shardwise manifest`: docker build -t shardwise .
+# PyTorch's wheel brings CUDA's libraries, and the host its driver.
+FROM python:3.12-slim
+
+# Inductor and Triton build their kernels with these.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ libc6-dev && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/shardwise
+COPY constraints.txt .
+RUN pip install --no-cache-dir -c constraints.txt torch transformers peft
+COPY pyproject.toml README.md LICENSE ./
+COPY src src
+RUN pip install --no-cache-dir -c constraints.txt .
+
+RUN useradd --create-home --uid 1000 shardwise
+USER 1000
+WORKDIR /home/shardwise
+CMD ["shardwise", "--help"]

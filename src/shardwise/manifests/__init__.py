@@ -1,0 +1,1 @@
+"""Kubernetes and Argo objects that run a command under `torchrun`."""

@@ -1,0 +1,152 @@
+"""Ranks on the hosts of a `Network`, with the variables that torchrun would give them.
+
+Importing torch takes longer than most tests, so ranks and their CPU workers are forked. The tests that start
+torchrun itself do without that.
+"""
+
+import contextlib
+import ctypes
+import gc
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from namespaces import end_tree, lacking
+
+ON_HOSTS = [pytest.mark.skipif(bool(lacking()), reason=lacking()), pytest.mark.xdist_group("hosts")]
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        *(
+            "pytest",
+            "shardwise.api",
+            "shardwise.cli",
+            "shardwise.receipts.training",
+            "shardwise.training.export",
+        ),
+        *("shardwise.pretrained.model", "transformers.models.llama.modeling_llama", "torch._dynamo"),
+    ]
+)
+PORTS = itertools.count(21000 + os.getpid() % 100 * 100)
+
+
+class ForkedWorker:
+    """What `Processes` needs of `subprocess.Popen`."""
+
+    def __init__(self, command, *, env, pass_fds, **_):
+        from shardwise.runtime.worker import main
+
+        self.pid, self.returncode = os.fork(), None
+        if self.pid:
+            return
+        try:
+            gc.freeze()
+            os.setsid()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for each in set(map(int, os.listdir("/proc/self/fd"))) - {1, 2, nothing, *pass_fds}:
+                os.dup2(nothing, each)
+            os.environ.update(env)
+            main(*command[-3:])
+        finally:
+            os._exit(1)
+
+    def poll(self, flags=os.WNOHANG):
+        if self.returncode is None and (ended := os.waitpid(self.pid, flags))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self.returncode
+
+    def wait(self, _=None):
+        return self.poll(0)
+
+    def kill(self):
+        if self.returncode is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+
+def _rank(namespace, variables, pipe, function, arguments):
+    from shardwise.ranks.team import leave
+    from shardwise.runtime import processes
+
+    if namespace:
+        assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), 0) == 0
+    os.environ.update(variables)
+    torch.set_num_threads(1)
+    if not torch.cuda.device_count():
+        processes.subprocess = SimpleNamespace(**vars(processes.subprocess) | {"Popen": ForkedWorker})
+    try:
+        pipe.send((function(int(variables["RANK"]), *arguments), None))
+    except BaseException:
+        pipe.send((None, traceback.format_exc()))
+    leave("")
+    os._exit(0)
+
+
+class Ranks:
+    """`layout` is the number of ranks on each host. Each calls `function(rank, *arguments)`.
+
+    Without a network, the hosts meet on loopback.
+    """
+
+    def __init__(self, network, layout, function, *arguments):
+        seats = [(host, local) for host, count in enumerate(layout) for local in range(count)]
+        shared = {name: text for name, text in os.environ.items() if name.startswith("SHARDWISE_")}
+        shared |= {"SHARDWISE_PROFILE": os.environ.get("SHARDWISE_PROFILE", ""), "WORLD_SIZE": len(seats)}
+        shared |= {
+            "MASTER_ADDR": network.addresses[0] if network else "127.0.0.1",
+            "MASTER_PORT": next(PORTS),
+        }
+        self.processes, self.pipes = [], []
+        for rank, (host, local) in enumerate(seats):
+            variables = shared | {"RANK": rank, "GROUP_RANK": host, "LOCAL_RANK": local}
+            ours, theirs = CONTEXT.Pipe(False)
+            setting = (
+                network and network.namespace(host),
+                {name: str(each) for name, each in variables.items()},
+            )
+            self.processes.append(CONTEXT.Process(target=_rank, args=(*setting, theirs, function, arguments)))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+            theirs.close()
+
+    def results(self, ranks=None, seconds=240):
+        """The first failure is raised with those of the others, one of which may be its cause."""
+        replies = []
+        for rank in range(len(self.pipes)) if ranks is None else ranks:
+            assert self.pipes[rank].poll(seconds), f"rank {rank} hangs"
+            replies.append(self.pipes[rank].recv())
+        assert not any(fault for _, fault in replies), "\n".join(fault for _, fault in replies if fault)
+        return [result for result, _ in replies]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for each in self.processes:
+            if each.is_alive():
+                end_tree(each.pid)
+            each.join()
+
+
+def on_ranks(network, layout, function, *arguments):
+    with Ranks(network, layout, function, *arguments) as ranks:
+        return ranks.results()
+
+
+def command(rank, *arguments):
+    """For a rank: the status, the output and the errors of `shardwise`."""
+    import io
+
+    from shardwise.cli import main
+
+    sys.argv, out, err = ["shardwise", *map(str, arguments)], io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as end:
+        main()
+    return end.value.code, out.getvalue(), err.getvalue()
