@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -8,8 +9,10 @@ import tokenizers
 import torch
 import transformers as tf
 
+from forking import ServedWorker, starting
 from models import VOCABULARY, build
 from shardwise.cli import main
+from shardwise.runtime import processes
 
 # Tests run side by side, and spinning threads would slow them all.
 torch.set_num_threads(1)
@@ -25,7 +28,17 @@ os.environ["SHARDWISE_PROFILE"] = "0"
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Each full collection would walk through all that the imports have made.
+gc.freeze()
+gc.set_threshold(50_000)
+
 TEMPLATE = "{% for turn in messages %}w3 {{ turn.content }} w4 {% endfor %}w5"
+
+
+@pytest.fixture(autouse=True)
+def forked_workers(request, monkeypatch):
+    if not request.node.get_closest_marker("fresh_workers") and not torch.cuda.device_count():
+        monkeypatch.setattr(processes, "subprocess", starting(ServedWorker))
 
 
 @pytest.fixture(scope="module")

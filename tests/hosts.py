@@ -1,86 +1,33 @@
-"""Ranks on the hosts of a `Network`, with the variables that torchrun would give them.
-
-Importing torch takes longer than most tests, so ranks and their CPU workers are forked. The tests that start
-torchrun itself do without that.
-"""
+"""Ranks on the hosts of a `Network`, with the variables that torchrun would give them."""
 
 import contextlib
 import ctypes
-import gc
+import io
 import itertools
-import multiprocessing
 import os
-import signal
 import sys
 import traceback
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from forking import CONTEXT, ForkedWorker, starting
 from namespaces import end_tree, lacking
+from shardwise.cli import main
+from shardwise.ranks.team import leave
+from shardwise.runtime import processes
 
 ON_HOSTS = [pytest.mark.skipif(bool(lacking()), reason=lacking()), pytest.mark.xdist_group("hosts")]
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        *(
-            "pytest",
-            "shardwise.api",
-            "shardwise.cli",
-            "shardwise.receipts.training",
-            "shardwise.training.export",
-        ),
-        *("shardwise.pretrained.model", "transformers.models.llama.modeling_llama", "torch._dynamo"),
-    ]
-)
 PORTS = itertools.count(21000 + os.getpid() % 100 * 100)
 
 
-class ForkedWorker:
-    """What `Processes` needs of `subprocess.Popen`."""
-
-    def __init__(self, command, *, env, pass_fds, **_):
-        from shardwise.runtime.worker import main
-
-        self.pid, self.returncode = os.fork(), None
-        if self.pid:
-            return
-        try:
-            gc.freeze()
-            os.setsid()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            nothing = os.open(os.devnull, os.O_RDWR)
-            for each in set(map(int, os.listdir("/proc/self/fd"))) - {1, 2, nothing, *pass_fds}:
-                os.dup2(nothing, each)
-            os.environ.update(env)
-            main(*command[-3:])
-        finally:
-            os._exit(1)
-
-    def poll(self, flags=os.WNOHANG):
-        if self.returncode is None and (ended := os.waitpid(self.pid, flags))[0]:
-            self.returncode = os.waitstatus_to_exitcode(ended[1])
-        return self.returncode
-
-    def wait(self, _=None):
-        return self.poll(0)
-
-    def kill(self):
-        if self.returncode is None:
-            os.kill(self.pid, signal.SIGKILL)
-
-
 def _rank(namespace, variables, pipe, function, arguments):
-    from shardwise.ranks.team import leave
-    from shardwise.runtime import processes
-
     if namespace:
         assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), 0) == 0
     os.environ.update(variables)
     torch.set_num_threads(1)
     if not torch.cuda.device_count():
-        processes.subprocess = SimpleNamespace(**vars(processes.subprocess) | {"Popen": ForkedWorker})
+        processes.subprocess = starting(ForkedWorker)
     try:
         pipe.send((function(int(variables["RANK"]), *arguments), None))
     except BaseException:
@@ -142,10 +89,6 @@ def on_ranks(network, layout, function, *arguments):
 
 def command(rank, *arguments):
     """For a rank: the status, the output and the errors of `shardwise`."""
-    import io
-
-    from shardwise.cli import main
-
     sys.argv, out, err = ["shardwise", *map(str, arguments)], io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as end:
         main()

@@ -194,6 +194,7 @@ def test_a_weight_that_was_frozen_then_and_is_trained_now_is_named(tmp_path):
             trainer.load(tmp_path)
 
 
+@pytest.mark.fresh_workers
 def test_a_full_disk_leaves_the_last_checkpoint_and_the_workers(tmp_path):
     before = set(psutil.Process().children())
     with small(devices="cpu/2", strategy="zero=3", inline=False) as trainer:

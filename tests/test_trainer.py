@@ -233,6 +233,7 @@ class Gate:
     event = None
 
 
+@pytest.mark.fresh_workers
 def test_a_killed_worker_is_an_error_and_the_model_stays_stale():
     model, before = nn.Linear(2, 1), set(psutil.Process().children())
     trainer = sw.Trainer(model, sgd(model), "cpu/2", strategy="dp", loss=lambda model, x: model(x).sum())
