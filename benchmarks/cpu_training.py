@@ -32,18 +32,23 @@ def stepper(model, ids):
     return step
 
 
-def peer(kind, rows):
+def wrapped(kind, model):
+    """With each wrapper's fastest settings."""
     from torch.distributed.fsdp import fully_shard
 
-    model = llama("tiny").train()
     if kind == "DDP":
-        settings = {"gradient_as_bucket_view": True, "static_graph": True}
-        model = torch.nn.parallel.DistributedDataParallel(model, **settings)
-    else:
-        mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-        for part in (*model.model.layers, model):
-            fully_shard(part, mesh=mesh, reshard_after_forward=False)  # its fastest setting
-    return stepper(model, tokens(LENGTH, rows).chunk(dist.get_world_size())[dist.get_rank()])
+        return torch.nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, static_graph=True
+        )
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh, reshard_after_forward=False)
+    return model
+
+
+def peer(kind, rows):
+    ids = tokens(LENGTH, rows).chunk(dist.get_world_size())[dist.get_rank()]
+    return stepper(wrapped(kind, llama("tiny").train()), ids)
 
 
 def main():

@@ -22,6 +22,12 @@ def lacking():
     return f"cannot make network namespaces: {tried.stderr.strip()}" if tried.returncode else ""
 
 
+def sent_bytes():
+    """On the interface of the host that this process is on."""
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
+    return next(int(line.split(":")[1].split()[8]) for line in lines if "eth0:" in line)
+
+
 def end_tree(pid):
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)
@@ -78,10 +84,6 @@ class Network:
         rules += f" chain out {{ type filter hook postrouting priority 0; ip daddr {{ {others} }} drop; }};"
         self._run(self.holders[host], f"nft 'table inet cut {{ {rules} }}'")
 
-    def sent_bytes(self, host):
-        lines = Path(f"/proc/{self.holders[host]}/net/dev").read_text().splitlines()
-        return next(int(line.split(":")[1].split()[8]) for line in lines if "eth0:" in line)
-
     def __enter__(self):
         return self
 
@@ -89,4 +91,5 @@ class Network:
         for each in self.started:
             if each.poll() is None:
                 end_tree(each.pid)
-            each.communicate()
+            with each:
+                pass

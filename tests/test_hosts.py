@@ -13,7 +13,7 @@ from torch import nn
 import shardwise as sw
 from hosts import ON_HOSTS, command, on_ranks
 from models import build, inputs_for, text
-from namespaces import Network
+from namespaces import Network, sent_bytes
 from parity import Apply, assert_divided, assert_same, eager
 from shardwise.hardware.parse import parse_cluster
 from steps import assert_step_divided, assert_trains_alike, batch_for, eager_step, sgd, trainable
@@ -206,18 +206,14 @@ def test_an_op_that_fails_on_one_host_fails_on_all_and_loses_nothing(network):
 def count_bytes(rank, options):
     """The bytes on this host's interface, and in its devices' plans, for a step and for a call."""
 
-    def on_interface():
-        lines = Path("/proc/self/net/dev").read_text().splitlines()
-        return next(int(line.split(":")[1].split()[8]) for line in lines if "eth0:" in line)
-
     torch.manual_seed(0)
     model, x, found = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))), torch.randn(1024, 512), []
     with sw.Trainer(model, sgd(model), loss=squares, **options) as trainer:
         for call in (lambda: float(trainer.step(x)), lambda: trainer(x)):
             call()
-            before = on_interface()
+            before = sent_bytes()
             call(), call()
-            found.append((on_interface() - before) / 2)
+            found.append((sent_bytes() - before) / 2)
     return *found, trainer.plan.devices[rank].sent_bytes
 
 

@@ -14,10 +14,11 @@ FEWEST_COLUMNS_TO_COPY, BLOCK_BYTES = 128, 2**25
 
 @functools.cache
 def _is_faster() -> bool:
-    """MKL keeps its best kernels for Intel's processors. This is not timed, so that every run rounds alike."""
+    """MKL keeps its AVX-512 kernels for Intel's processors. This is not timed, so that every run rounds alike."""
     info = Path("/proc/cpuinfo")
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and info.exists() and "AuthenticAMD" in info.read_text()
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_both and is_wide and info.exists() and "AuthenticAMD" in info.read_text()
 
 
 def suits(dtype: torch.dtype, rows: int, terms: int, columns: int) -> bool:
