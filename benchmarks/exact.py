@@ -34,7 +34,9 @@ def smollm(arguments):
     contenders = {"PyTorch, float32": model}
     contenders["fast"] = sw.parallelize(model, "cpu")
     for digits in arguments.digits:
-        contenders[f"exact, {digits} digits"] = sw.parallelize(model, "cpu", numerics="exact", digits=digits)
+        contenders[f"exact, {digits} digits"] = sw.parallelize(
+            model, "cpu", numerics="exact", digits=digits, compile=arguments.compile
+        )
     squares, agreed = dict.fromkeys(contenders, 0.0), dict.fromkeys(contenders, 0.0)
     for ids in rows:
         truth = wide(ids, use_cache=False).logits
@@ -74,6 +76,9 @@ def compare(title, model, call, others, arguments):
         print(f"{digits} digits differ from float32 by {difference(call(exact), call(model)):.1e}")
     calls = {name: lambda each=each: call(each) for name, each in contenders.items()}
     print_times(title, medians(calls, 5), "PyTorch, float32")
+    if arguments.work == "matmul":  # a single call also waits for the host's Python
+        tens = {name: lambda each=each: [each().shape for _ in range(10)] for name, each in calls.items()}
+        print_times("Ten in a row", medians(tens, 3), "PyTorch, float32")
 
 
 if __name__ == "__main__":
@@ -84,6 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--compile", action="store_true", help="fuse on the CPU too")
     parser.add_argument("--random", action="store_true", help="SmolLM2's shape with random weights")
     arguments = parser.parse_args()
     print_machine()

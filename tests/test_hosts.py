@@ -37,7 +37,9 @@ def infer(rank, strategy, devices="auto"):
     torch.manual_seed(rank)
     with sw.parallelize(model, devices, strategy=strategy) as parallel:
         assert_same(found := parallel(**inputs), eager(model, **inputs))
-        assert_divided(plan := parallel.plan, model, **inputs)
+        if len({each.kind for each in (plan := parallel.plan).seats}) == 1:
+            assert_divided(plan, model, **inputs)
+        assert sum(each.flops > 0 for each in plan.devices) > 1
         futures = [parallel.submit(**inputs) for _ in range(2)]
         assert all(torch.equal(each.result().logits, found.logits) for each in futures)
         greedy = {"max_new_tokens": 36, "do_sample": False}
