@@ -67,6 +67,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", default="cpu/2", help="equal workers or slices")
     parser.add_argument("--only", default="", help="a part of a workload's name")
+    parser.add_argument("--strategies", nargs="+", help="in place of each workload's own and `auto`")
     parser.add_argument("--calibration", action="store_true", help="the models that set the constants")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--in-turns", action="store_true", help="profile again in each round")
@@ -85,12 +86,13 @@ def main():
         inputs = {key: each.cuda() if gpu and torch.is_tensor(each) else each for key, each in inputs.items()}
         with ExitStack() as stack:
             runs = {
-                each: started(stack, model, inputs, given.devices, each) for each in (*strategies, "auto")
+                each: started(stack, model, inputs, given.devices, each)
+                for each in given.strategies or (*strategies, "auto")
             }
             firsts = {key: gpu_peak(each) if gpu else (each(), 0) for key, each in runs.items()}
             results = [first for first, *_ in firsts.values()]
             assert max(results) / min(results) < (1.05 if gpu else 1.001), results
-            repeats = max(1, min(20, int(0.1 / seconds(runs["auto"]))))
+            repeats = max(1, min(20, int(0.1 / seconds([*runs.values()][-1]))))
             if given.in_turns:
                 predicted, times = in_turns(runs, model, repeats, given.rounds)
             else:
@@ -109,7 +111,8 @@ def main():
                     *(f"({each / 2**20:.0f} MiB reserved)" for each in firsts[key][2:]),
                     flush=True,
                 )
-            ratios.append(times["auto"] / min(times[each] for each in strategies))
+            if not given.strategies:
+                ratios.append(times["auto"] / min(times[each] for each in strategies))
     for kind, found in errors.items():
         sizes = list(map(abs, found))
         print(

@@ -17,6 +17,7 @@ import shardwise as sw
 from hosts import ON_HOSTS, Ranks, command, on_ranks
 from models import build
 from namespaces import Network, end_tree
+from shardwise.finetune.loop import Run
 from steps import sgd
 from test_hosts import linear, squares
 from test_train_command import LINES
@@ -51,6 +52,7 @@ FAULTS = {
     ),
     "a lost host": (lambda rank, network, _: (network.cut(2), end_tree(rank.pid)), "lost rank 2"),
     "a stopped rank": (lambda rank, *_: rank.suspend(), "lost rank 2"),
+    "a stopped worker": (lambda rank, *_: rank.children()[0].suspend(), "rank 2: no answer from host2/cpu"),
     "a dawdling script": (lambda _, __, folder: (folder / "dawdle").touch(), "rank 2 did not make this call"),
     "one cut link": (lambda _, network, __: network.cut(2, [1]), "cannot reach each other|no answer from"),
 }
@@ -65,6 +67,22 @@ def test_a_fault_ends_the_step_on_all_others(tmp_path, fault):
         for message in ranks.results([0, 1], 12 * TIMEOUT):  # the default limit is ten times that
             with pytest.raises(sw.Error, match=pattern):
                 raise sw.Error(message)
+
+
+def stall_in_capture(rank):
+    model = linear()
+    with (
+        pytest.raises(sw.DeviceLost, match="rank 1 did not make this call, or stalled"),
+        sw.Trainer(
+            model, sgd(model), loss=lambda *given: time.sleep(600 * rank) or squares(*given), timeout=3
+        ) as trainer,
+    ):
+        trainer.step(torch.ones(2, 4))
+
+
+def test_a_rank_that_stalls_inside_a_call():
+    with Network(2) as network, Ranks(network, (1, 1), stall_in_capture) as ranks:
+        ranks.results([0])
 
 
 def rows_of(out):
@@ -106,6 +124,23 @@ class Training:
 @pytest.fixture
 def training(run, folder, tmp_path):
     return Training(run, folder, tmp_path)
+
+
+def with_bad_data(rank, *arguments):
+    def failing(run):
+        if rank == 1 and run.trainer.steps == 3:
+            raise sw.Error("line 9 is bad; correct it")
+        return plain(run)
+
+    plain, Run._next = Run._next, failing
+    return command(rank, *arguments)
+
+
+def test_bad_data_on_one_host_stops_all_after_a_save(training):
+    with Network(2) as network:
+        ended = on_ranks(network, (1, 1), with_bad_data, *training.arguments(9, "--strategy", "dp"))
+    assert all(status == 1 and "line 9 is bad" in errors for status, _, errors in ended)
+    assert (training.out / "step-3" / "checkpoint.json").exists()
 
 
 def test_twenty_kills_and_a_sigterm_lose_nothing(training):

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import math
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,7 +39,8 @@ def infer(rank, strategy, devices="auto"):
     torch.manual_seed(rank)
     with sw.parallelize(model, devices, strategy=strategy) as parallel:
         assert_same(found := parallel(**inputs), eager(model, **inputs))
-        if len({each.kind for each in (plan := parallel.plan).seats}) == 1:
+        plan = parallel.plan
+        if len({each.kind for each in plan.seats}) == 1:
             assert_divided(plan, model, **inputs)
         assert sum(each.flops > 0 for each in plan.devices) > 1
         futures = [parallel.submit(**inputs) for _ in range(2)]
@@ -142,6 +145,17 @@ def disagree(rank, folder):
     ):
         parallel(x)
 
+    for values in ([2e6, 3e6][rank], 1.0), (1e6, [0.5, 0.9][rank]):
+        scaled = Apply(lambda x, held: x * held.scale[0] + held.scale[1], held=nn.Module())
+        scaled.parts["held"].register_buffer("scale", torch.tensor(values))
+        with refused("values of parts.held.scale"), sw.parallelize(scaled, timeout=math.inf) as parallel:
+            parallel(x)
+    with sw.parallelize(Apply(lambda x: x.mul_(2)), batches="per_rank") as parallel:
+        with refused("changes its arguments"):
+            parallel(x.clone())
+        with refused("rank 0: cannot write the trace"), parallel.trace("/proc/nothing/trace.json"):
+            pass
+
     model, reference = linear(), linear()
     with sw.Trainer(model, optimizer := sgd(model), loss=squares, strategy="dp") as trainer:
         with refused("the batch; pass the same"):
@@ -183,6 +197,39 @@ def disagree(rank, folder):
 
 def test_ranks_that_disagree_get_an_error_and_can_go_on(network, tmp_path):
     on_ranks(network, (1, 1), disagree, tmp_path)
+
+
+WARM_START = """
+import torch, shardwise as sw
+torch.manual_seed(0)
+torch.distributed.init_process_group("gloo")
+model, x = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4))), torch.randn(6, 4)
+optimizer = torch.optim.AdamW(model.parameters())
+model(x).sum().backward()
+optimizer.step()
+expected = model(x).square().mean().item()
+trainer = sw.Trainer(model, optimizer, loss=lambda model, x: model(x).square().mean(), batches="per_rank")
+assert abs(float(trainer.step(x.chunk(2)[torch.distributed.get_rank()])) - expected) < 1e-6
+"""
+
+
+def test_a_plain_script_with_a_process_group_and_other_hash_seeds(network):
+    shared = {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": network.addresses[0],
+        "MASTER_PORT": "29500",
+        "GLOO_SOCKET_IFNAME": "eth0",
+    }
+    shared |= {"PYTHONPATH": str(Path(sw.__file__).parents[1])}
+    ranks = [
+        network.start(
+            host,
+            [sys.executable, "-c", WARM_START],
+            env=os.environ | shared | dict.fromkeys(("RANK", "GROUP_RANK", "PYTHONHASHSEED"), str(host)),
+        )
+        for host in range(2)
+    ]
+    assert [each.wait(240) for each in ranks] == [0, 0]
 
 
 def failing_op(rank):

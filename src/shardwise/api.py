@@ -14,12 +14,13 @@ from shardwise.capture.modules import named_tensors, plain_model
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
 from shardwise.compiler import Compiler, OptimizerNeeds
+from shardwise.engines import early_engine
 from shardwise.errors import Error
 from shardwise.garbage import collecting_rarely
 from shardwise.hardware.parse import Devices
 from shardwise.options import Options, opening
 from shardwise.parallel import Parallel
-from shardwise.placed import PlacedModel, early_engine
+from shardwise.placed import PlacedModel
 from shardwise.planner.plan import Plan
 from shardwise.task import fuses
 from shardwise.training.optimizers import check_optimizer, named_groups, needs_of, trained_names

@@ -1,6 +1,7 @@
 """One call of the model: from Python arguments to a task, and from the task's outputs to the result."""
 
 import itertools
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -99,9 +100,12 @@ class Call:
                 raise Error(f"{str(error).splitlines()[0]}; check the inputs") from error
 
     def result(
-        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], named: dict[int | str, Any]
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], named: dict[int | str, Any] | None
     ) -> Any:
-        """What the model returns. What it did to its arguments is done to `tensors` and `named`."""
+        """What the model returns. What it did to its arguments is done to `tensors` and `named`.
+
+        Without `named`, the arguments are not the caller's own.
+        """
         capture = self.capture
         for position, contents in zip(reversed(capture.written), reversed(outputs), strict=False):
             with torch.inference_mode(tensors[position].is_inference()), torch.no_grad():
@@ -109,8 +113,12 @@ class Call:
         returned, changed = capture.result.on(self.place).build(
             [outputs[source] if source >= 0 else tensors[~source] for source in capture.sources]
         )
+        if named is None and (changed or capture.written):
+            raise Error(
+                "the model changes its arguments, which are joined from all ranks; use batches='whole'"
+            )
         for key, item in changed.items():
-            overwrite(named[key], item)
+            overwrite((named or {})[key], item)
         return returned
 
 
@@ -127,8 +135,10 @@ class RecentCalls:
         known = serial if call and call.capture.is_current else None
         if len({*self.team.gather("looks for a capture", known)}) > 1 or call is None or known is None:
             with self.team.sharing_errors():
-                call = make()
-            self.team.agree("has captured", partial(_facts, call), _SAME_CALL, is_close)
+                start, call = time.monotonic(), make()
+            # All ranks have the same work here, but some may be slower.
+            self.team.gather("has captured", None, max(self.team.timeout, 5 * (time.monotonic() - start)))
+            self.team.agree("compares the capture", partial(_facts, call), _SAME_CALL, is_close)
             serial = next(self.serials)
         self.items[key] = call, serial
         if len(self.items) > MOST_LOADED_PROGRAMS:

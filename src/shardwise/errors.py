@@ -9,6 +9,10 @@ class DeviceLost(Error):
     """A device died or fell silent, so what lay on it is gone."""
 
 
+class WorkerGone(DeviceLost):
+    """A worker was killed or stopped, so no other rank is the cause."""
+
+
 class Survived(Error):
     """A failure in a worker after which no peer waits for it, and its residents are as they were."""
 

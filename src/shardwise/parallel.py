@@ -187,6 +187,9 @@ class Parallel:
                 if self._is_generating:
                     raise Error("the model was called from the streamer of `generate`; call it afterwards")
                 outputs = self._placed.run(call.task, snapshot, arguments, place)
-            return call.result(outputs, tensors, dict([*enumerate(args), *kwargs.items()]))
+            is_joined = self._placed.options.per_rank and self._placed.team.size > 1
+            return call.result(
+                outputs, tensors, None if is_joined else dict([*enumerate(args), *kwargs.items()])
+            )
 
         return finish

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shardwise.capture.snapshot import Snapshot
 from shardwise.compiler import Compiler, Executable
+from shardwise.engines import AnyEngine, start_engine
 from shardwise.errors import DeviceLost, Error
 from shardwise.exact.tables import portable
 from shardwise.files import check_writable
@@ -25,10 +26,8 @@ from shardwise.planner.plan import Plan
 from shardwise.planner.seats import in_order
 from shardwise.report import last_call, write_report
 from shardwise.runtime.engine import Engine, Resident, Source
-from shardwise.runtime.hosts import Hosts
 from shardwise.runtime.optimizer import Hyperparameters
 from shardwise.runtime.perfetto import write_trace
-from shardwise.runtime.pool import Pool, needs_workers
 from shardwise.runtime.shard_files import Scattered
 from shardwise.runtime.stored import Stored
 from shardwise.runtime.strides import better_transposed
@@ -48,29 +47,6 @@ class _Held:
     layout: Layout
     revision: tuple[Any, ...] | None
     is_borrowed: bool = field(compare=False)
-
-
-AnyEngine = Engine | Pool | Hosts
-
-
-def start_engine(options: Options) -> AnyEngine:
-    cluster = options.cluster
-    if options.team.line:
-        return Hosts(cluster, options.timeout, options.team)
-    if needs_workers(cluster) and not options.inline:
-        return Pool(cluster, options.timeout)
-    return Engine(dict(enumerate(cluster.devices)))
-
-
-@contextlib.contextmanager
-def early_engine(options: Options) -> Iterator[AnyEngine]:
-    """Its workers start while the block imports `transformers`, and end if the block fails."""
-    engine = start_engine(options)
-    try:
-        yield engine
-    except BaseException:
-        engine.close()
-        raise
 
 
 class PlacedModel:
@@ -171,9 +147,11 @@ class PlacedModel:
             with self.on_devices():
                 return getattr(self.engine, method)()
 
-        if self.team.is_first:
-            check_writable(path, "report" if reported else "trace")
-        do(lambda: on_engine("start_recording"))
+        def start() -> None:
+            self.team.first("checks a path", lambda: check_writable(path, "report" if reported else "trace"))
+            on_engine("start_recording")
+
+        do(start)
         try:
             yield
         except BaseException:

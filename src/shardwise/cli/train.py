@@ -89,10 +89,10 @@ def train(
     with team.together():
         check_start(data)
     with claimed(out, resume, team) as folder:
-        if receipt is not None and team.is_first:
+        if receipt is not None:
             if folder.owns(receipt):
                 raise Error(f"the run needs {receipt} itself; choose another --receipt")
-            check_target(receipt)  # now, since it may lie in the folder
+            team.first("checks a path", lambda: check_target(receipt))  # now, since it may lie in the folder
         settings, rows = Settings.of(given, folder.settings()), list[dict[str, Any]]()
         with open_trainer(settings, devices, options) as trainer:
             run = Run(

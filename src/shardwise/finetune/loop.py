@@ -198,31 +198,31 @@ class Run:
         if found := folder.checkpoints():
             self.position = resumed(trainer, found)
         self.saved_steps = trainer.steps
-        tokenizer = open_tokenizer(settings.model, settings.revision)
+        with folder.team.together():
+            tokenizer = open_tokenizer(settings.model, settings.revision)
         self.batches = batches(data, tokenizer, (settings.batch, length), self.position, limits.epochs)
 
     def train(self, report: Callable[[dict[str, Any]], None]) -> int:
         """Take the steps, and save. Returns the signal that stopped the run, or 0."""
-        trainer, first = self.trainer, self.trainer.steps
-        upcoming, clock = self._next(), time.perf_counter()
+        trainer, team, first = self.trainer, self.folder.team, self.trainer.steps
+        with team.together():
+            upcoming, clock = self._next(), time.perf_counter()
         with _noting_signals() as signals:
-            while not (stop := self._first_signal(signals, bool(upcoming))) and upcoming:
+            stop, _ = self._news(signals, upcoming)
+            while upcoming and not stop:
                 batch, position = upcoming
                 result, fault = take_step(trainer, self.settings, batch), None
                 try:
                     upcoming = self._next()  # while the devices work
                 except Error as error:
-                    upcoming, fault = None, error
+                    upcoming, fault = None, str(error)
                 row = {
                     "step": trainer.steps,
                     "loss": float(result),
                     "grad_norm": float(result.grad_norm or 0),
                     "lr": trainer.optimizer.param_groups[0]["lr"],
                 }
-                if not math.isfinite(row["loss"] + row["grad_norm"]):
-                    raise Error(f"at step {trainer.steps} the loss or its gradient is not finite; lower --lr")
-                if trainer.steps == first + 1:  # a run that cannot take a step leaves its folder as it was
-                    self.folder.begin(asdict(self.settings), first)
+                stop, fault = self._news(signals, upcoming, fault)
                 tokens, now = int((batch["labels"] != IGNORED).sum()), time.perf_counter()
                 row |= {
                     "epoch": position.epoch + bool(position.digest),
@@ -230,29 +230,45 @@ class Run:
                     "seconds": round(now - clock, 4),
                 }
                 self.position, clock = position, now
-                if self.witness:
-                    self.witness.note(batch, result)
-                self.folder.note(row)
-                report(row)
+                with team.together():
+                    if not math.isfinite(row["loss"] + row["grad_norm"]):
+                        raise Error(
+                            f"at step {trainer.steps} the loss or its gradient is not finite; lower --lr"
+                        )
+                    if self.witness:
+                        self.witness.note(batch, result)
+                    if (
+                        trainer.steps == first + 1
+                    ):  # a run that cannot take a step leaves its folder as it was
+                        self.folder.begin(asdict(self.settings), first)
+                    self.folder.note(row)
+                    report(row)
                 if fault or trainer.steps % self.limits.save_every == 0:
                     self._save()
                 if fault:
-                    raise Error(f"{fault}, and then pass --resume: step {trainer.steps} is saved") from fault
+                    raise Error(f"{fault}, and then pass --resume: step {trainer.steps} is saved")
+                stop = stop or self._news(signals, upcoming)[0]
             self._save()
-        return stop or self._first_signal(signals, False)
+        return stop or self._news(signals, upcoming)[0]
 
-    def _first_signal(self, signals: list[int], goes_on: bool) -> int:
-        """A signal to any rank stops all of them after the same step."""
-        found = self.folder.team.gather("has another batch" if goes_on else "has no more data", signals[:1])
-        return next((each[0] for each in found if each), 0)
+    def _news(self, signals: list[int], goes_on: object, fault: str | None = None) -> tuple[int, str | None]:
+        """The first signal, or 0, and the first fault in the data, that any rank has met."""
+        team = self.folder.team
+        told = team.gather("has read its data", [sum(signals[:1]), bool(goes_on), fault], team.timeout)
+        numbers, have_more, faults = zip(*told, strict=True)
+        if len(set(have_more)) > 1:
+            faults += (f"the data ends earlier on rank {have_more.index(False)}; give all the same file",)
+        return max(numbers), next(filter(None, faults), None)
 
     def _next(self) -> tuple[dict[str, Any], Position] | None:
         return None if self.trainer.steps >= (self.limits.steps or math.inf) else next(self.batches, None)
 
     def _save(self) -> None:
         if self.saved_steps != self.trainer.steps:
-            if self.witness:
-                self.witness.save()
+            with self.folder.team.together():
+                if self.witness:
+                    self.witness.save()
             self.trainer.save(self.folder.checkpoint(self.trainer.steps), {"data": self.position._asdict()})
             self.saved_steps = self.trainer.steps
-            self.folder.prune(self.limits.keep)
+            with self.folder.team.together():
+                self.folder.prune(self.limits.keep)

@@ -35,7 +35,7 @@ def outline(tensor: Tensor) -> Any:
         return checksum(tensor)
     flat = tensor.detach().to("cpu", torch.float64).flatten()
     weights = torch.arange(len(flat), dtype=torch.float64, device="cpu").mul_(math.tau / 1.618034).cos_()
-    finite = flat.nan_to_num(0.5, 1.5, -2.5).clamp_(-1e6, 1e6)
+    finite = flat.nan_to_num(0.5, 1e50, -1e50).asinh_()  # so that no large element hides the others
     return {"sum": float(finite @ weights), "norm": float(finite.norm())}
 
 

@@ -146,15 +146,16 @@ class Line:
         began = complete = time.monotonic()
 
         def check() -> None:
-            nonlocal complete
+            nonlocal began, complete
             self.check()
             notes, now = self.watch.notes, time.monotonic()
             absent = [rank for rank, each in notes.items() if each["met"].get(self.name, 0) < self.count]
             complete = now if absent else complete
+            began = now if any(notes[rank]["working"].get(self.name) for rank in absent) else began
             if absent and now - began > limit + 2 * self.watch.interval:
                 raise self.ended_by(
-                    f"{named(absent)} did not make this call within {limit:g} s; every rank must make the same "
-                    "calls, or raise `timeout`"
+                    f"{named(absent)} did not make this call, or stalled in it, for {limit:g} s; every rank must "
+                    "make the same calls, or raise `timeout`"
                 )
             if now - complete > self.silence + size * self.world.size / 1e6:
                 raise self.blame("the ranks are alive, but cannot reach each other; check the network")

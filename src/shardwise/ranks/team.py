@@ -12,13 +12,16 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from shardwise.errors import Damaged, DeviceLost, Error, Survived, describe
+from shardwise.errors import Damaged, DeviceLost, Error, Survived, WorkerGone, describe
 from shardwise.ranks.launch import launch
 from shardwise.ranks.line import Line
 from shardwise.ranks.world import World, named
 
 Item = TypeVar("Item")
-LEAST_SECONDS_TO_JOIN = 30.0
+LEAST_SECONDS_TO_JOIN, MOST_SECONDS = 30.0, 1e6
+SECONDS_TO_PREPARE = (
+    1800.0  # reading weights, compiling and saving may take this long, however short `timeout` is
+)
 _KINDS = {each.__name__: each for each in (Damaged, Survived)}
 _CALLS: list[Line] = []  # once this process has joined, the line on which it says which call it makes
 _CALLING = threading.RLock()
@@ -55,7 +58,7 @@ class Team:
     """Without a line it is this process alone, and each method costs nothing."""
 
     def __init__(self, line: Line | None = None, timeout: float = math.inf) -> None:
-        self.line, self.timeout = line, timeout
+        self.line, self.timeout, self.patience = line, timeout, max(timeout, SECONDS_TO_PREPARE)
         self.rank, self.size = (line.world.rank, line.world.size) if line else (0, 1)
         self.endings = 0  # how often a failure has ended some rank's workers
         self._has_failed = False
@@ -65,7 +68,7 @@ class Team:
     @classmethod
     def joined(cls, what: str, timeout: float, silence: float) -> "Team":
         """A new team of all ranks. The others have `timeout` seconds to come to each call."""
-        found, limit = launch(), max(timeout, LEAST_SECONDS_TO_JOIN)
+        found, limit = launch(), min(max(timeout, LEAST_SECONDS_TO_JOIN), MOST_SECONDS)
         if found is None or found.size == 1:
             return ALONE
         with _CALLING:
@@ -116,19 +119,23 @@ class Team:
             if line is None or line.fault or is_shared(error, self._call) or isinstance(error, GeneratorExit):
                 raise
             if isinstance(error, DeviceLost):
-                raise line.blame(f"rank {self.rank}: {error}") from error
+                end = line.ended_by if isinstance(error, WorkerGone) else line.blame
+                raise end(f"rank {self.rank}: {error}") from error
             if not isinstance(error, Exception):
                 line.ended_by(f"rank {self.rank} was interrupted ({describe(error)}); start again")
                 raise
             text = str(error) if isinstance(error, Error) else describe(error)
             failure = {"kind": type(error).__name__, "text": text, "ends_workers": self._has_failed}
-            self._raise_failure(line.exchange({"failure": failure}), error)
+            self._raise_failure(line.exchange({"failure": failure}, self.patience), error)
 
-    def gather(self, what: str, item: Any = None) -> list[Any]:
-        """Each rank's item, as JSON gives it back. `what` says what a rank does here."""
+    def gather(self, what: str, item: Any = None, limit: float | None = None) -> list[Any]:
+        """Each rank's item, as JSON gives it back. `what` says what a rank does here.
+
+        Where the user's own code has just run, `limit` is the time that the others have to come.
+        """
         if self.line is None:
             return [item]
-        messages = self.line.exchange({"what": what, "item": item})
+        messages = self.line.exchange({"what": what, "item": item}, limit or self.patience)
         self._raise_failure(messages)
         _compare_doings([each["what"] for each in messages], self._call)
         return [each["item"] for each in messages]

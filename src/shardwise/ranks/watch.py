@@ -11,12 +11,21 @@ SECONDS_BETWEEN_BEATS, RANKS_A_SECOND = 0.25, 100
 
 class Watch:
     """A rank's notes are by team: `met` counts its meetings, `failed` is the meeting before which its workers
-    ended, `faults` has what ended the team, and `left` the teams that it has closed."""
+    ended, `faults` has what ended the team, and `left` the teams that it has closed. While it is `working`, it
+    waits for its workers, which have limits of their own."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         """No other thread may use `store`, since a wait there would stop the beats."""
         self.interval = max(SECONDS_BETWEEN_BEATS, size / RANKS_A_SECOND)
-        self.own: dict[str, Any] = {"beat": 0, "met": {}, "failed": {}, "faults": {}, "left": {}, "ended": ""}
+        self.own: dict[str, Any] = {
+            "beat": 0,
+            "working": {},
+            "met": {},
+            "failed": {},
+            "faults": {},
+            "left": {},
+            "ended": "",
+        }
         self.notes: dict[int, dict[str, Any]] = {}
         self.is_store_gone = False
         self._store, self._keys, self._key = store, [f"beat/{each}" for each in range(size)], f"beat/{rank}"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import DeviceLost, Error, Survived
-from shardwise.graph.ir import Value
+from shardwise.graph.ir import STATE, Value
 from shardwise.hardware.cluster import Cluster
 from shardwise.json_values import decode, encode
 from shardwise.lowering.program import Program, Window, format_program
@@ -102,18 +102,19 @@ class Hosts:
 
     def repeat(self, key: int, count: int, groups: int) -> Iterator[list[Any]]:
         """The host of the first device tells the others each step's outputs."""
-        self.team.agree("decodes", lambda: {"the decoding": [self.loaded[key][0], count]}, SAME_BATCH)
+        self.team.gather(
+            f"decodes {count} tokens with program {self.loaded[key][0]:x}", None, self.team.timeout
+        )
         steps = self.pool.repeat(key, count, groups) if self.pool and self.pool.devices_used[key] else None
         with contextlib.closing(steps) if steps else contextlib.nullcontext():
             for _ in range(count):
                 with self._on_workers(has_transfers=True):
                     own = steps and next(steps)
                 teller = self.line.leaders[self.hosts[0]]
-                yield (
-                    outputs := self.team.gather("has a token", own if self.team.rank == teller else None)[
-                        teller
-                    ]
+                told = self.team.gather(
+                    "has a token", own if self.team.rank == teller else None, self.team.timeout
                 )
+                yield (outputs := told[teller])
                 if is_done(outputs, groups):
                     return
 
@@ -186,7 +187,9 @@ class Hosts:
     @contextlib.contextmanager
     def _on_workers(self, has_transfers: bool = False) -> Iterator[None]:
         """A meeting follows it. After a failure amid transfers, all workers end."""
+        working = self.line.watch.own["working"]
         try:
+            working[self.line.name] = True
             with self.team.sharing_errors():
                 try:
                     yield
@@ -199,6 +202,7 @@ class Hosts:
                         raise Secondary(str(error)) from error
                     raise
         finally:
+            working[self.line.name] = False
             if not self.is_intact:
                 self.close()
 
@@ -229,7 +233,8 @@ def _fingerprint(resident: Resident) -> Any:
         return checksum(source.sample())
     if not isinstance(source, Tensor):
         return None
-    return checksum(source) if isinstance(source, torch.nn.Parameter) else outline(source)
+    is_buffer = not (isinstance(source, torch.nn.Parameter) or resident.name.startswith(STATE))
+    return outline(source) if is_buffer else checksum(source)
 
 
 def _as_json(described: Any) -> list[Any]:

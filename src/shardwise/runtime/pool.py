@@ -16,6 +16,7 @@ from shardwise.graph.ir import Value
 from shardwise.hardware.cluster import Cluster
 from shardwise.kernels.portable import dumps
 from shardwise.lowering.program import Program
+from shardwise.ranks.team import SECONDS_TO_PREPARE
 from shardwise.runtime import shared_memory
 from shardwise.runtime.engine import Resident, Wanted, is_done
 from shardwise.runtime.heap import Heap, for_caller
@@ -27,8 +28,6 @@ from shardwise.runtime.worker import Settings, Setup
 
 HAS_SHARED_SEMAPHORES = sys.platform == "linux"
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-# Starting, reading weights and compiling may take this long, however short `timeout` is.
-SECONDS_TO_PREPARE = 1800.0
 SECONDS_TO_WARM_UP = 120.0  # a first run on a GPU loads and builds kernels
 BYTES_STAGED_AT_ONCE = 2**27
 # A caller that stops listening waits for at most this many steps of a loop.

@@ -17,7 +17,9 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from shardwise.errors import DeviceLost, Error, Survived
+import psutil
+
+from shardwise.errors import DeviceLost, Error, Survived, WorkerGone
 from shardwise.hardware.cluster import Device
 
 # Pinning comes first, so that torch's threads inherit it.
@@ -125,8 +127,9 @@ class Processes:
             raise self._died(index) from None
 
     def _silent(self, indices: Sequence[int], timeout: float) -> DeviceLost:
-        names = ", ".join(self.devices[index].name for index in indices)
-        return DeviceLost(
+        stopped = [index for index in indices if _is_stopped(self.processes[index].pid)]
+        names = ", ".join(self.devices[index].name for index in stopped or indices)
+        return (WorkerGone if stopped else DeviceLost)(
             f"no answer from {names} for {timeout:g} s; if the work takes longer, raise `timeout`"
         )
 
@@ -140,7 +143,8 @@ class Processes:
             else f"exited with status {code}"
         )
         hint = "it may have run out of memory; " if code == -signal.SIGKILL else ""
-        return DeviceLost(f"the worker of {self.devices[index].name} {fate}; {hint}start again")
+        kind = WorkerGone if code == -signal.SIGKILL else DeviceLost
+        return kind(f"the worker of {self.devices[index].name} {fate}; {hint}start again")
 
     def _failed(self, index: int, message: str, trace: str) -> Error:
         time.sleep(SECONDS_TO_FIND_CAUSE)
@@ -154,6 +158,12 @@ class Processes:
         error = kind(message if name in message else f"{name}: {message}")
         error.__cause__ = RuntimeError(f"in the worker of {name}:\n{trace}")
         return error
+
+
+def _is_stopped(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
 
 
 def _environment(device: Device) -> dict[str, str]:

@@ -234,7 +234,7 @@ class PlacedOptimizer:
         check_states(self.optimizer, waiting, tensors)
         states = {
             name: tree_map_only(Elsewhere, partial(kept, name), waiting[name])
-            for name in new.keys() & waiting
+            for name in sorted(new.keys() & waiting)
         }
         with self.placed.on_devices():
             self.engine.place(residents)

@@ -16,13 +16,14 @@ from shardwise.capture.gradients import Loss
 from shardwise.capture.modes import check_autocast
 from shardwise.capture.modules import named_tensors, plain_model
 from shardwise.contents import Elsewhere, whole
+from shardwise.engines import AnyEngine, early_engine
 from shardwise.errors import Error
 from shardwise.guard import Guard
 from shardwise.hardware.parse import Devices
 from shardwise.kernels.hashing import draw_seed
 from shardwise.options import Options, opening
 from shardwise.parallel import Parallel
-from shardwise.placed import AnyEngine, PlacedModel, early_engine
+from shardwise.placed import PlacedModel
 from shardwise.planner.plan import Plan
 from shardwise.ranks.team import Disagreement
 from shardwise.runtime.stored import Stored
@@ -32,6 +33,7 @@ from shardwise.training.results import Result
 from shardwise.training.runner import Progress, Runner, checked_clip_norm
 
 Folder = str | os.PathLike[str]
+SECONDS_TO_CLOSE = 10.0
 _KERNEL_CHOICES = ("params", "fused", "foreach", "capturable")  # a checkpoint does not decide these
 
 
@@ -116,6 +118,10 @@ class Trainer:
         named_groups(optimizer, named_tensors(model))
         self.model, self.clip_norm, self._origin = model, checked_clip_norm(clip_norm), None
         facts = {"the optimizer": type(optimizer).__name__, "`seed`": str(seed), "`autocast`": str(autocast)}
+        own = ((key, each) for key, each in vars(optimizer).items() if not key.startswith("_"))
+        facts |= {
+            f"the optimizer's `{key}`": repr(each) for key, each in own if isinstance(each, (int, float, str))
+        }
         chosen.team.agree("makes a trainer", lambda: facts, "pass the same arguments on all")
         seed = chosen.team.gather("draws a seed", draw_seed() if seed is None else int(seed))[0]
         with contextlib.ExitStack() as undo:
@@ -303,6 +309,8 @@ class Trainer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        if kind and (team := self._runner.placed.team).line:  # ranks that lack this error may never close
+            team.timeout = min(team.timeout, SECONDS_TO_CLOSE)
         with contextlib.suppress(Error) if kind else contextlib.nullcontext():  # the first error says more
             self.close()
 
