@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test
+.PHONY: demo test test-all
 
 demo: $(INSTALLED)
 	$(BIN)/shardwise generate HuggingFaceTB/SmolLM2-135M-Instruct --strategy tp --temperature 0 \
@@ -14,7 +14,10 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_FLAGS)
+
+test-all: PYTEST_FLAGS = --all-cases
+test-all: test
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

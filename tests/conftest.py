@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -33,6 +35,20 @@ gc.freeze()
 gc.set_threshold(50_000)
 
 TEMPLATE = "{% for turn in messages %}w3 {{ turn.content }} w4 {% endfor %}w5"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="also those that `quick_cases` leaves out")
+
+
+def pytest_collection_modifyitems(config, items):
+    positions, left_out = collections.defaultdict(itertools.count), []
+    for item in () if config.getoption("--all-cases") else items:
+        marker = item.get_closest_marker("quick_cases")
+        if marker and next(positions[item.function]) not in marker.args:
+            left_out.append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [each for each in items if each not in left_out]
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import subprocess
 from multiprocessing.reduction import DupFd
 from types import SimpleNamespace
 
-from shardwise.runtime import worker
+from shardwise.runtime import shared_memory, worker
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -38,9 +38,8 @@ def _work(command, env, descriptors):
     gc.freeze()
     os.setsid()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    *_, cores, pipe, _, folder = command
-    if cores:
-        os.sched_setaffinity(0, map(int, cores.split()))
+    *_, pipe, _, folder = command
+    worker.SECONDS_TO_LINGER = shared_memory.SECONDS_TO_POLL = 1e-4  # other tests need the cores too
     nothing = os.open(os.devnull, os.O_RDWR)
     free = max(nothing, *descriptors, *map(int, os.listdir("/proc/self/fd"))) + 1
     moved = {wanted: os.dup2(own, free + at) for at, (wanted, own) in enumerate(descriptors.items())}

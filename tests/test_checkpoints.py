@@ -46,6 +46,7 @@ def trainer_of(model, devices="cpu", strategy="dp", make_optimizer=adamw, **opti
     ],
     ids=["dropout", "batch norm", "Adafactor", "own optimizer"],
 )
+@pytest.mark.quick_cases(0, 2)
 def test_resuming_on_other_devices_equals_the_unbroken_run(tmp_path, name, make_optimizer):
     batch, start = batch_for(name, 6), build(name).state_dict()
     first, second = ("zero=3", "zero=1") if name == "resnet" else ("dp=2,tp=2,zero=1", "tp")
@@ -361,6 +362,7 @@ def test_prepare_cannot_use_the_values_of_weights(base, kind):
 
 
 @pytest.mark.parametrize("name", [name for name in BUILDERS if name != "plain"])
+@pytest.mark.quick_cases(0, 3, 6)
 def test_export_gives_what_transformers_would_save(tmp_path, name, monkeypatch):
     monkeypatch.setattr(export, "BYTES_PER_FILE", 2**31 if name == "llama" else 1)
     build(name).save_pretrained(tmp_path / "base")

@@ -38,6 +38,7 @@ def assert_shared(plan):
 @pytest.mark.parametrize(
     "limits", [{}, {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "AVX2"}], ids=len
 )
+@pytest.mark.quick_cases(1)
 def test_golden_hashes_on_each_instruction_set_and_thread_count(limits):
     source = str(Path(sw.__file__).parents[1])
     threads = {"OMP_NUM_THREADS": "3", "OMP_WAIT_POLICY": "passive", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"}
@@ -50,6 +51,7 @@ def test_golden_hashes_on_each_instruction_set_and_thread_count(limits):
 
 
 @pytest.mark.parametrize(("devices", "strategy"), PLANS)
+@pytest.mark.quick_cases(1, 2, 4, 7)
 def test_each_strategy_gives_the_golden_hashes(devices, strategy):
     runs = {"llama, trained": trained("llama", devices, strategy=strategy, inline=True)}
     if "recompute" not in strategy:
@@ -72,6 +74,7 @@ def test_real_workers_give_the_golden_hashes():
 
 
 @pytest.mark.parametrize("name", [each for each in BUILDERS if each not in ("llama", "mistral")])
+@pytest.mark.quick_cases(1, 3, 5, 7)
 def test_each_model_is_near_eager_and_has_one_result(name):
     model, inputs = build(name), inputs_for(name)
     with (
@@ -85,6 +88,7 @@ def test_each_model_is_near_eager_and_has_one_result(name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mixtral", "t5", "resnet"])
+@pytest.mark.quick_cases(0, 3)
 def test_each_model_trains_as_eager_does_and_has_one_result(name):
     first, second, batches = trainable(name), trainable(name), [batch_for(name)]
     assert_trains_alike(first, batches, "cpu", loss=loss_for(name), clip_norm=1.0, tolerance=3e-3, **EXACT)

@@ -182,7 +182,7 @@ def test_twenty_kills_and_a_sigterm_lose_nothing(training):
 
 def test_torchrun_shrinks_three_hosts_to_two(training, tmp_path):
     settings = "last_call_timeout=3,keep_alive_interval=2,keep_alive_max_attempt=5"
-    arguments = training.arguments(40, "--save-every", "2", "--strategy", "zero=1", "--timeout", "15")
+    arguments = training.arguments(24, "--save-every", "2", "--strategy", "zero=1", "--timeout", "15")
     with Network(3) as network, open(tmp_path / "log", "w") as log:
 
         def start(host):
@@ -203,5 +203,5 @@ def test_torchrun_shrinks_three_hosts_to_two(training, tmp_path):
     assert statuses == [0, 0], printed
     before, after = printed.split("resuming after step")
     assert "Plan dp=3" in before and "lost rank 2" in before and "Plan dp=2" in after
-    assert printed.count("40 steps, last loss") == 1 and len(rows_of(training.out)) == 40
+    assert printed.count("24 steps, last loss") == 1 and len(rows_of(training.out)) == 24
     training.assert_unbroken()

@@ -71,6 +71,7 @@ def train(rank, strategy, devices="auto"):
     ("layout", "devices", "strategy", "count"),
     [((2, 2), "auto", "dp=2,pp=2", 4), ((1, 1), "cpu/2", "cp", 4), ((2,), "cpu", "zero=3", 2)],
 )
+@pytest.mark.quick_cases(0, 1)
 def test_training(network, layout, devices, strategy, count):
     assert alike(on_ranks(network, layout, train, strategy, devices))[0] == count
 
@@ -334,7 +335,8 @@ def test_the_commands_print_on_one_rank(network, folder, tmp_path, run):
     assert run("verify", str(tmp_path / "receipt.json"), "--devices", "cpu")[0] == 0
 
 
-def test_the_network_is_measured(tmp_path):
+@pytest.mark.quick_cases()
+def test_the_profile_command_describes_all_hosts(tmp_path):
     with Network(2, "200mbit") as slow:
         path = tmp_path / "measured.toml"
         assert [each[0] for each in on_ranks(slow, (1, 1), command, "profile", "--quick", "--out", path)] == [
@@ -344,3 +346,12 @@ def test_the_network_is_measured(tmp_path):
     cluster = parse_cluster(path, must_exist=False)
     assert [each.name for each in cluster.devices] == ["host0/cpu", "host1/cpu"]
     assert all(each.speed.curves for each in cluster.devices) and cluster.hosts[1].network.bandwidth < 1e8
+
+
+def measured_link(rank):
+    return sw.plan(nn.Tanh(), (torch.ones(4),)).forecast.cluster.hosts[rank].network
+
+
+def test_the_network_is_measured(profiled):
+    with Network(2, "200mbit") as slow:
+        assert alike(on_ranks(slow, (1, 1), measured_link)).bandwidth < 1e8  # the nominal one has 1e9

@@ -13,6 +13,7 @@ from parity import assert_divided, assert_same, eager
 @pytest.mark.parametrize(
     ("devices", "strategy"), [("cpu/2", "tp"), ("cpu/3", "dp"), ("cpu/4", "dp=2,tp=2"), ("cpu/7", "tp")]
 )
+@pytest.mark.quick_cases(*range(1, 40, 3))
 def test_float32(name, devices, strategy):
     model, inputs = build(name), inputs_for(name)
     with sw.parallelize(model, devices, strategy=strategy, inline=True) as parallel:

@@ -166,6 +166,7 @@ SCRIPT = """
 @pytest.mark.parametrize(
     ("kind", "ending"), [("shared", "exit"), ("shared", "SIGINT"), ("shared", "SIGKILL"), ("gloo", "SIGKILL")]
 )
+@pytest.mark.quick_cases(1, 2)
 def test_a_script_without_a_main_guard_leaves_nothing(tmp_path, kind, ending):
     (script := tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
     (temporary := tmp_path / "tmp").mkdir()

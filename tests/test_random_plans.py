@@ -81,6 +81,7 @@ def check_random_graph(seed, sizes, stages=1, **where):
 
 
 @pytest.mark.parametrize("sizes", MESHES, ids=str)
+@pytest.mark.quick_cases(0, 2, 4)
 def test_random_graphs(sizes):
     for seed in range(30):
         check_random_graph(seed + 100 * sum(sizes) * len(sizes), sizes)
@@ -93,6 +94,7 @@ def test_random_graphs_on_random_stages(stages, sizes):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.quick_cases(0, 3, 6, 9)
 def test_models(name):
     model = build(name)
     arguments, structure = flatten(((), inputs_for(name)), "")
@@ -104,6 +106,7 @@ def test_models(name):
 
 
 @pytest.mark.parametrize("name", ["qwen2", "mixtral", "bert", "resnet", "plain"])
+@pytest.mark.quick_cases(1, 3)
 def test_gradients(name):
     graph, arguments, weights = step_graph(trainable(name), batch_for(name), loss_for(name))
     expected = [*map(unsplit(graph, arguments, weights).get, graph.outputs)]

@@ -13,6 +13,7 @@ PROMPTS = ["The capital of France is", "Once upon a time, in a village by the se
     ("name", "devices"),
     [("HuggingFaceTB/SmolLM2-135M-Instruct", "cpu/2"), ("openai-community/gpt2", "cpu/3")],
 )
+@pytest.mark.quick_cases(0)
 def test_greedy_tokens(name, devices):
     try:
         model = tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -74,6 +74,7 @@ def test_each_byte_of_a_gradient_crosses_once(hosts, counts, strategy, width):
 
 
 @pytest.mark.parametrize("strategy", ["dp", "dp,zero=2,microbatches=2", "dp=2,tp=2"])
+@pytest.mark.quick_cases(1)
 def test_narrow_gradients_round_nothing_else(hosts, strategy):
     model, batch = trainable("llama"), batch_for("llama", 8)
     start, options = (

@@ -57,6 +57,7 @@ def test_masks(kind, devices, length):
 
 
 @pytest.mark.parametrize("name", SEQUENCES)
+@pytest.mark.quick_cases(0, 2, 4, 6, 8)
 def test_models(name):
     model, inputs = build(name), inputs_for(name)
     with sw.parallelize(model, "cpu/3", strategy="cp", inline=True) as parallel:

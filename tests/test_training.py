@@ -31,6 +31,7 @@ STRATEGIES = [
 
 @pytest.mark.parametrize(("devices", "strategy"), STRATEGIES)
 @pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.quick_cases(*range(0, 40, 3))
 def test_models(name, devices, strategy):
     model, batch, loss = trainable(name), batch_for(name, 6), loss_for(name)
     plan = assert_trains_alike(model, [batch, batch], devices, strategy=strategy, loss=loss, clip_norm=1.0)
@@ -49,6 +50,7 @@ def test_models(name, devices, strategy):
         ("cpu/4", "auto"),
     ],
 )
+@pytest.mark.quick_cases(0, 2)
 def test_other_devices_and_changing_shapes(devices, strategy):
     batches = [batch_for("qwen2", rows, length) for rows, length in [(7, 6), (1, 6), (4, 9), (7, 6)]]
     assert_trains_alike(trainable("qwen2"), batches, devices, strategy=strategy)
@@ -96,6 +98,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.quick_cases(0, 2, 4, 6)
 def test_optimizers_on_split_weights(name):
     tolerance = 0.1 if name == "Muon" else 5e-3  # it works in bfloat16
     batches = [batch_for("llama", 8, 32)] * 3
@@ -139,6 +142,7 @@ def test_fused_programs():
 
 
 @pytest.mark.parametrize("strategy", ["dp", "zero=1", "zero=2,microbatches=2", "dp=2,tp=2,zero=3"])
+@pytest.mark.quick_cases(0, 3)
 def test_accumulate(strategy):
     model, batches = trainable("qwen2"), [batch_for("qwen2", rows) for rows in (8, 3, 8)]
     reference, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
