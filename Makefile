@@ -2,18 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-all
+.PHONY: demo test test-all lint pytest
+MAKEFLAGS += --jobs=2
 
 demo: $(INSTALLED)
 	$(BIN)/shardwise generate HuggingFaceTB/SmolLM2-135M-Instruct --strategy tp --temperature 0 \
 		--devices "$$($(BIN)/python -c 'import torch; print("cuda:0-1" if torch.cuda.device_count() > 1 else "cpu/2")')" \
 		--prompt "Why is the sky blue?"
 
-test: $(INSTALLED)
+test: lint pytest
+
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: $(INSTALLED)
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_FLAGS)
 
 test-all: PYTEST_FLAGS = --all-cases

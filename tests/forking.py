@@ -23,7 +23,13 @@ CONTEXT.set_forkserver_preload(
             "shardwise.receipts.training",
             "shardwise.training.export",
         ),
-        *("shardwise.pretrained.model", "transformers.models.llama.modeling_llama", "torch._dynamo"),
+        *(
+            "shardwise.pretrained.model",
+            "transformers.models.llama.modeling_llama",
+            "torch._dynamo",
+            "pydantic.type_adapter",
+            "transformers.tokenization_utils_tokenizers",
+        ),
     ]
 )
 

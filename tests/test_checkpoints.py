@@ -259,6 +259,7 @@ def lora(model, **settings):
 
 
 @pytest.mark.parametrize("settings", [{}, {"modules_to_save": ["lm_head"]}], ids=["plain", "with the head"])
+@pytest.mark.quick_cases(0)
 def test_lora_from_a_checkpoint_to_an_adapter_and_a_merged_model(tmp_path, settings):
     build("llama").save_pretrained(tmp_path / "base")
     reference, batch = lora(trainable("llama"), **settings), batch_for("llama", 4)

@@ -51,7 +51,7 @@ def test_golden_hashes_on_each_instruction_set_and_thread_count(limits):
 
 
 @pytest.mark.parametrize(("devices", "strategy"), PLANS)
-@pytest.mark.quick_cases(1, 2, 4, 7)
+@pytest.mark.quick_cases(1, 4, 7)
 def test_each_strategy_gives_the_golden_hashes(devices, strategy):
     runs = {"llama, trained": trained("llama", devices, strategy=strategy, inline=True)}
     if "recompute" not in strategy:
@@ -118,6 +118,7 @@ def test_branches():
 
 
 @pytest.mark.parametrize("options", [{"dtype": torch.bfloat16}, {"autocast": torch.bfloat16}], ids=min)
+@pytest.mark.quick_cases(0)
 def test_sixteen_bits(options):
     one, many = (
         trained("llama", each, 1, strategy="tp", inline=True, **options)[0] for each in ("cpu", "cpu/3")
@@ -158,6 +159,7 @@ class Logits:
 @pytest.mark.parametrize(
     ("name", "attention"), [("llama", "sdpa"), ("mistral", "sdpa"), ("mixtral", "eager")]
 )
+@pytest.mark.quick_cases(0)
 def test_decoding_equals_prefill_and_a_row_stands_alone(name, attention):
     model, ids, seen = seeded(name), prompt(name)["input_ids"][:3], Logits()
     model.set_attn_implementation(attention)

@@ -59,6 +59,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.quick_cases(0, 1, 2, 5)
 def test_a_fault_ends_the_step_on_all_others(tmp_path, fault):
     cause, pattern = FAULTS[fault]
     with Network(3) as network, Ranks(network, (1, 1, 1), step_on, tmp_path) as ranks:

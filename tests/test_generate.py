@@ -31,6 +31,7 @@ def llama():
         ("t5", "cpu/3", "tp"),
     ],
 )
+@pytest.mark.quick_cases(0, 2, 4, 6)
 def test_greedy_padded_batch(name, devices, strategy):
     model, inputs = build(name), text(side="right" if name == "t5" else "left")
     ids = inputs["input_ids"]

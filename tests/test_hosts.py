@@ -71,7 +71,7 @@ def train(rank, strategy, devices="auto"):
     ("layout", "devices", "strategy", "count"),
     [((2, 2), "auto", "dp=2,pp=2", 4), ((1, 1), "cpu/2", "cp", 4), ((2,), "cpu", "zero=3", 2)],
 )
-@pytest.mark.quick_cases(0, 1)
+@pytest.mark.quick_cases(0)
 def test_training(network, layout, devices, strategy, count):
     assert alike(on_ranks(network, layout, train, strategy, devices))[0] == count
 

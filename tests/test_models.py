@@ -22,6 +22,7 @@ def test_float32(name, devices, strategy):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.quick_cases(0, 3, 6, 9)
 def test_bfloat16_is_as_near_to_float32_as_eager_is(name):
     model, inputs = build(name, torch.bfloat16), inputs_for(name, torch.bfloat16)
     with sw.parallelize(model, "cpu/3", strategy="tp", inline=True) as parallel:
@@ -91,6 +92,7 @@ def test_the_transformer_of_torch_nn(masks):
         lambda: nn.Sequential(nn.InstanceNorm1d(6, affine=True), nn.ConvTranspose1d(6, 4, 2)),
     ],
 )
+@pytest.mark.quick_cases(1, 2, 3)
 def test_other_layers_of_torch_nn(make):
     model, x = randomized(make()), torch.randn(4, 6, 16)
     with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:

@@ -46,6 +46,7 @@ def test_forward(name):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.quick_cases(0, 3, 6, 9)
 def test_training(name):
     model, batch, loss = trainable(name), batch_for(name), loss_for(name)
     plan = assert_trains_alike(
@@ -67,6 +68,7 @@ def test_training(name):
         (4, "pp=2,cp=2,microbatches=2"),
     ],
 )
+@pytest.mark.quick_cases(1, 3, 5, 7)
 def test_mixes_with_tied_weights_and_uneven_microbatches(devices, strategy):
     model, batch = trainable("gpt2"), batch_for("gpt2", 7)
     assert model.lm_head.weight is model.transformer.wte.weight

@@ -47,6 +47,7 @@ def are_gone(processes, seconds=10):
 
 @pytest.mark.usefixtures("transport")
 @pytest.mark.fresh_workers
+@pytest.mark.quick_cases(0)
 def test_forward_and_generate():
     model, prompt = build("llama"), {**text(side="left"), "max_new_tokens": 40, "eos_token_id": None}
     with sw.parallelize(model, "cpu/3", strategy="tp") as parallel:

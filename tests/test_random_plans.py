@@ -81,7 +81,7 @@ def check_random_graph(seed, sizes, stages=1, **where):
 
 
 @pytest.mark.parametrize("sizes", MESHES, ids=str)
-@pytest.mark.quick_cases(0, 2, 4)
+@pytest.mark.quick_cases(0, 2)
 def test_random_graphs(sizes):
     for seed in range(30):
         check_random_graph(seed + 100 * sum(sizes) * len(sizes), sizes)

@@ -163,6 +163,7 @@ def test_mistakes_are_named(options, message):
 @pytest.mark.parametrize(
     ("count", "strategy"), [(2, "dp"), (3, "zero=3,microbatches=2"), (4, "dp=2,tp=2,zero=1")]
 )
+@pytest.mark.quick_cases(1, 2)
 def test_workers(count, strategy):
     model = trainable("qwen2")
     model.resize_token_embeddings(2000, mean_resizing=False)

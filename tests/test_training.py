@@ -31,7 +31,7 @@ STRATEGIES = [
 
 @pytest.mark.parametrize(("devices", "strategy"), STRATEGIES)
 @pytest.mark.parametrize("name", BUILDERS)
-@pytest.mark.quick_cases(*range(0, 40, 3))
+@pytest.mark.quick_cases(0, 11, 22, 33, 4, 15, 26, 37, 8, 19)
 def test_models(name, devices, strategy):
     model, batch, loss = trainable(name), batch_for(name, 6), loss_for(name)
     plan = assert_trains_alike(model, [batch, batch], devices, strategy=strategy, loss=loss, clip_norm=1.0)
@@ -270,6 +270,7 @@ def test_cross_entropy_does_not_gather_the_logits():
 
 
 @pytest.mark.parametrize("name", ["llama", "bert", "t5"])
+@pytest.mark.quick_cases(0)
 def test_text_of_many_lengths_needs_few_captures(name, monkeypatch):
     model, captures, capture = trainable(name), [], steps.capture_loss
     monkeypatch.setattr(steps, "capture_loss", lambda *arguments: captures.append(0) or capture(*arguments))
