@@ -22,7 +22,7 @@ from shardwise.planner.seats import fastest_first, seated_for
 from shardwise.planner.strategy import Strategy, format_strategy, parse_strategy
 from shardwise.ranks.fingerprints import digest
 from shardwise.ranks.launch import launch
-from shardwise.ranks.team import ALONE, Team
+from shardwise.ranks.team import ALONE, MOST_SECONDS, Team
 from shardwise.ranks.topology import find_cluster, one_each
 
 DEFAULT_TIMEOUT, DEFAULT_SILENCE = 600.0, 60.0
@@ -118,7 +118,7 @@ def _read(
         given,
         fuses,
         inline,
-        min(timeout or DEFAULT_TIMEOUT, 1e6),  # the longest wait that `poll` takes
+        min(timeout or DEFAULT_TIMEOUT, MOST_SECONDS),
         {} if pin is None else pin,
         numerics,
         int(digits or DEFAULT_DIGITS),
@@ -148,7 +148,7 @@ def _transfer_dtype(given: Any, numerics: str) -> torch.dtype | None:
 
 
 def _fuses(compile: bool | str, cluster: Cluster, must_exist: bool, team: Team) -> bool | None:
-    host = team.line.world.hosts[team.rank] if team.line else None
+    host = team.line.host if team.line else None
     own = all(has_compiler(each.place) for each in cluster.devices if host in (None, each.host))
     has_all = all(team.gather("looks for a compiler", own))
     if compile is True and must_exist and not has_all:

@@ -6,6 +6,7 @@ import torch
 
 from shardwise.graph.ir import Value, aten
 from shardwise.graph.work import traffic
+from shardwise.hardware.cluster import Cluster
 from shardwise.kernels import cpu_product
 from shardwise.kernels.wide_product import add_product
 from shardwise.lowering.fusing import fused_away
@@ -88,3 +89,11 @@ def moved_bytes(transfer: Transfer, moves: Iterable[Move], device: int, has_all_
     if has_all_reduce and transfer.kind == "all_reduce":
         return 2 * transfer.source.nbytes * (len(transfer.group) - 1) // len(transfer.group)
     return sum([move.numel for move in moves if move.peer != device]) * transfer.source.dtype.itemsize
+
+
+def crossing_bytes(transfer: Transfer, moves: Iterable[Move], device: int, cluster: Cluster) -> int:
+    """The bytes of `moves` whose peers are on other hosts."""
+    host = cluster.devices[device].host
+    return moved_bytes(
+        transfer, (each for each in moves if cluster.devices[each.peer].host != host), device, False
+    )

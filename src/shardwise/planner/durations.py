@@ -8,7 +8,7 @@ from shardwise.graph.ir import Node, Value
 from shardwise.graph.work import FLOPS, traffic
 from shardwise.hardware.cluster import Cluster, Device
 from shardwise.hardware.speed import HOST_TO_GPU, Link, rate_at
-from shardwise.lowering.count import delivered_bytes, moved_bytes
+from shardwise.lowering.count import crossing_bytes, delivered_bytes, moved_bytes
 from shardwise.lowering.fusing import fused_away, is_fusible
 from shardwise.lowering.order import Turn, turns_of
 from shardwise.lowering.program import Body, Instruction, Optimize, Start, Store, Transfer, reads, roots_of
@@ -112,10 +112,7 @@ def _travel(transfer: Transfer, device: int, cluster: Cluster) -> _Travel:
     link, host = cluster.link(transfer.group), cluster.devices[device].host
     if cluster.has_relays and any(cluster.devices[each].host != host for each in transfer.group):
         sizes = [
-            moved_bytes(
-                transfer, (each for each in moves if cluster.devices[each.peer].host != host), -1, False
-            )
-            for moves in (transfer.sends, transfer.receives)
+            crossing_bytes(transfer, moves, device, cluster) for moves in (transfer.sends, transfer.receives)
         ]
         link = cluster.outward(device)
         return _Travel(link, link.seconds(max(sizes)), *(size / SOCKET_BANDWIDTH for size in sizes))

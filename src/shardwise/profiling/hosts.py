@@ -8,7 +8,7 @@ from dataclasses import astuple, replace
 from shardwise.graph.ir import Graph
 from shardwise.hardware.cluster import Cluster, Device
 from shardwise.hardware.speed import Link
-from shardwise.lowering.count import moved_bytes
+from shardwise.lowering.count import crossing_bytes, moved_bytes
 from shardwise.lowering.program import Start
 from shardwise.profiling.measure import rounded
 from shardwise.profiling.profile import Profiler, is_switched_off
@@ -42,7 +42,7 @@ class HostsProfiler:
 def own_part(cluster: Cluster, team: Team) -> Cluster:
     """This host's devices, as a cluster of their own."""
     assert team.line
-    host = team.line.world.hosts[team.rank]
+    host = team.line.host
     devices = tuple(replace(each, host=0) for each in cluster.listed if each.host == host)
     return Cluster(devices, (replace(cluster.hosts[host], network=None),), cluster.is_described)
 
@@ -52,7 +52,7 @@ def joined(cluster: Cluster, team: Team, measure: Callable[[], Cluster]) -> Clus
     line = team.line
     assert line
     told = None
-    if team.rank == line.local[0]:
+    if line.is_leader:
         own = measure()
         special = [(sorted(numbers), astuple(link)) for numbers, link in own.hosts[0].special]
         link = own.hosts[0].link
@@ -112,7 +112,5 @@ def _network(cluster: Cluster, engine: Hosts) -> Link:
             if cluster.is_whole_gpus:  # a ring leaves each host once
                 sent[host] += moved_bytes(transfer, transfer.sends, device, True) / engine.hosts.count(host)
             else:
-                sent[host] += moved_bytes(
-                    transfer, (each for each in transfer.sends if engine.hosts[each.peer] != host), -1, False
-                )
+                sent[host] += crossing_bytes(transfer, transfer.sends, device, cluster)
     return Link(rounded(latency), rounded(max(sent.values()) / max(seconds / 2, seconds - 2 * latency)))

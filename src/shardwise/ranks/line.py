@@ -30,7 +30,9 @@ class Line:
         self.name, self.count, self.fault = str(next(world.names)), 0, ""
         self._groups: dict[tuple[int, ...], Any] = {}
         self.leaders = tuple(map(world.hosts.index, range(max(world.hosts) + 1)))
-        self.local = tuple(rank for rank, host in enumerate(world.hosts) if host == world.hosts[world.rank])
+        self.host = world.hosts[world.rank]
+        self.local = tuple(rank for rank, host in enumerate(world.hosts) if host == self.host)
+        self.is_leader = world.rank == self.local[0]  # it has its host's workers
 
     def exchange(self, item: Any, limit: float = math.inf) -> list[Any]:
         """Each rank's item. A rank that lives may come `limit` seconds late."""

@@ -18,10 +18,10 @@ from shardwise.ranks.line import Line
 from shardwise.ranks.world import World, named
 
 Item = TypeVar("Item")
-LEAST_SECONDS_TO_JOIN, MOST_SECONDS = 30.0, 1e6
-SECONDS_TO_PREPARE = (
-    1800.0  # reading weights, compiling and saving may take this long, however short `timeout` is
-)
+LEAST_SECONDS_TO_JOIN = 30.0
+MOST_SECONDS = 1e6  # the longest wait that `poll` takes
+# Starting, reading weights, compiling and saving may take this long, however short `timeout` is.
+SECONDS_TO_PREPARE = 1800.0
 _KINDS = {each.__name__: each for each in (Damaged, Survived)}
 _CALLS: list[Line] = []  # once this process has joined, the line on which it says which call it makes
 _CALLING = threading.RLock()

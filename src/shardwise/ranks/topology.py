@@ -35,14 +35,14 @@ def find_cluster(team: Team, devices: Devices) -> Cluster:
     assert line
     file = cluster_file_of(devices)
     own = {"devices": None if file else text_of(devices), "machine": _machine(), "cores": usable_cores()}
-    ranks, host = team.gather("looks for devices", own), line.world.hosts[team.rank]
+    ranks, host = team.gather("looks for devices", own), line.host
     if len({each["devices"] is None for each in ranks}) > 1:
         raise Error("only some ranks have a cluster file; give it to all, or to none")
     described = parse_cluster(file, must_exist=False) if file else None
     cores, found = _cores(ranks, line.world.hosts, host), list[Device]()
-    if team.rank == line.local[0] and described:
+    if line.is_leader and described:
         found = _described(described, host, len(line.leaders), cores)
-    elif team.rank == line.local[0]:
+    elif line.is_leader:
         found = _named([ranks[each]["devices"] for each in line.local], cores)
     if any(each.place.type == "cuda" and each.share < 1 for each in found):
         raise Error("slices of a GPU run in one process; name whole GPUs, or start without torchrun")

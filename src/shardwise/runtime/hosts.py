@@ -37,14 +37,14 @@ class Hosts:
         line = team.line
         assert line
         self.team, self.line, self.endings, world = team, line, team.endings, line.world
-        self.hosts, self.host = [each.host for each in cluster.devices], world.hosts[team.rank]
+        self.hosts, self.host = [each.host for each in cluster.devices], line.host
         self.loaded: dict[int, tuple[int, Deliveries]] = {}
         self.recording_began, self.is_closed = 0.0, False
         prefix = f"{world.prefix}/{line.name}/workers {line.count}"
         peers = Peers(*world.launch[3:], prefix, world.interface, cluster.islands, cluster.is_whole_gpus)
         is_local = len(cluster.hosts) == 1 and needs_workers(cluster)
         self.pool = None
-        if team.rank == line.local[0]:
+        if line.is_leader:
             self.pool = Pool(cluster, timeout, self.host, None if is_local else peers)
             self.pool.workers.check = team.check
 
