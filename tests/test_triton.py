@@ -34,6 +34,14 @@ for cut in (lambda x: x, lambda x: x[:, 2:5], lambda x: x[..., 7:90], lambda x: 
     parts = list(map(cut, wholes))
     fused_sum(parts, out := torch.empty(parts[0].shape))
     assert torch.equal(out, parts[0] + parts[1] + parts[2])
+
+from shardwise.kernels.triton_thin import fused_products
+
+for rows, terms, has_bias in ((1, 1100, True), (1, 512, False), (3, 300, True), (16, 512, False)):
+    left, rights = torch.randn(rows, terms), [torch.randn(each, terms + 5)[:, :terms].T for each in (33, 16, 70)]
+    biases = [torch.randn(each.shape[1]) * has_bias for each in rights]
+    for found, right, bias in zip(fused_products(left, rights, biases * has_bias), rights, biases):
+        torch.testing.assert_close(found, left @ right + bias, atol=1e-3, rtol=0)
 """
 
 

@@ -20,6 +20,7 @@ from shardwise.kernels.library import KERNELS
 from shardwise.kernels.wide_product import add_product
 from shardwise.lowering.program import Body, Instruction, Optimize, Start, Store, Wait, reads, writes
 from shardwise.runtime.fusion import Fused, Segment, segmented
+from shardwise.runtime.siblings import with_siblings_merged
 
 LARGEST_FOLDED_CONSTANT = 2**16
 _FILE_NAME = "<shardwise program>"
@@ -82,7 +83,7 @@ def generate(
     held = {value: residents[name] for name, value in body.residents.items()}
     instructions = _fold_views(instructions, held)
     outputs = [each.value for each in body.outputs]
-    steps = segmented(instructions, outputs, place) if fuse else instructions
+    steps = segmented(with_siblings_merged(instructions, held), outputs, place) if fuse else instructions
 
     writer = _Writer(place, optimize, body.numerics)
     used = [_values(step) for step in steps]

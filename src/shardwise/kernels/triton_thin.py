@@ -1,0 +1,69 @@
+"""A few rows times several matrices, as in decoding. One launch reads all matrices, at the speed of memory."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+ROWS = 16  # the fewest that the matrix units take
+
+
+@triton.jit
+def _columns(  # type: ignore[no-untyped-def]
+    left, right, bias, out, first, columns, pitch, rows,
+    terms: tl.constexpr, biased: tl.constexpr, most: tl.constexpr, width: tl.constexpr, depth: tl.constexpr,
+):  # fmt: skip
+    column, term, row = first + tl.arange(0, width), tl.arange(0, depth), tl.arange(0, most)
+    right += tl.minimum(column, columns - 1)[:, None].to(tl.int64) * pitch + term[None, :]
+    total = tl.zeros([width, depth if most == 1 else most], tl.float32)
+    for start in range(0, terms, depth):
+        inside = (term < terms - start) | (terms % depth == 0)
+        weights = tl.load(right + start, inside[None, :], 0.0, eviction_policy="evict_first")
+        if most == 1:
+            total += (
+                weights.to(tl.float32) * tl.load(left + start + term, inside, 0.0).to(tl.float32)[None, :]
+            )
+        else:
+            at = left + start + row[None, :] * terms + term[:, None]
+            total = tl.dot(weights, tl.load(at, inside[:, None] & (row < rows)[None, :], 0.0), total)
+    result = tl.sum(total, 1, keep_dims=True) if most == 1 else total
+    if biased:
+        result += tl.load(bias + column, column < columns).to(tl.float32)[:, None]
+    is_wanted = (column < columns)[:, None] & (row < rows)[None, :]
+    tl.store(out + row[None, :] * columns + column[:, None], result, is_wanted)
+
+
+@triton.jit
+def _kernel(  # type: ignore[no-untyped-def]
+    left, rights, biases, outs, columns, pitches, rows, count: tl.constexpr,
+    terms: tl.constexpr, biased: tl.constexpr, most: tl.constexpr, width: tl.constexpr, depth: tl.constexpr,
+):  # fmt: skip
+    first = tl.program_id(0) * width
+    for at in tl.static_range(count):
+        if (first >= 0) & (first < columns[at]):
+            _columns(
+                left, rights[at], biases[at], outs[at], first, columns[at], pitches[at], rows,
+                terms, biased, most, width, depth,
+            )  # fmt: skip
+        first -= (columns[at] + width - 1) // width * width
+
+
+def _tile(rows: int, terms: int, columns: int) -> tuple[int, int, int, int, int]:
+    """A block's rows, columns and terms, its warps, and the loads that it has under way."""
+    if rows == 1:
+        return 1, 4, min(1024, triton.next_power_of_2(terms)), 4, 1
+    return ROWS, 32, 256, 4, 4
+
+
+def fused_products(left: Tensor, rights: Sequence[Tensor], biases: Sequence[Tensor]) -> list[Tensor]:
+    """`left` and the biases are dense, and so is each column of the matrices."""
+    (rows, terms), columns = left.shape, tuple(each.shape[1] for each in rights)
+    outs = tuple(left.new_empty(rows, each) for each in columns)
+    most, width, depth, warps, stages = _tile(rows, terms, sum(columns))
+    pitches = tuple(each.stride(1) for each in rights)
+    _kernel[(sum(triton.cdiv(each, width) for each in columns),)](
+        left, tuple(rights), tuple(biases or rights), outs, columns, pitches, rows, len(rights),
+        terms, bool(biases), most, width, depth, num_warps=warps, num_stages=stages,
+    )  # fmt: skip
+    return list(outs)
