@@ -17,6 +17,7 @@ from shardwise.hardware.cluster import Cluster
 from shardwise.hardware.local import MOST_LOCAL_DEVICES
 from shardwise.hardware.parse import Devices, capped, cluster_file_of, parse_cluster, text_of
 from shardwise.kernels.inductor import has_compiler
+from shardwise.kernels.native import native_library
 from shardwise.planner.plan import Plan
 from shardwise.planner.seats import fastest_first, seated_for
 from shardwise.planner.strategy import Strategy, format_strategy, parse_strategy
@@ -96,6 +97,9 @@ def _read(
     narrow = _transfer_dtype(transfer_dtype, numerics)
     cluster = replace(capped(_cluster(devices, must_exist, inline, team), memory), transfer_dtype=narrow)
     fuses = _fuses(compile, cluster, must_exist, team)
+    if compile == "auto" and numerics == FAST and cluster.is_cpu and len(cluster.hosts) == 1:
+        is_native = native_library() is not None
+        cluster = cluster.with_devices(replace(each, is_native=is_native) for each in cluster.devices)
     parsed = parse_strategy(strategy, len(cluster.devices))
     given = None if plan is None else _fitting_plan(plan, cluster, strategy, parsed)
     if given and pin:

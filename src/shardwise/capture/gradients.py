@@ -17,6 +17,7 @@ from shardwise.capture.structure import Structure, flatten
 from shardwise.capture.trace import Capture, capture
 from shardwise.errors import Error
 from shardwise.graph.builder import prune
+from shardwise.graph.sibling_gradients import with_siblings_summed
 from shardwise.graph.wide_gradients import with_wide_gradients
 
 Loss = Callable[[Any, Any], Any]
@@ -77,7 +78,7 @@ def capture_loss(
     )
     return replace(
         captured,
-        graph=with_wide_gradients(prune(graph)),
+        graph=with_siblings_summed(with_wide_gradients(prune(graph))),
         result=flatten(list(metrics), "the metrics")[1],
         sources=(),
         written=(),

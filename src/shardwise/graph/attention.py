@@ -25,7 +25,9 @@ def simplify_attention(graph: Graph) -> Graph:
     def step(builder: Builder, node: Node) -> Replacement:
         if node.op not in FUSED_ATTENTIONS:
             is_summed = node.results and node.result in grouped
-            return builder.reshape(grouped[node.result], node.result.shape) if is_summed else None
+            if not is_summed:
+                return None
+            return builder.cast(builder.reshape(grouped[node.result], node.result.shape), node.result.dtype)
         query, key, value, mask, causal, scale, *saved = node.args
         short = _unrepeated(builder, key), _unrepeated(builder, value)
         gradients = node.results[1:] if saved else ()
@@ -60,8 +62,9 @@ def _summed_over_repeats(graph: Graph) -> dict[Value, list[Value]]:
         each for node in graph.nodes if node.op is attention_backward for each in node.results[1:]
     ):
         view, sums = gradient, readers[gradient]
-        if len(sums) == 1 and sums[0] and sums[0].op is aten.reshape.default:
-            view, sums = sums[0].result, readers[sums[0].result]
+        for op in (aten._to_copy.default, aten.reshape.default):
+            if len(sums) == 1 and sums[0] and sums[0].op is op:
+                view, sums = sums[0].result, readers[sums[0].result]
         is_grouped = (view.shape[0], *view.shape[-2:]) == (gradient.shape[0], *gradient.shape[2:])
         if is_grouped and all(
             each and each.op is aten.sum.dim_IntList and each.args[1] == (view.ndim - 3,) for each in sums
@@ -85,6 +88,9 @@ def _simple_mask(
 
 def _unrepeated(builder: Builder, heads: Value) -> Value:
     """The groups that `heads` repeats, or `heads` itself."""
+    if cast := builder.made_by(heads, aten._to_copy.default):  # autocast's comes after the repeating
+        groups = _unrepeated(builder, cast.operands[0])
+        return heads if groups is cast.operands[0] else builder.cast(groups, heads.dtype)
     batch, count, length, width = heads.shape
     merge = builder.made_by(heads, aten.reshape.default)
     expansion = builder.made_by(merge.operands[0] if merge else heads, aten.expand.default)

@@ -34,6 +34,7 @@ class Device:
     host: int = 0
     model: str = ""
     chip: str = ""  # among several hosts, a GPU's UUID
+    is_native: bool = False  # in inference its small ops run in kernels/native.c
 
 
 @dataclass(frozen=True)

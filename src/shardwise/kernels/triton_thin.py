@@ -49,21 +49,19 @@ def _kernel(  # type: ignore[no-untyped-def]
         first -= (columns[at] + width - 1) // width * width
 
 
-def _tile(rows: int, terms: int, columns: int) -> tuple[int, int, int, int, int]:
-    """A block's rows, columns and terms, its warps, and the loads that it has under way."""
-    if rows == 1:
-        return 1, 4, min(1024, triton.next_power_of_2(terms)), 4, 1
-    return ROWS, 32, 256, 4, 4
+def _tile(rows: int, terms: int) -> tuple[int, int, int, int]:
+    """A block's rows, columns and terms, and the loads that it has under way. They were swept on an H100."""
+    return (1, 2, min(2048, triton.next_power_of_2(terms)), 1) if rows == 1 else (ROWS, 64, 128, 6)
 
 
 def fused_products(left: Tensor, rights: Sequence[Tensor], biases: Sequence[Tensor]) -> list[Tensor]:
     """`left` and the biases are dense, and so is each column of the matrices."""
     (rows, terms), columns = left.shape, tuple(each.shape[1] for each in rights)
     outs = tuple(left.new_empty(rows, each) for each in columns)
-    most, width, depth, warps, stages = _tile(rows, terms, sum(columns))
+    most, width, depth, stages = _tile(rows, terms)
     pitches = tuple(each.stride(1) for each in rights)
     _kernel[(sum(triton.cdiv(each, width) for each in columns),)](
         left, tuple(rights), tuple(biases or rights), outs, columns, pitches, rows, len(rights),
-        terms, bool(biases), most, width, depth, num_warps=warps, num_stages=stages,
+        terms, bool(biases), most, width, depth, num_stages=stages,
     )  # fmt: skip
     return list(outs)

@@ -1,4 +1,4 @@
-"""Let a matmul add its result to a sum of gradients itself, which saves writing and reading that result."""
+"""Let a matmul add its result to a sum itself, which saves writing and reading that result."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -10,39 +10,68 @@ from shardwise.graph.ir import Node, Op, Value, aten
 from shardwise.kernels.wide_product import add_product, wide_product
 from shardwise.lowering.program import Instruction, reads
 
+FEWEST_ROWS = 64  # fewer have kernels of their own, and a small result
+
 
 def adding_products(instructions: Sequence[Instruction], outputs: Collection[Value]) -> list[Instruction]:
-    producers = {each.result: each for each in instructions if isinstance(each, Node) and each.results}
-    readers = Counter([*outputs, *(value for each in instructions for value in reads(each))])
-
-    def only_for_sum(value: Value, *ops: Op) -> Node | None:
-        node = producers.get(value)
-        return node if node and node.op in ops and readers[value] == 1 else None
-
-    changed: list[Instruction] = []
+    sums, changed = _Sums(instructions, outputs), list[Instruction]()
+    latest: Instruction | None = None  # that is no view
     for each in instructions:
-        if (
-            isinstance(each, Node)
-            and each.op is aten.add_.Tensor
-            and not each.kwargs
-            and len(each.operands) == 2
-        ):
-            total, term = each.operands
-            cast = only_for_sum(term, aten._to_copy.default) if term.dtype == torch.float32 else None
-            narrow = cast.operands[0] if cast and widens(cast) else term
-            turn = only_for_sum(narrow, aten.permute.default)
-            product = only_for_sum(turn.operands[0] if turn else narrow, aten.mm.default, wide_product)
-            if product and (total.shape, total.dtype) == (term.shape, term.dtype):
-                builder = Builder()
-                factors = (
-                    [builder.permute(value, (1, 0)) for value in product.operands[::-1]]
-                    if turn
-                    else product.operands
-                )
-                changed += [
-                    *builder.nodes,
-                    Node(add_product, (total, *factors), {}, each.results, product.module),
-                ]
-                continue
-        changed.append(each)
+        nodes = None
+        if isinstance(each, Node) and _adds_equals(each):
+            nodes = sums.of_gradients(each) if each.op is aten.add_.Tensor else sums.of_products(each, latest)
+        changed += nodes or [each]
+        latest = latest if isinstance(each, Node) and each.is_view else each
     return changed
+
+
+def _adds_equals(node: Node) -> bool:
+    is_plain = node.op in (aten.add_.Tensor, aten.add.Tensor) and not node.kwargs and len(node.operands) == 2
+    return is_plain and len({(each.shape, each.dtype) for each in node.operands}) == 1
+
+
+class _Sums:
+    def __init__(self, instructions: Sequence[Instruction], outputs: Collection[Value]) -> None:
+        self.producers = {
+            each.result: each for each in instructions if isinstance(each, Node) and each.results
+        }
+        self.readers = Counter([*outputs, *(value for each in instructions for value in reads(each))])
+
+    def only_for_sum(self, value: Value, *ops: Op) -> Node | None:
+        node = self.producers.get(value)
+        return node if node and node.op in ops and self.readers[value] == 1 else None
+
+    def of_gradients(self, addition: Node) -> list[Node] | None:
+        """The sum over micro-batches."""
+        total, term = addition.operands
+        cast = self.only_for_sum(term, aten._to_copy.default) if term.dtype == torch.float32 else None
+        narrow = cast.operands[0] if cast and widens(cast) else term
+        turn = self.only_for_sum(narrow, aten.permute.default)
+        product = self.only_for_sum(turn.operands[0] if turn else narrow, aten.mm.default, wide_product)
+        if product is None:
+            return None
+        builder = Builder()
+        factors = (
+            [builder.permute(each, (1, 0)) for each in product.operands[::-1]] if turn else product.operands
+        )
+        return [*builder.nodes, Node(add_product, (total, *factors), {}, addition.results, product.module)]
+
+    def of_products(self, addition: Node, latest: Instruction | None) -> list[Node] | None:
+        """The matmul that has just run adds to an earlier one's result."""
+        views = (self.only_for_sum(each, aten.reshape.default) for each in addition.operands)
+        terms = (
+            view.operands[0] if view else each for view, each in zip(views, addition.operands, strict=True)
+        )
+        found = [self.only_for_sum(each, aten.mm.default, add_product) for each in terms]
+        first, last = found[::-1] if found[0] is latest else found
+        if not (first and last and last is latest and last.op is aten.mm.default):
+            return None
+        if first.result.shape != last.result.shape or last.result.shape[0] < FEWEST_ROWS:
+            return None
+        total = Node(add_product, (first.result, *last.operands), {}, (Value.like(last.result),), last.module)
+        view = Node(
+            aten.reshape.default, (total.result, addition.result.shape), {}, addition.results, last.module
+        )
+        self.producers |= {total.result: total, view.result: view}
+        self.readers[total.result] = 1
+        return [total, view]

@@ -1,5 +1,6 @@
 """Place a graph on one mesh, an axis at a time."""
 
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -32,6 +33,7 @@ from shardwise.sharding.rule import Cut, Option, Placement, Rule, operand_layout
 WEIGHT_REREADS = 2.0
 # A frugal plan pays this many seconds for a byte that a device holds, which outweighs any time.
 FRUGAL_SECONDS_PER_BYTE = 1e-7
+STRIDED = 1.1  # the cost of a transfer whose parts are not dense within the whole
 
 
 class Copies(NamedTuple):
@@ -120,6 +122,10 @@ def fits(option: Option, earlier: Placement) -> bool:
             (*option.operands, *option.results), (*other.operands, *other.results), strict=True
         )
     )
+
+
+def _has_gaps(value: Value, layout: AxisLayout) -> bool:
+    return isinstance(layout, Split) and layout.outer * math.prod(value.shape[: layout.dim]) > 1
 
 
 class _Axis:
@@ -230,10 +236,15 @@ class _Axis:
                 options = splitting(units[first].node, options, slot, self.shares)
             choices.append([self.priced(first, option, len(members[kind]), frugal) for option in options])
 
+        gradients = set((self.problem.graph.gradients or {}).values())
+
         def price(values: list[Value], earlier: Layout, have: AxisLayout, want: AxisLayout) -> float:
             size = values[0].nbytes * largest_fraction(earlier)
             held = size * largest_fraction((want,)) if frugal and have not in (want, REPLICATED) else 0
-            return len(values) * self.costs.convert(size, have, want) + held * FRUGAL_SECONDS_PER_BYTE
+            seconds = self.costs.convert(size, have, want, values[0] in gradients)
+            if seconds and have != REPLICATED and any(_has_gaps(values[0], each) for each in (have, want)):
+                seconds *= STRIDED
+            return len(values) * seconds + held * FRUGAL_SECONDS_PER_BYTE
 
         priced = [
             (

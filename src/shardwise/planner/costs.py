@@ -14,6 +14,7 @@ from shardwise.sharding.rule import Option, Placement, operand_layout, result_la
 
 # The part of a cheap op's traffic that remains when it is fused with its neighbours or stays in the cache.
 FUSED_TRAFFIC = 0.35
+BUCKET_SHARE = 0.1
 
 
 def op_seconds(node: Node, speed: Speed, work: float, bytes_moved: float) -> float:
@@ -53,8 +54,8 @@ class AxisCosts:
             for speed, parts in devices
         )
 
-    def convert(self, size: float, have: AxisLayout, want: AxisLayout) -> float:
-        """The time to give `size` bytes another layout."""
+    def convert(self, size: float, have: AxisLayout, want: AxisLayout, in_bucket: bool = False) -> float:
+        """The time to give `size` bytes another layout. Gradients share a bucket's latency."""
         count, overhead = len(self.speeds), self.speeds[0].overhead
         if have == want:
             return 0.0
@@ -68,7 +69,7 @@ class AxisCosts:
             )
         else:
             received = max(_fraction(want, index) * (1 - _fraction(have, index)) for index in range(count))
-        return self.link.latency + size * received / self.link.bandwidth
+        return self.link.latency * (BUCKET_SHARE if in_bucket else 1) + size * received / self.link.bandwidth
 
 
 def _share_of_work(option: Option) -> float:

@@ -10,9 +10,10 @@ from shardwise.hardware.cluster import Cluster, Device
 from shardwise.hardware.speed import HOST_TO_GPU, Link, rate_at
 from shardwise.lowering.count import crossing_bytes, delivered_bytes, moved_bytes
 from shardwise.lowering.fusing import fused_away, is_fusible
+from shardwise.lowering.native_ops import is_native
 from shardwise.lowering.order import Turn, turns_of
 from shardwise.lowering.program import Body, Instruction, Optimize, Start, Store, Transfer, reads, roots_of
-from shardwise.planner.work import node_seconds, optimizer_seconds, streaming_seconds
+from shardwise.planner.work import native_seconds, node_seconds, optimizer_seconds, streaming_seconds
 
 # The caller's Python for one call, and for each tensor of the model that it checks for changes.
 CALL_SECONDS, SECONDS_PER_RESIDENT = 4e-4, 3e-6
@@ -21,6 +22,7 @@ SECONDS_PER_GPU_DEVICE = 1e-4
 # Matmuls push a CPU's code and operands out of its caches: the launches that an op then takes in addition, and the
 # part of a small op's bytes that it moves at the speed of memory.
 COLD_LAUNCHES, COLD_PART = 2.0, 0.3
+SEGMENT_LAUNCHES = 8.0  # that a call of the native kernels takes
 # glibc gives a tensor of this size new pages each time, unless a training worker has told it not to.
 LEAST_FRESH_BYTES = 2**25
 SOCKET_BANDWIDTH = 2e9  # the bytes that a core copies to or from the network in a second
@@ -155,6 +157,7 @@ class _Clock:
         kept = (each.value for each in body.outputs)
         self.unwritten = fused_away(body.instructions, kept, self.place) if self.is_fused else set()
         self.roots, self.read = roots_of(body.instructions), set[Value]()
+        self.is_native, self.is_in_segment = device.is_native and not conditions.optimizer_state, False
         self.keeps_memory = bool(conditions.optimizer_state) and len(conditions.cluster.devices) > 1
 
     def fresh(self, size: int) -> float:
@@ -166,6 +169,11 @@ class _Clock:
         )
 
     def seconds(self, each: Instruction) -> float:
+        if self.is_native and isinstance(each, Node) and is_native(each):
+            launches = 0 if self.is_in_segment or each.is_view else SEGMENT_LAUNCHES
+            self.is_in_segment |= not each.is_view
+            return launches * self.speed.overhead + native_seconds(each, self.speed)
+        self.is_in_segment = False
         if isinstance(each, Optimize):
             state = self.conditions.optimizer_state
             held = sum(state[name] * one.nbytes for name, one in zip(each.names, each.weights, strict=True))

@@ -13,6 +13,7 @@ from shardwise.graph.recompute import free_when_fused, inside_segments, passes, 
 from shardwise.graph.work import FLOPS, LOOKUPS, traffic
 from shardwise.hardware.speed import Speed
 from shardwise.lowering.fusing import fused_away
+from shardwise.lowering.native_ops import is_native
 from shardwise.lowering.program import roots_of
 from shardwise.planner.anchors import is_heavy
 from shardwise.planner.assign import Problem
@@ -79,8 +80,11 @@ class Summary:
     def _kinds(self) -> Counter[_Kind]:
         unwritten, backward = self._unwritten(self.graph), set(self.backward)
         roots, found = roots_of(self.graph.nodes), Counter[_Kind]()
+        is_cheap = self.problem.cluster.devices[0].is_native and not self.trains
         for node in self.graph.nodes:
             values, work = (*node.operands, *node.results), work_of(node)
+            if is_cheap and node.op not in FLOPS and is_native(node):
+                continue
             sizes = [
                 size * (roots.get(each, each) not in unwritten)
                 for each, size in zip(values, traffic(node), strict=True)

@@ -23,6 +23,8 @@ HALF_RATE_SIDE = 16
 # A probe is a short burst at a round size. A model's ops meet colder caches, ragged tiles and a chip's power limit.
 SLOWER_THAN_PROBES = 1.12
 EXACT_ATTENTION_COST = 6  # against float32: float64 products, and a softmax that is not fused with them
+# Round figures for kernels/native.c on a server core.
+NATIVE_START, NATIVE_SECONDS_PER_ELEMENT, NATIVE_FLOPS, FURTHER_ROW = 2e-7, 1e-9, 2e10, 0.12
 # Ops with these in their names compute more for each byte than an addition does.
 _FUNCTIONS = re.compile(
     "exp(?!and)|log|tanh|sigmoid|[ie]lu|erf|softmax|norm|sin|cos|upsample|entropy|hash|index|scatter|max|min|var"
@@ -157,6 +159,17 @@ def gain_when_alone(node: Node, speed: Speed) -> float:
 
 def node_seconds(node: Node, speed: Speed) -> float:
     return work_seconds(work_of(node), speed)
+
+
+def native_seconds(node: Node, speed: Speed) -> float:
+    """In kernels/native.c. A matmul reads its matrix at the rate that one row does, and further rows add a little."""
+    work = work_of(node)
+    if work.kernel == "matmul":
+        size, thin = node.operands[-1].nbytes, _curve(speed, "thin", torch.float32)
+        return size / (2 * thin[0][1] if thin else speed.bandwidth) * (1 + FURTHER_ROW * (sides(node)[0] - 1))
+    if work.flops:
+        return work.flops / NATIVE_FLOPS
+    return 0.0 if node.is_view else NATIVE_START + node.operands[-1].numel * NATIVE_SECONDS_PER_ELEMENT
 
 
 def optimizer_seconds(speed: Speed, weights: float, state: float) -> float:

@@ -18,8 +18,11 @@ from shardwise.kernels import cpu_product
 from shardwise.kernels.deterministic import deterministically
 from shardwise.kernels.library import KERNELS
 from shardwise.kernels.wide_product import add_product
+from shardwise.lowering.native_ops import is_native
 from shardwise.lowering.program import Body, Instruction, Optimize, Start, Store, Wait, reads, writes
-from shardwise.runtime.fusion import Fused, Segment, segmented
+from shardwise.runtime.fusion import Fused, segmented
+from shardwise.runtime.native import Native, Scratch
+from shardwise.runtime.segments import Segment, in_segments
 from shardwise.runtime.siblings import with_siblings_merged
 
 LARGEST_FOLDED_CONSTANT = 2**16
@@ -77,15 +80,24 @@ def generate(
     place: torch.device,
     fuse: bool,
     optimize: Callable[..., Sequence[Tensor]] | None = None,
+    native: bool = False,
 ) -> Routine:
     known = {value: tensor.to(place) for value, tensor in body.constants.items()}
     instructions = _fold_constants(body.instructions, known, place)
     held = {value: residents[name] for name, value in body.residents.items()}
     instructions = _fold_views(instructions, held)
     outputs = [each.value for each in body.outputs]
-    steps = segmented(with_siblings_merged(instructions, held), outputs, place) if fuse else instructions
+    steps: Sequence[Instruction | Segment] = instructions
+    runner: Callable[[Segment], Any] = functools.partial(Fused, place=place, numerics=body.numerics)
+    if fuse:
+        steps = segmented(with_siblings_merged(instructions, held), outputs, place)
+    elif native:
+        steps = in_segments(
+            instructions, outputs, is_native, lambda nodes: not all(each.is_view for each in nodes)
+        )
+        runner = functools.partial(Native, scratch=Scratch())
 
-    writer = _Writer(place, optimize, body.numerics)
+    writer = _Writer(place, optimize, body.numerics, runner)
     used = [_values(step) for step in steps]
     last_use = {value: index for index, values in enumerate(used) for value in values}
     last_use |= dict.fromkeys(outputs, len(steps))
@@ -155,8 +167,10 @@ def _describe(step: Instruction | Segment) -> str:
 class _Writer:
     """Only numbers and names of its own reach the source. Everything else is passed in `scope`."""
 
-    def __init__(self, place: torch.device, optimize: Any, numerics: str) -> None:
-        self.place, self.optimize, self.numerics = place, optimize, numerics
+    def __init__(
+        self, place: torch.device, optimize: Any, numerics: str, runner: Callable[[Segment], Any]
+    ) -> None:
+        self.place, self.optimize, self.numerics, self.runner = place, optimize, numerics, runner
         self.names = Names()
         self.scope: dict[str, Any] = {}
 
@@ -173,7 +187,7 @@ class _Writer:
     def statement(self, step: Instruction | Segment) -> str:
         names = self.names
         if isinstance(step, Segment):
-            fused = self.literal(Fused(step, self.place, self.numerics))
+            fused = self.literal(self.runner(step))
             return f"[{self.listed(step.results)}] = {fused}({self.listed(step.operands)})"
         if isinstance(step, Store):
             return f"{names[step.resident]}.copy_({names[step.value]})"

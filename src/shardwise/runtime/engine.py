@@ -109,7 +109,8 @@ class Engine:
                 setting = self.residents[program.device], self.devices[program.device].place
                 if program.numerics == EXACT:
                     check_arithmetic(setting[1])
-                routines.append([generate(body, *setting, fuse) for body in program.bodies])
+                native = self.devices[program.device].is_native and not self.optimizers
+                routines.append([generate(body, *setting, fuse, native=native) for body in program.bodies])
                 if program.ending:
                     step = functools.partial(
                         self.optimizers[program.device].step,

@@ -2,9 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from operator import getitem
 from typing import Any
 
@@ -19,43 +17,22 @@ from shardwise.kernels.inductor import EXACT_OPTIONS, REPEATABLE_OPTIONS, fuse
 from shardwise.kernels.library import FUSIBLE
 from shardwise.lowering.fusing import is_fusible
 from shardwise.lowering.program import Instruction, Optimize, Store, reads
+from shardwise.runtime.segments import Segment, in_segments
 
 MOST_COMPILED = 512
 _COMPILED: dict[Hashable, Callable[..., Any]] = {}
-
-
-@dataclass(frozen=True, eq=False)
-class Segment:
-    nodes: tuple[Node, ...]
-    operands: tuple[Value, ...]
-    results: tuple[Value, ...]
 
 
 def segmented(
     instructions: Sequence[Instruction], outputs: Sequence[Value], place: torch.device
 ) -> list[Instruction | Segment]:
     instructions = list(_assertions_last(list(_padding_last(instructions)), place))
-    last_read = {value: index for index, each in enumerate(instructions) for value in reads(each)}
-    last_read |= dict.fromkeys(outputs, len(instructions))
-    grouped: list[Instruction | Segment] = []
-    stop = 0
-    for fusible, members in groupby(
-        instructions, lambda each: isinstance(each, Node) and is_fusible(each, place)
-    ):
-        run = list(members)
-        stop += len(run)
-        nodes = [each for each in run if isinstance(each, Node)]
-        # An op of our own is several of PyTorch's.
-        cheap = sum(1 + (node.op in FUSIBLE) for node in nodes if not node.is_view and node.op not in FLOPS)
-        made = [value for node in nodes for value in node.results]
-        if not fusible or cheap < 2:
-            grouped += run
-            continue
-        operands = dict.fromkeys(value for node in nodes for value in node.operands).keys() - made
-        ordered = dict.fromkeys(value for node in nodes for value in node.operands if value in operands)
-        results = tuple(value for value in made if last_read.get(value, -1) >= stop)
-        grouped.append(Segment(tuple(nodes), tuple(ordered), results))
-    return grouped
+    return in_segments(instructions, outputs, partial(is_fusible, place=place), _has_several_cheap_ops)
+
+
+def _has_several_cheap_ops(nodes: Sequence[Node]) -> bool:
+    """An op of our own is several of PyTorch's."""
+    return sum(1 + (node.op in FUSIBLE) for node in nodes if not node.is_view and node.op not in FLOPS) > 1
 
 
 def _padding_last(instructions: Sequence[Instruction]) -> Iterator[Instruction]:

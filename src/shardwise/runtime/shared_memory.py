@@ -6,7 +6,6 @@ Semaphores order memory on every processor, which bare flags do not.
 """
 
 import ctypes
-import os
 import time
 from collections import deque
 
@@ -18,13 +17,13 @@ from shardwise.hardware.emulation import emulation
 from shardwise.kernels.summation import add_up
 from shardwise.lowering.program import Event, Program, Transfer
 from shardwise.runtime.memory_file import ALIGNMENT, MemoryFile
+from shardwise.runtime.semaphores import Semaphores, initialize, numbers
 from shardwise.runtime.transport import Channel, assemble
 from shardwise.sharding.shards import view
 
 # A worker with cores of its own polls for this long before it sleeps: waking takes longer than most waits.
 SECONDS_TO_POLL = 0.02
 LARGEST_STACKED_SUM = 2**17
-_LIBC = ctypes.CDLL(None)
 
 
 def file_size(count: int, buffer_bytes: int = 0) -> int:
@@ -40,22 +39,20 @@ def make_file(count: int) -> MemoryFile:
     file = MemoryFile()
     file.grow(file_size(count))
     for semaphore in _semaphores(file, count):
-        if _LIBC.sem_init(semaphore, 1, 0):
-            raise OSError("cannot make a semaphore in shared memory")
+        initialize(semaphore)
     return file
 
 
 class SharedMemory:
     def __init__(self, file: MemoryFile, device: int, count: int, polls: bool) -> None:
         self.file, self.device, self.count = file, device, count
-        self.patience = SECONDS_TO_POLL if polls else 0.0
         semaphores, peers = _semaphores(file, count), range(count)
-        self.written_for = [semaphores[2 * (device * count + peer)] for peer in peers]
-        self.read_by = [semaphores[2 * (device * count + peer) + 1] for peer in peers]
-        self.written_by = [semaphores[2 * (peer * count + device)] for peer in peers]
-        self.read_from = [semaphores[2 * (peer * count + device) + 1] for peer in peers]
+        patience = SECONDS_TO_POLL if polls else 0.0
         # Each peer reads in the order of writing, so counting is enough to know which parts it has left.
-        self.written, self.read = [0] * count, [0] * count
+        self.written_for = Semaphores([semaphores[2 * (device * count + peer)] for peer in peers])
+        self.read_by = Semaphores([semaphores[2 * (device * count + peer) + 1] for peer in peers], patience)
+        self.written_by = Semaphores([semaphores[2 * (peer * count + device)] for peer in peers], patience)
+        self.read_from = Semaphores([semaphores[2 * (peer * count + device) + 1] for peer in peers])
         self.lent: list[_Channel] = []  # whose parts of the buffer may still be read
         self.unread = [deque["_Channel"]() for _ in peers]
         self.emulation, self.link_is_free = emulation(), 0.0
@@ -71,23 +68,8 @@ class SharedMemory:
         while self.lent:
             self.await_readers(self.lent.pop())
 
-    def acquire(self, semaphore: ctypes.Array[ctypes.c_char]) -> None:
-        if not _LIBC.sem_trywait(semaphore):
-            return
-        deadline = time.monotonic() + self.patience
-        while time.monotonic() < deadline:
-            for _ in range(200):
-                if not _LIBC.sem_trywait(semaphore):
-                    return
-            os.sched_yield()
-        while _LIBC.sem_wait(semaphore):  # it fails only when a signal interrupts it
-            pass
-
     def await_readers(self, channel: "_Channel") -> None:
-        for peer, needed in channel.places.items():
-            while self.read[peer] < needed:
-                self.acquire(self.read_by[peer])
-                self.read[peer] += 1
+        self.read_by.take(channel.receivers, channel.places)
 
     def arrival(self, size: int) -> float:
         """When the emulated link will have carried this many more bytes."""
@@ -115,10 +97,10 @@ class _Channel(Channel):
             for peer in (transfer.group if transport.emulation.bandwidth else ())
         }
         sends = [move for move in transfer.sends if move.peer != device]
-        self.places = dict.fromkeys(
-            (move.peer for move in sends), 0
-        )  # in the order of writing to each receiver
-        self.senders = [peer for peer in self.inboxes if peer != device]
+        self.receivers = numbers(dict.fromkeys(move.peer for move in sends))
+        self.places = numbers(self.receivers)  # in the order of writing to each receiver
+        self.senders = numbers(peer for peer in self.inboxes if peer != device)
+        self.receipts, self.queues = numbers(self.senders), [transport.unread[peer] for peer in self.senders]
         self.sends_all = any(move.numel == source.numel for move in sends)
         self.sent_bytes = sum(move.numel for move in sends) * source.dtype.itemsize
         self.boxes = [piece.source for move in sends for piece in move.pieces]
@@ -137,9 +119,9 @@ class _Channel(Channel):
 
     def start(self, source: Tensor) -> None:
         transport, self.source = self.transport, source if self.has_result else None
-        for peer in self.senders:
-            transport.unread[peer].append(self)
-        if not self.places:
+        for queue in self.queues:
+            queue.append(self)
+        if not self.receivers:
             return
         for other in [each for each in transport.lent if each.low < self.high and self.low < each.high]:
             transport.await_readers(other)
@@ -151,9 +133,7 @@ class _Channel(Channel):
                 view(self.outbox, box).copy_(view(source, box))
         if self.arrivals:
             self.arrivals[transport.device].fill_(transport.arrival(self.sent_bytes))
-        for peer in self.places:
-            _LIBC.sem_post(transport.written_for[peer])
-            self.places[peer] = transport.written[peer] = transport.written[peer] + 1
+        transport.written_for.post(self.receivers, self.places)
         transport.lent.append(self)
         if not transport.emulation.overlap:
             _sleep_until(transport.link_is_free)
@@ -167,15 +147,15 @@ class _Channel(Channel):
     def receive(self) -> None:
         """What the same senders wrote earlier is read first, and kept for its own wait."""
         transport, value = self.transport, self.transfer.result
-        for peer in self.senders:
-            while transport.unread[peer][0] is not self:
-                transport.unread[peer][0].receive()
+        for queue in self.queues:
+            while queue[0] is not self:
+                queue[0].receive()
+        for queue in self.queues:
+            queue.popleft()
         result = self.result = torch.empty(value.shape, dtype=value.dtype)
-        for peer in self.senders:
-            transport.unread[peer].popleft()
-            transport.acquire(transport.written_by[peer])
-            if self.arrivals:
-                _sleep_until(float(self.arrivals[peer]))
+        transport.written_by.take(self.senders)
+        for peer in self.senders if self.arrivals else ():
+            _sleep_until(float(self.arrivals[peer]))
         if self.stack is not None:
             torch.sum(self.stack, 0, out=result)
         elif self.parts:
@@ -184,5 +164,4 @@ class _Channel(Channel):
             own = {} if self.source is None else {transport.device: self.source}
             assemble(self.transfer, {**self.inboxes, **own}, result)
         self.source = None
-        for peer in self.senders:
-            _LIBC.sem_post(transport.read_from[peer])
+        transport.read_from.post(self.senders, self.receipts)

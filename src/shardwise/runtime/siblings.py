@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from torch import Tensor
 
 from shardwise.graph.ir import Node, Value, aten
-from shardwise.kernels.thin_products import suits, thin_products
+from shardwise.kernels.thin_products import FEWEST_COLUMNS, suits, thin_products
 from shardwise.lowering.program import Instruction
 
 MOST_SIBLINGS = 4
@@ -28,7 +28,7 @@ def with_siblings_merged(
         if not isinstance(each, Node) or each.op._schema.is_mutable:
             families.clear()
         found.append(each)
-    return [_merged(each) if isinstance(each, list) else each for each in found]
+    return [one for each in found for one in (_merged(each) if isinstance(each, list) else [each])]
 
 
 def _is_thin(node: Node, held: Mapping[Value, Tensor]) -> bool:
@@ -39,8 +39,11 @@ def _is_thin(node: Node, held: Mapping[Value, Tensor]) -> bool:
     return has_plain_bias and right in held and suits(left.shape[0], held[right])
 
 
-def _merged(family: Sequence[Node]) -> Node:
+def _merged(family: Sequence[Node]) -> Sequence[Instruction]:
     rights = tuple(node.operands[-1] for node in family)
     biases = tuple(bias for node in family for bias in node.operands[:-2])
     results = tuple(node.result for node in family)
-    return Node(thin_products, (family[0].operands[-2], rights, biases), {}, results, family[0].module)
+    left = family[0].operands[-2]
+    if left.shape[0] > 1 and sum(each.shape[1] for each in rights) < FEWEST_COLUMNS:
+        return family
+    return [Node(thin_products, (left, rights, biases), {}, results, family[0].module)]

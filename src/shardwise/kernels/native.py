@@ -1,0 +1,49 @@
+"""Build the C files of this folder once for this processor, and load them."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from shardwise.files import cache_path
+
+_NAMES = "copy add sub mul div neg sqrt rsqrt relu sigmoid silu tanh gelu sum product put attend"
+CODES = {name: code for code, name in enumerate(_NAMES.split())}
+WIDEST_HEAD = 512
+SECONDS_TO_BUILD = 120
+_SOURCES = sorted(Path(__file__).parent.glob("*.c"))
+_FLAGS = "-O2 -ftree-vectorize -march=native -fno-math-errno -fopenmp -shared -fPIC -lm"
+
+
+@functools.cache
+def native_library() -> ctypes.CDLL | None:
+    """None where it cannot be built."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            path = cache_path("native", _name()) or Path(folder, _name())
+            if not path.exists():
+                _build(path)
+            return ctypes.CDLL(str(path))
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _name() -> str:
+    """Hosts with different processors may share a cache."""
+    with open("/proc/cpuinfo") as info:
+        features = next((line for line in info if line.startswith(("flags", "Features"))), "")
+    return (
+        hashlib.sha256("".join([*map(Path.read_text, _SOURCES), _FLAGS, features]).encode()).hexdigest()[:24]
+        + ".so"
+    )
+
+
+def _build(path: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, "draft")
+        command = [os.environ.get("CC", "gcc"), *map(str, _SOURCES), "-o", str(draft), *_FLAGS.split()]
+        subprocess.run(command, check=True, capture_output=True, timeout=SECONDS_TO_BUILD)
+        draft.replace(path)
