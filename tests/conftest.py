@@ -13,6 +13,7 @@ import transformers as tf
 
 from forking import ServedWorker, starting
 from models import VOCABULARY, build
+from shardwise import program_cache
 from shardwise.cli import main
 from shardwise.runtime import processes
 
@@ -55,6 +56,13 @@ def pytest_collection_modifyitems(config, items):
 def forked_workers(request, monkeypatch):
     if not request.node.get_closest_marker("fresh_workers") and not torch.cuda.device_count():
         monkeypatch.setattr(processes, "subprocess", starting(ServedWorker))
+
+
+@pytest.fixture(autouse=True)
+def compiled_afresh(request, monkeypatch):
+    """Programs from another test would skip the passes that this one watches."""
+    if not request.node.get_closest_marker("cached_programs"):
+        monkeypatch.setattr(program_cache, "entry_for", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import os
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from shardwise import debug
+from shardwise import debug, program_cache
 from shardwise.errors import Error
 from shardwise.exact.rewrite import exact
 from shardwise.exact.weights import pinned_dims, with_quantized
@@ -112,6 +113,15 @@ def _usable(cluster: Cluster, trains: bool, only_free: bool) -> Cluster:
     return cluster.with_devices(replace(each, memory=limit(each)) for each in cluster.devices)
 
 
+def _within(executable: Executable, cluster: Cluster) -> Executable | None:
+    """The executable for the memory that the cluster has now, if that is enough."""
+    plan, cluster = executable.plan, in_order(cluster, executable.plan.order)
+    pairs = zip(plan.seated, cluster.devices, strict=True)
+    if not plan.forecast or any(has.memory and needs.peak_bytes > has.memory for needs, has in pairs):
+        return None
+    return replace(executable, plan=replace(plan, forecast=replace(plan.forecast, cluster=cluster)))
+
+
 def _format_plan(plan: Plan) -> str:
     layouts = (
         f"{name}: {', '.join(map(str, each.layout)) or 'whole'}" for name, each in plan.weights.items()
@@ -154,6 +164,7 @@ class Compiler:
         )
         self.most_rows = math.inf if given else 0  # of a batch for which the tactics were chosen
         self.precedents: dict[Hashable, list[Option]] = {}
+        self.history = ""  # names the graphs from which the precedents come
         self.pins = read_pins(options.pin, model, options.cluster)
         options.team.agree(
             "looks at the model",
@@ -189,7 +200,7 @@ class Compiler:
         problem = replace(
             self._problem(graph, state or {}, fused), replicate_outputs=replicate_outputs, copies=copies
         )
-        return self._adopted(_executable(*self._searched(problem), plan_only))
+        return self._adopted(self._compiled(problem, plan_only)[0])
 
     @collecting_rarely()
     def compile_step(
@@ -213,10 +224,10 @@ class Compiler:
             whole_optimizer=optimizer.whole,
             optimizer_needs_all=optimizer.together,
         )
-        found, cluster = self._searched(problem)
-        self.tactics, self.most_rows = found.tactics, max(self.most_rows, batch_size(graph.arguments))
+        found, self.tactics = self._compiled(problem, plan_only)
+        self.most_rows = max(self.most_rows, batch_size(graph.arguments))
         self.sums |= {name: layout for name, layout in found.layouts.items() if name.startswith(SUM)}
-        return self._adopted(_executable(found, cluster, plan_only))
+        return self._adopted(found)
 
     @property
     def depth(self) -> int:
@@ -258,6 +269,31 @@ class Compiler:
             precedents=self.precedents,
         )
 
+    @property
+    def _freedom(self) -> Freedom:
+        return Freedom(self.options.strategy, self.mesh, self.tactics, self.most_rows)
+
+    def _compiled(self, problem: Problem, plan_only: bool) -> tuple[Executable, Tactics]:
+        """From the cache, if that has programs for the same problem and about as much free memory."""
+        trains, entry = problem.graph.gradients is not None, None
+        cluster = _usable(problem.cluster, trains, only_free=True)
+        if not (plan_only or self.options.team.line or debug.is_on()):
+            entry = program_cache.entry_for(
+                replace(problem, cluster=cluster), self._freedom, self.history * trains
+            )
+        if trains:
+            self.history = entry.name if entry else os.urandom(16).hex()
+        if entry and (known := program_cache.recall(entry)):
+            executable, tactics, precedents = known
+            if fitting := _within(executable, cluster):
+                self.precedents.update(precedents)
+                return fitting, tactics
+        outcome, cluster = self._searched(problem)
+        executable = _executable(outcome, cluster, plan_only)
+        if entry:
+            program_cache.remember(entry, (executable, outcome.tactics, self.precedents if trains else {}))
+        return executable, outcome.tactics
+
     def _searched(self, problem: Problem) -> tuple[Outcome, Cluster]:
         """Rank 0 chooses, since caches and processors differ by host. All ranks lower its choice in the same way."""
         if self.options.team.line is None:
@@ -277,8 +313,7 @@ class Compiler:
 
     def _searched_here(self, problem: Problem) -> tuple[Outcome, Cluster]:
         """Within the memory that is free; failing that, within all, since other work may end."""
-        freedom = Freedom(self.options.strategy, self.mesh, self.tactics, self.most_rows)
-        trains = problem.graph.gradients is not None
+        freedom, trains = self._freedom, problem.graph.gradients is not None
         *tighter, whole = dict.fromkeys(_usable(problem.cluster, trains, free) for free in (True, False))
         for cluster in tighter:
             with contextlib.suppress(TooLittleMemory):

@@ -7,12 +7,12 @@ from pathlib import Path
 from shardwise.errors import Error
 
 
-def write_whole(path: str | os.PathLike[str], text: str, what: str) -> None:
+def write_whole(path: str | os.PathLike[str], text: str | bytes, what: str) -> None:
     """A failed write leaves an earlier file as it was."""
     try:
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
             draft = Path(folder, "draft")
-            draft.write_text(text, encoding="utf-8")
+            draft.write_bytes(text if isinstance(text, bytes) else text.encode())
             draft.replace(path)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -30,11 +30,12 @@ def check_writable(path: object, what: str) -> None:
 
 
 def cache_path(kind: str, name: str) -> Path | None:
-    """None if there is no folder that can be used."""
+    """None if there is no folder that can be used. It holds code, so nobody else may write to it."""
     try:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         folder = Path(os.environ.get("SHARDWISE_CACHE") or Path(home, "shardwise"), kind)
         folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
     except (OSError, RuntimeError):
         return None
-    return folder / name
+    return folder / name if status.st_uid == os.geteuid() and not status.st_mode & 0o022 else None

@@ -26,7 +26,7 @@ def cached_search(problem: Problem, freedom: Freedom) -> Outcome:
     path = (
         None
         if freedom.mesh or problem.graph.numerics == REPEATABLE
-        else cache_path("plans", f"{_key(problem, freedom)}.json")
+        else cache_path("plans", f"{search_key(problem, freedom)}.json")
     )
     with contextlib.suppress(Error):
         known = Plan.load(path) if path and path.exists() else None
@@ -52,7 +52,7 @@ def followed(problem: Problem, choice: Plan) -> Outcome:
     return replace(outcome, plan=replace(outcome.plan, rivals=choice.rivals))
 
 
-def _key(problem: Problem, freedom: Freedom) -> str:
+def search_key(problem: Problem, freedom: Freedom) -> str:
     graph, cluster = problem.graph, problem.cluster
     # Free memory changes from one run to the next, so only its order of magnitude counts.
     devices = [

@@ -15,7 +15,7 @@ from torch import Tensor
 from shardwise.graph.ir import Value
 from shardwise.hardware.emulation import emulation
 from shardwise.kernels.summation import add_up
-from shardwise.lowering.program import Event, Program, Transfer
+from shardwise.lowering.program import RELAY, Event, Program, Transfer
 from shardwise.runtime.memory_file import ALIGNMENT, MemoryFile
 from shardwise.runtime.semaphores import Semaphores, initialize, numbers
 from shardwise.runtime.transport import Channel, assemble
@@ -23,7 +23,8 @@ from shardwise.sharding.shards import view
 
 # A worker with cores of its own polls for this long before it sleeps: waking takes longer than most waits.
 SECONDS_TO_POLL = 0.02
-LARGEST_STACKED_SUM = 2**17
+# Up to this many bytes, starting an op for each peer would take longer than the copying.
+SMALL = 2**17
 
 
 def file_size(count: int, buffer_bytes: int = 0) -> int:
@@ -55,6 +56,7 @@ class SharedMemory:
         self.read_from = Semaphores([semaphores[2 * (peer * count + device) + 1] for peer in peers])
         self.lent: list[_Channel] = []  # whose parts of the buffer may still be read
         self.unread = [deque["_Channel"]() for _ in peers]
+        self.staging = torch.empty(SMALL, dtype=torch.uint8)
         self.emulation, self.link_is_free = emulation(), 0.0
 
     def channels(self, program: Program) -> list[Channel]:
@@ -101,7 +103,8 @@ class _Channel(Channel):
         self.places = numbers(self.receivers)  # in the order of writing to each receiver
         self.senders = numbers(peer for peer in self.inboxes if peer != device)
         self.receipts, self.queues = numbers(self.senders), [transport.unread[peer] for peer in self.senders]
-        self.sends_all = any(move.numel == source.numel for move in sends)
+        is_small = bool(sends) and source.nbytes <= SMALL
+        self.sends_all = is_small or any(move.numel == source.numel for move in sends)
         self.sent_bytes = sum(move.numel for move in sends) * source.dtype.itemsize
         self.boxes = [piece.source for move in sends for piece in move.pieces]
         self.has_result = not transfer.is_send or device == transfer.group[1]
@@ -109,13 +112,22 @@ class _Channel(Channel):
         self.result: Tensor | None = None
         self.parts = [*self.inboxes.values()] if transfer.kind == "all_reduce" else []
         self.stack: Tensor | None = None
-        if len(self.parts) > 2 and source.dtype.is_floating_point and source.nbytes <= LARGEST_STACKED_SUM:
-            first, second, last = (start + transfer.group[index] * stride for index in (0, 1, -1))
-            size = source.dtype.itemsize
-            span = transport.file.tensor(first, Value(((last - first) // size + source.numel,), source.dtype))
-            self.stack = span.as_strided(
-                (len(self.parts), *source.shape), ((second - first) // size, *self.outbox.stride())
-            )
+        self.copies: tuple[Tensor, list[Tensor], list[Tensor]] | None = None
+        receives, result = transfer.receives, transfer.result
+        if not is_small or len(receives) <= 2 or transfer.kind == RELAY:
+            return
+        if transfer.sums and source.dtype.is_floating_point and len(receives[0].pieces) == 1:
+            peers, size = [move.peer for move in receives], source.dtype.itemsize
+            span = Value(((peers[-1] - peers[0]) * stride // size + source.numel,), source.dtype)
+            memory = transport.file.tensor(start + peers[0] * stride, span)
+            part = view(memory[: source.numel].view(source.shape), receives[0].pieces[0].source)
+            steps = (peers[1] - peers[0]) * stride // size, *part.stride()
+            self.stack = memory.as_strided((len(peers), *part.shape), steps, part.storage_offset())
+        elif not transfer.sums and result.nbytes <= SMALL:
+            whole = transport.staging[: result.nbytes].view(result.dtype).view(result.shape)
+            pieces = [(self.inboxes[move.peer], piece) for move in receives for piece in move.pieces]
+            targets = [view(whole, piece.target) for _, piece in pieces]
+            self.copies = whole, targets, [view(inbox, piece.source) for inbox, piece in pieces]
 
     def start(self, source: Tensor) -> None:
         transport, self.source = self.transport, source if self.has_result else None
@@ -157,7 +169,10 @@ class _Channel(Channel):
         for peer in self.senders if self.arrivals else ():
             _sleep_until(float(self.arrivals[peer]))
         if self.stack is not None:
-            torch.sum(self.stack, 0, out=result)
+            torch.sum(self.stack, 0, out=result.view(self.stack.shape[1:]))
+        elif self.copies:
+            torch._foreach_copy_(*self.copies[1:])
+            result.copy_(self.copies[0])
         elif self.parts:
             add_up(self.parts, result)
         else:

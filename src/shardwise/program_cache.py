@@ -1,0 +1,79 @@
+"""Keep what a graph was compiled to, so that the same job neither searches nor lowers when it starts again.
+
+An entry is used as it is, so its name is a hash of all that went into it, this package's code included.
+"""
+
+import contextlib
+import functools
+import hashlib
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.errors import Error
+from shardwise.files import cache_path, write_whole
+from shardwise.graph.ir import Graph, Value
+from shardwise.kernels.portable import dumps
+from shardwise.planner.assign import Problem
+from shardwise.planner.candidates import Freedom
+from shardwise.planner.plan_cache import search_key
+from shardwise.sharding.table import is_registered
+
+MOST_BYTES = 2**30
+
+
+def entry_for(problem: Problem, freedom: Freedom, history: str) -> Path | None:
+    """`history` stands for the graphs that gave the problem its precedents. A user's op or rule has no hash."""
+    if any(node.is_custom or is_registered(node.op) for node in problem.graph.nodes):
+        return None
+    sets = sorted(problem.weights), sorted(problem.parameters), sorted(problem.fixed.items())
+    digest = hashlib.sha256(repr((_code(), search_key(problem, freedom), freedom, sets, history)).encode())
+    for each in _wiring(problem.graph):
+        digest.update(each if isinstance(each, bytes) else repr(each).encode(errors="backslashreplace"))
+    return cache_path("programs", digest.hexdigest())
+
+
+def recall(entry: Path) -> Any:
+    """None if it is absent or damaged."""
+    with contextlib.suppress(Exception):
+        data = entry.read_bytes()
+        if hashlib.sha256(data[32:]).digest() == data[:32]:
+            entry.touch()
+            return pickle.loads(data[32:])
+    return None
+
+
+def remember(entry: Path, item: Any) -> None:
+    """Those that were used longest ago make room."""
+    with contextlib.suppress(Error, OSError):
+        data, size = dumps(item), 0
+        write_whole(entry, hashlib.sha256(data).digest() + data, "programs")
+        files = [(each, each.stat()) for each in entry.parent.iterdir() if each.is_file()]
+        for path, status in sorted(files, key=lambda each: -each[1].st_mtime):
+            if (size := size + status.st_size) > MOST_BYTES:
+                path.unlink()
+
+
+@functools.cache
+def _code() -> str:
+    sources = b"".join(each.read_bytes() for each in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(sources).hexdigest() + torch.__version__
+
+
+def _wiring(graph: Graph) -> Iterator[Any]:
+    """What the nodes' signatures leave open."""
+    numbers: dict[Value, int] = {}
+
+    def numbered(values: Any) -> list[int]:
+        return [numbers.setdefault(each, len(numbers)) for each in values]
+
+    yield graph.numerics, graph.inputs, numbered(graph.inputs)
+    for node in graph.nodes:
+        yield numbered(node.operands), numbered(node.results), node.module
+    yield numbered(graph.results), list(graph.updates), graph.gradients is None, list(graph.gradients or ())
+    for tensor in graph.constants.values():
+        dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        yield dense.view(-1).view(torch.uint8).numpy().tobytes()
