@@ -1,7 +1,10 @@
 """Models, timing and tables for the benchmarks."""
 
+import json
 import os
+import shlex
 import statistics
+import sys
 import time
 
 import torch
@@ -13,6 +16,7 @@ from shardwise.hardware.cores import processor_name, usable_cores
 from shardwise.kernels.blas import own_workspaces, target_multiprocessors
 from shardwise.runtime.streams import lanes
 
+TABLES_VARIABLE = "SHARDWISE_BENCH_TABLES"  # names a file, which gets a line of JSON for each table
 SHAPES = {
     "small": {
         "hidden_size": 1024,
@@ -27,6 +31,15 @@ SHAPES = {
         "num_hidden_layers": 8,
         "num_attention_heads": 8,
         "vocab_size": 32000,
+    },
+    "toy": {
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 512,
+        "tie_word_embeddings": True,
     },
     "smollm2-135m": {
         "hidden_size": 576,
@@ -136,8 +149,8 @@ def on_one_slice(function, slices):
     return replay
 
 
-def tokens(length, rows=1):
-    return torch.randint(32000, (rows, length), generator=torch.Generator().manual_seed(length))
+def tokens(length, rows=1, vocabulary=32000):
+    return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(length))
 
 
 def seconds(function):
@@ -163,14 +176,25 @@ def difference(found, expected):
     return float((found.double() - expected.double()).norm() / expected.double().norm())
 
 
+def machine():
+    return {
+        "cpu": f"{len(usable_cores())} cores of {processor_name()}",
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "software": f"torch {torch.__version__}, transformers {transformers.__version__}",
+    }
+
+
 def print_machine():
-    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
-    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{processor_name()}{gpu}, {versions}", flush=True)
+    print(", ".join(filter(None, machine().values())), flush=True)
 
 
-def print_times(title, times, ours):
+def print_times(title, times, ours, is_recorded=True):
     print(f"\n{title}")
     for name, each in times.items():
         ratio = "" if name == ours else f"  ({ours} is {each / times[ours]:.2f}x as fast)"
-        print(f"  {name:<32}{each * 1e3:9.2f} ms{ratio}", flush=True)
+        print(f"  {name:<36}{each * 1e3:9.2f} ms{ratio}", flush=True)
+    if is_recorded and (path := os.environ.get(TABLES_VARIABLE)):
+        command = shlex.join(["python", os.path.relpath(sys.argv[0]), *sys.argv[1:]])
+        table = {"title": title, "command": command, **machine(), "ours": ours, "seconds": times}
+        with open(path, "a") as file:
+            print(json.dumps(table), file=file)

@@ -1,18 +1,25 @@
 """A forward pass on one-thread CPU workers, against plain PyTorch and against DTensor with the usual plan."""
 
 import argparse
-import os
+import math
 
 import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from common import difference, llama, medians, print_machine, print_times, tokens
-from ranks import ranks
+from common import SHAPES, difference, llama, medians, pin_to_cores, print_machine, print_times, tokens
+from ranks import own_device, ranks
 from shardwise.hardware.cores import usable_cores
 
 
-def dtensor():
+def most_ranks(shape, limit):
+    """DTensor's plan needs the heads and the MLP to divide evenly."""
+    keys = "num_attention_heads", "num_key_value_heads", "intermediate_size"
+    divisor = math.gcd(*(SHAPES[shape].get(key, 0) for key in keys))
+    return max(count for count in range(1, limit + 1) if divisor % count == 0)
+
+
+def tensor_parallel(model):
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -20,8 +27,12 @@ def dtensor():
     plan = {f"model.layers.*.{name}_proj": ColwiseParallel() for name in columns}
     plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
     plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
-    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-    model = parallelize_module(llama("small"), mesh, plan, src_data_rank=None)
+    mesh = dist.init_device_mesh(own_device().type, (dist.get_world_size(),))
+    return parallelize_module(model, mesh, plan, src_data_rank=None)
+
+
+def dtensor():
+    model = tensor_parallel(llama("small"))
 
     def run(length, wants_logits=False):
         with torch.no_grad():
@@ -36,8 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=min(8, len(usable_cores())))
     count = parser.parse_args().workers
-    cores = usable_cores()[:count]
-    os.sched_setaffinity(0, [cpu for core in cores for cpu in core])
+    cores = pin_to_cores(count)
     print_machine()
     model = llama("small")
 

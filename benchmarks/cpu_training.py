@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from common import llama, medians, pin_to_cores, print_machine, print_times, tokens
-from ranks import ranks
+from ranks import own_device, ranks
 from shardwise.hardware.cores import usable_cores
 
 LENGTH = 64
@@ -32,7 +32,7 @@ def stepper(model, ids):
     return step
 
 
-def wrapped(kind, model):
+def wrapped(kind, model, **sharding):
     """With each wrapper's fastest settings."""
     from torch.distributed.fsdp import fully_shard
 
@@ -40,9 +40,9 @@ def wrapped(kind, model):
         return torch.nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, static_graph=True
         )
-    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = dist.init_device_mesh(own_device().type, (dist.get_world_size(),))
     for part in (*model.model.layers, model):
-        fully_shard(part, mesh=mesh, reshard_after_forward=False)
+        fully_shard(part, mesh=mesh, reshard_after_forward=False, **sharding)
     return model
 
 
@@ -53,7 +53,7 @@ def peer(kind, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=min(8, len(usable_cores())))
+    parser.add_argument("--workers", type=int, default=len(usable_cores()))
     parser.add_argument("--strategy", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
@@ -74,11 +74,12 @@ def main():
             f"PyTorch, {len(cores)} threads": plain,
         }
         for _ in range(2):
-            losses = [step() for step in contenders.values()]
+            # Shardwise is last, since it measures the cores, which are busy until the ranks have started.
+            losses = [step() for step in reversed(contenders.values())]
             print("losses", losses, flush=True)
             assert max(losses) - min(losses) < 1e-3
         title = f"{rows}x{LENGTH} tokens, {len(cores)} workers, {trainer.plan.strategy}"
-        print_times(title, medians(contenders, 3, given.rounds, warm_up=1), "Shardwise")
+        print_times(title, medians(contenders, 2, given.rounds, warm_up=1), "Shardwise")
 
 
 if __name__ == "__main__":
