@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from common import blocks, medians, noise, on_one_slice, pin_to_cores, print_machine, print_times, squares
-from ranks import ranks
+from ranks import own_device, ranks
 
 LAYERS, MICROBATCHES, WIDTH, LENGTH = 8, 16, 512, 128
 SCHEDULES = {"GPipe": 1, "1F1B": 1, "Interleaved1F1B": 2, "InterleavedZeroBubble": 2}
@@ -43,37 +43,37 @@ def one_worker():
     return lambda parts: float(steps[parts]())
 
 
-def peer_schedule(name, batch):
+def peer_schedule(name, model, batch, microbatches):
     from torch.distributed import pipelining
 
-    rank, size, model = dist.get_rank(), dist.get_world_size(), blocks(LAYERS, WIDTH)
+    rank, size, layers = dist.get_rank(), dist.get_world_size(), len(model)
     count = size * SCHEDULES[name]
     own = [rank, count - 1 - rank] if name.startswith("ZBV") else range(rank, count, size)
-    parts = torch.nn.ModuleList(model[at * LAYERS // count : (at + 1) * LAYERS // count] for at in own)
+    parts = torch.nn.ModuleList(model[at * layers // count : (at + 1) * layers // count] for at in own)
     stages = [
-        pipelining.PipelineStage(part, at, count, torch.device("cpu"))
-        for part, at in zip(parts, own, strict=True)
+        pipelining.PipelineStage(part, at, count, own_device()) for part, at in zip(parts, own, strict=True)
     ]
     kind, optimizer = getattr(pipelining, f"Schedule{name}"), adamw(parts)
     schedule = kind(
         stages if len(stages) > 1 else stages[0],
-        MICROBATCHES,
-        loss_fn=lambda output, _: output.square().mean(),
+        microbatches,
+        loss_fn=lambda output, _: output.float().square().mean(),
     )
 
     def step():
         optimizer.zero_grad()
         losses = []
-        last = {"target": batch[:, 0, 0], "losses": losses} if count - 1 in own else {}
+        last = {"target": batch[:, 0], "losses": losses} if count - 1 in own else {}
         schedule.step(*[batch] * (rank == 0), return_outputs=False, **last)
         optimizer.step()
-        return sum(each.item() for each in losses) / MICROBATCHES
+        return sum(each.item() for each in losses) / microbatches
 
     return step
 
 
 def peers():
-    steps = {name: peer_schedule(name, noise(MICROBATCHES, LENGTH, WIDTH)) for name in SCHEDULES}
+    batch = noise(MICROBATCHES, LENGTH, WIDTH)
+    steps = {name: peer_schedule(name, blocks(LAYERS, WIDTH), batch, MICROBATCHES) for name in SCHEDULES}
     return lambda name: steps[name]()
 
 
