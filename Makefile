@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+INSTALLED_FOR_BENCH := .venv/installed-for-bench
 
-.PHONY: demo test test-all lint pytest
+.PHONY: demo bench test test-all lint pytest
 MAKEFLAGS += --jobs=2
 
 demo: $(INSTALLED)
 	$(BIN)/shardwise generate HuggingFaceTB/SmolLM2-135M-Instruct --strategy tp --temperature 0 \
 		--devices "$$($(BIN)/python -c 'import torch; print("cuda:0-1" if torch.cuda.device_count() > 1 else "cpu/2")')" \
 		--prompt "Why is the sky blue?"
+
+bench: $(INSTALLED_FOR_BENCH)
+	$(BIN)/python benchmarks/headlines.py $(BENCH_FLAGS)
 
 test: lint pytest
 
@@ -27,4 +31,8 @@ test-all: test
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(INSTALLED_FOR_BENCH): $(INSTALLED)
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[bench]"
 	touch $@
