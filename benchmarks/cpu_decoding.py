@@ -28,7 +28,7 @@ def dtensor(shape):
 def compare(shape, cores, rounds):
     model, workers, peers = llama(shape), len(cores), most_ranks(shape, len(cores))
     if peers < workers:
-        print(f"\n{shape} does not divide by {workers}, so DTensor has {peers} rank(s), with threads")
+        print(f"\n{shape} does not divide by {workers}, so DTensor's ranks share out the cores as threads")
 
     def plain(threads, count):
         torch.set_num_threads(threads)
