@@ -21,6 +21,17 @@ def worst_shortfall(model, sequence, prompt_length):
     return float(((logits.amax(1) - chosen) / logits.std(1)).max())
 
 
+def seconds_at_the_limit(model):
+    """To read all weights but the embeddings, at the higher of the rates at which this GPU sums and copies."""
+    numbers = torch.randn(2**29, device="cuda")
+    kernels = {"sum": numbers.sum, "copy": lambda: numbers[: 2**28].copy_(numbers[2**28 :])}
+    times = medians(
+        {name: lambda each=each: [each() for _ in range(20)] for name, each in kernels.items()}, 3
+    )
+    size = sum(each.nbytes for each in model.parameters()) - model.get_input_embeddings().weight.nbytes
+    return size / (20 * numbers.nbytes / min(times.values()))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompt-length", type=int, default=100)
@@ -43,6 +54,10 @@ def main():
         times = medians(cases, repeats=1, warm_up=1)
     steps = {name: (times[name, MANY] - times[name, FEW]) / (MANY - FEW) for name in runs}
     print_times(f"One token, after a prompt of {length}", steps, "Shardwise")
+    limit = seconds_at_the_limit(model)
+    print(
+        f"Reading the weights takes {limit * 1e3:.2f} ms: Shardwise is at {limit / steps['Shardwise']:.0%} of that limit"
+    )
     print_times(f"The whole call, {MANY} tokens", {name: times[name, MANY] for name in runs}, "Shardwise")
 
 

@@ -41,6 +41,8 @@ def compiled_step(model, batch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--devices", default="cuda:0", help="the peer always has the whole GPU")
+    parser.add_argument("--strategy", default="auto")
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--length", type=int, default=2048)
     given = parser.parse_args()
@@ -48,19 +50,25 @@ def main():
     ids = tokens(given.length, given.rows).cuda()
     batch = {"input_ids": ids, "labels": ids, "use_cache": False}
     model, peer = (llama("llama-3.2-1b", device="cuda").train() for _ in range(2))
-    with sw.Trainer(model.cpu(), adamw(model), "cuda:0", autocast=torch.bfloat16) as trainer:
+    options = {"strategy": given.strategy, "autocast": torch.bfloat16}
+    with sw.Trainer(model.cpu(), adamw(model), given.devices, **options) as trainer:
         steps = {"Shardwise": lambda: trainer.step(batch), "torch.compile": compiled_step(peer, batch)}
         losses = {name: [] for name in steps}
         for name, step in steps.items():
             first = seconds(lambda name=name, step=step: losses[name].append(float(step())))
             losses[name] += [float(step()) for _ in range(4)]
             print(f"{name}: first step {first:.0f} s, losses {losses[name]}", flush=True)
+            torch.cuda.empty_cache()
         torch.testing.assert_close(*losses.values(), rtol=5e-3, atol=0)
         runs = {
             name: lambda step=step: float([step() for _ in range(STEPS)][-1]) for name, step in steps.items()
         }
         times = {name: each / STEPS for name, each in medians(runs, 2, warm_up=1).items()}
-        print_times(f"{given.rows}x{given.length} tokens", times, "Shardwise")
+        print_times(
+            f"{given.rows}x{given.length} tokens, {given.devices}, {trainer.plan.strategy}",
+            times,
+            "Shardwise",
+        )
 
 
 if __name__ == "__main__":
