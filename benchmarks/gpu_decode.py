@@ -56,7 +56,7 @@ def main():
     print_times(f"One token, after a prompt of {length}", steps, "Shardwise")
     limit = seconds_at_the_limit(model)
     print(
-        f"Reading the weights takes {limit * 1e3:.2f} ms: Shardwise is at {limit / steps['Shardwise']:.0%} of that limit"
+        f"Reading the weights takes {limit * 1e3:.2f} ms, which is {limit / steps['Shardwise']:.0%} of our time"
     )
     print_times(f"The whole call, {MANY} tokens", {name: times[name, MANY] for name in runs}, "Shardwise")
 

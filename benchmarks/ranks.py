@@ -14,6 +14,7 @@ from shardwise.hardware.parse import parse_cluster
 
 VARIABLES = {
     # The ranks keep freed memory for the next step, as Shardwise's training workers do.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
     "GLOO_SOCKET_IFNAME": "lo",

@@ -147,6 +147,32 @@ def test_random_plans_on_slices():
             check_random_graph(seed, *RANDOM_MESHES[seed % 4], engine=engine, cluster=cluster)
 
 
+def test_sibling_matmuls_of_few_rows_are_one_kernel(monkeypatch):
+    from shardwise.kernels import triton_thin
+
+    class Siblings(torch.nn.Module):
+        def __init__(self, terms, bias):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(terms, each, bias) for each in (2051, 33, 64))
+
+        def forward(self, x):
+            return [each(x) for each in self.layers]
+
+    counts, products = [], triton_thin.fused_products
+    monkeypatch.setattr(
+        triton_thin, "fused_products", lambda *given: counts.append(len(given[1])) or products(*given)
+    )
+    cases = [(1, 301, True, torch.float32), (1, 2304, False, torch.float16), (5, 520, True, torch.bfloat16)]
+    for rows, terms, bias, dtype in [*cases, (16, 1024, False, torch.bfloat16)]:
+        model, counts[:] = Siblings(terms, bias).to("cuda", dtype), []
+        with sw.parallelize(model, "cuda:0", compile=True) as parallel:
+            for _ in range(3):
+                x = torch.randn(rows, terms, device="cuda", dtype=dtype)
+                tolerance = 1e-4 if dtype == torch.float32 else 2e-2
+                torch.testing.assert_close(parallel(x), model(x), atol=tolerance, rtol=tolerance)
+        assert set(counts) == {3}
+
+
 def test_an_op_that_waits_for_the_host_is_not_recorded():
     for function in (lambda x: torch.linalg.inv(x), lambda x: x.index_put((x[..., 0] > 1,), x[0, 0])):
         with sw.parallelize(Apply(function), "cuda:0") as parallel:

@@ -26,6 +26,8 @@ from shardwise.runtime.pool import Pool, needs_workers
 Item = TypeVar("Item")
 ROUNDS, THOROUGH_ROUNDS = 3, 9
 SECONDS_TO_MEASURE = 300.0
+# In a model, matmuls push a transfer's code out of a CPU's caches, and it takes this many times as long as in a loop.
+COLD_LATENCY = 3.0
 MOST_PAIRED = 8  # devices of which a thorough profile measures each pair
 
 
@@ -127,7 +129,7 @@ def _link(timer: Timer, group: tuple[int, ...], rounds: int) -> Link:
     latency = short / 32
     return replace(
         nominal,
-        latency=rounded(latency),
+        latency=rounded(latency * (COLD_LATENCY if timer.cluster.is_cpu else 1)),
         bandwidth=rounded(size / max(long / 2, long - len(transfers) * latency)),
     )
 

@@ -170,7 +170,8 @@ def _environment(device: Device) -> dict[str, str]:
     inherited = {name: text for name, text in os.environ.items() if not name.startswith(_LAUNCHER_VARIABLES)}
     path = os.pathsep.join(os.path.abspath(entry) for entry in (*sys.path, _PACKAGE_ROOT))
     return (
-        inherited
+        {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # large pages save faults and address lookups
+        | inherited
         | {"PYTHONPATH": path}
         | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(device.threads))
     )
