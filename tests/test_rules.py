@@ -82,6 +82,7 @@ def rare_gradients(model, x):
     results = [
         x.log_softmax(1),
         x.softmax(2),
+        x[:, :, 1::2],
         x[:, torch.tensor([0, 3, 3])],
         pools.conv_transpose2d(x, x[0].unsqueeze(1)[..., :2, :2], groups=2),
         pools.conv_transpose2d(x, x.transpose(0, 1)[..., :2, :2]),

@@ -101,6 +101,11 @@ def _repeat(source: Tensor, repeats: list[int]) -> Tensor:
     )
 
 
+def _all(source: Tensor) -> Tensor:
+    """A count can be divided, so a check of a large tensor sends one number."""
+    return (source == 0).sum() == 0
+
+
 def _nll_loss(scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
     """A sum over the whole batch's count, which is right however the rows are divided."""
     if scores.ndim != 2 or weight is not None:
@@ -135,6 +140,8 @@ def _decompositions() -> dict[Op, Callable[..., Any]]:
     extra = get_decompositions([*norms, aten.pixel_shuffle, aten.pixel_unshuffle])
     ours: dict[Op, Any] = {
         aten.repeat.default: _repeat,
+        **dict.fromkeys([aten.all.default, aten._is_all_true.default], _all),
+        **dict.fromkeys([aten.any.default, aten._is_any_true.default], lambda source: (source != 0).sum() != 0),
         aten.tril.default: functools.partial(_triangle, torch.le),
         aten.triu.default: functools.partial(_triangle, torch.ge),
         aten.nll_loss_forward.default: _nll_loss,

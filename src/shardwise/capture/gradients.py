@@ -64,6 +64,9 @@ def capture_loss(
             name: [each for each in found[2 * at : 2 * at + 2] if each is not None]
             for at, name in enumerate(trained)
         }
+        for name, each in parts.items():
+            if any(part.is_sparse for part in each):
+                raise Error(f"{name} has a sparse gradient, which is not supported; pass `sparse=False`")
         return value, metrics, {name: sum(each[1:], each[0]) for name, each in parts.items() if each}
 
     captured = capture(model, tensors, arguments, function, autocast)

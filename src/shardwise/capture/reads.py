@@ -2,10 +2,20 @@
 
 import dis
 import functools
+import numbers
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "peft", "shardwise", "torch", "transformers"} - {"__main__"}
+VALUES = (str, bytes, type(None), numbers.Number, np.generic, range, torch.dtype, torch.device)
+MISSING = object()
 
 # Each instruction that matters is one letter. Any other ends a path, so that more is taken as read, never less.
 _LETTERS = {
@@ -65,6 +75,29 @@ def reads_of(code: CodeType) -> Reads:
         names |= inner.names
         computes_names |= inner.computes_names
     return Reads(tuple(dict.fromkeys(paths)), frozenset(names), computes_names)
+
+
+def is_library(module: Any) -> bool:
+    """A library's globals are its own business, and too many to look at."""
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def followed(item: Any, steps: tuple[Any, ...]) -> Any:
+    try:
+        for step in steps:
+            if isinstance(item, (Tensor, np.ndarray)):
+                break
+            if isinstance(step, str):
+                item = getattr(item, step, MISSING)
+            elif isinstance(item, Mapping) and step[0] not in item:
+                break  # asking might add the key
+            elif isinstance(item, (Mapping, list, tuple)):
+                item = item[step[0]]
+            else:
+                break
+    except Exception:  # the code need not take the branch that reads this
+        return MISSING
+    return item
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:

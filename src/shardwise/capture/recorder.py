@@ -24,6 +24,10 @@ CPU = torch.device("cpu")
 _NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", contextlib.__file__)
 
 
+class NeedsContents(Error):
+    """Python asked for what only a call can know."""
+
+
 def model_line(frames: traceback.StackSummary) -> str:
     """The innermost line of the model's own source; for a plain `torch.nn` module, of PyTorch's."""
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_MODEL)]
@@ -174,13 +178,14 @@ class Recorder(TorchDispatchMode):
         with _disable_current_modes():
             known = known_contents(self.nodes, self.constants)
             if not known.keys() >= set(node.operands):
-                self.branched_on_buffers = model_line(traceback.extract_stack())
                 known = known_contents(self.nodes, self.constants | self.buffers)
-            if not known.keys() >= set(node.operands):
-                raise Error(
-                    f"data-dependent control flow: Python needs a tensor's contents ({node.op.overloadpacket}); "
-                    "use `torch.where` or a mask, or pass the value as a Python argument"
-                )
+                if not known.keys() >= set(node.operands):
+                    raise NeedsContents(
+                        "data-dependent control flow: Python needs a tensor's contents "
+                        f"({node.op.overloadpacket}); "
+                        "use `torch.where` or a mask, or pass the value as a Python argument"
+                    )
+                self.branched_on_buffers = model_line(traceback.extract_stack())
             args, kwargs = node.bind(known[operand] for operand in node.operands)
             result = node.op(*args, **kwargs)
         return map_leaves(lambda leaf: self._literal(leaf) if isinstance(leaf, Tensor) else leaf, result)

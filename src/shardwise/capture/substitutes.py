@@ -168,6 +168,40 @@ def _attention(
     return result if query.ndim == 4 else result[0]
 
 
+def _embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    """A lookup and a sum, which can be divided by the table's rows or columns, and by the indices."""
+    is_mean, count = mode == 1, len(offsets) - include_last_offset
+    if not isinstance(table, FakeTensor) or mode > 1 or scale_grad_by_freq or not (count and indices.numel()):
+        settings = scale_grad_by_freq, mode, sparse, weights, include_last_offset, padding_idx
+        return aten.embedding_bag.padding_idx.decompose(table, indices, offsets, *settings)
+    ends_well = offsets[-1] == len(indices) if include_last_offset else offsets[-1] <= len(indices)
+    aten._assert_async.msg(
+        (offsets[0] == 0) & (offsets.diff() >= 0).all() & ends_well,
+        "an embedding bag's offsets must rise from 0 to the count of its indices",
+    )
+    bags = torch.bucketize(torch.arange(len(indices)), offsets, right=True) - 1
+    if padding_idx is not None:  # it goes to one more bag, which is left out
+        bags = bags.masked_fill(indices == padding_idx % len(table), count)
+    rows = aten.embedding(table, indices, sparse=sparse).to(torch.promote_types(table.dtype, torch.float32))
+    rows = rows if weights is None else rows * weights[:, None]
+
+    def summed(terms: Tensor) -> Tensor:
+        return terms.new_zeros(count + 1, terms.shape[1]).index_put((bags,), terms, accumulate=True)[:count]
+
+    sums = summed(rows) / summed(rows.new_ones(len(rows), 1)).clamp(min=1) if is_mean else summed(rows)
+    return sums.to(table.dtype), *(offsets.new_empty(0) for _ in range(3))
+
+
 @contextlib.contextmanager
 def own_composites() -> Iterator[None]:
     """Replace the ops that PyTorch takes apart before the recorder sees them."""
@@ -176,4 +210,5 @@ def own_composites() -> Iterator[None]:
             warnings.simplefilter("ignore")
             library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
             library.impl("cross_entropy_loss", cross_entropy, "AutogradCPU")
+            library.impl("embedding_bag.padding_idx", _embedding_bag, "AutogradCPU")
         yield

@@ -10,12 +10,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from shardwise.capture.assertions import deferring_checks
 from shardwise.capture.attributes import Attributes
 from shardwise.capture.decompose import decompose
 from shardwise.capture.effects import keeping_fakes_out, refuse_overlap, repeats
 from shardwise.capture.functionalize import functionalize
 from shardwise.capture.modes import Autocast
 from shardwise.capture.modules import named_tensors, own_tensors, stand_in
+from shardwise.capture.outside import Outside
 from shardwise.capture.randomness import hash_randomness, is_random
 from shardwise.capture.recorder import Recorder, model_line
 from shardwise.capture.snapshot import revision
@@ -32,6 +34,11 @@ from shardwise.graph.ir import Graph, Value, ancestors
 Function = Callable[..., Any]  # takes the model and then the call's arguments
 LARGEST_INSPECTED_BUFFER = 2**24
 _ONE_CAPTURE = threading.RLock()  # capturing changes process-wide settings of torch
+# Torch's words for what works in eager, and fails on a tensor without contents.
+_ONLY_IN_CAPTURE = {
+    ".numpy() is not supported": "NumPy needs a tensor's contents; move that code into a `torch.library.custom_op`",
+    "FakeTensor.__format__": "formatting a number needs a tensor's contents; return the tensor, and print it then",
+}
 
 
 @dataclass(frozen=True)
@@ -50,10 +57,11 @@ class Capture:
     needs_seed: bool
     baked: tuple[tuple[Tensor, tuple[Any, ...]], ...]  # tensors that are in the graph, with their revisions
     branch: str  # the source line, if any, where Python read a buffer's contents
+    outside: Outside
 
     @property
     def is_current(self) -> bool:
-        return all(revision(tensor) == seen for tensor, seen in self.baked)
+        return self.outside.is_current() and all(revision(tensor) == seen for tensor, seen in self.baked)
 
 
 def is_capturing() -> bool:
@@ -154,6 +162,7 @@ def capture(
         needs_seed,
         tuple((tensor, revision(tensor)) for tensor in baked),
         recorder.branched_on_buffers,
+        Outside(model, recorded),
     )
 
 
@@ -210,12 +219,14 @@ def _tracing(recorder: Recorder, autocast: Autocast) -> Iterator[None]:
     """Record, and report any failure with the line of the model that caused it."""
     with _ONE_CAPTURE:
         try:
-            with own_composites(), plain_layers(), autocast.applied(), recorder.recording():
+            with own_composites(), plain_layers(), deferring_checks(), autocast.applied(), recorder.recording():
                 yield
         except Exception as error:
-            cause = (
-                str(error)
-                if isinstance(error, Error)
-                else f"the model failed on these inputs: {describe(error)}"
-            )
-            raise Error(f"{model_line(traceback.extract_tb(error.__traceback__))}: {cause}") from error
+            raise Error(f"{model_line(traceback.extract_tb(error.__traceback__))}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    known = (cause for sign, cause in _ONLY_IN_CAPTURE.items() if sign in str(error))
+    return next(known, f"the model failed on these inputs: {describe(error)}")

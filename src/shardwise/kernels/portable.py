@@ -50,12 +50,17 @@ class _Pickler(cloudpickle.Pickler):
             return super().reducer_override(item)
         if definition := OPDEFS.get(item.name()):
             # The kernels follow as state, because they may refer to the op.
-            kernels = {kind: _unwrapped(kernel) for kind, kernel in definition._backend_fns.items()}
-            return _define, (str(item), str(item._schema)), kernels, None, None, _implement
+            return _define, (str(item), str(item._schema)), kernels_of(definition), None, None, _implement
         is_builtin = item.namespace in ("aten", "prims", "shardwise")
         return _find, (str(item), *(((), ()) if is_builtin else _origins(item)))
 
 
+def kernels_of(definition: CustomOpDef) -> dict[str | None, Callable[..., Any]]:
+    """The user's functions, by the kind of device."""
+    return {kind: _unwrapped(kernel) for kind, kernel in definition._backend_fns.items()}
+
+
+@functools.lru_cache(256)
 def _unwrapped(kernel: Callable[..., Any]) -> Callable[..., Any]:
     while "fn" not in (variables := inspect.getclosurevars(kernel).nonlocals) or "self" not in variables:
         kernel = kernel.__wrapped__  # type: ignore[attr-defined]
@@ -101,6 +106,8 @@ def _find(path: str, modules: list[str], libraries: list[str]) -> OpOverload:
 
 
 def _define(path: str, schema: str) -> OpOverload:
+    if path in _LIBRARIES and str(_lookup(path)._schema) != schema:
+        _LIBRARIES.pop(path)._destroy()
     if _lookup(path) is None:
         _LIBRARIES[path] = torch.library.Library(path.split(".")[0], "FRAGMENT")
         _LIBRARIES[path].define(schema.partition("::")[2])

@@ -67,6 +67,7 @@ RULES: dict[Op, Family] = {
     aten.baddbmm.default: lambda node: families.einsum(
         f"{_tail('b m n', node)}, b m k, b k n -> b m n", node, bias=0
     ),
+    aten.linalg_solve_triangular.default: line("... _ _, ... _ _ -> ... _ _"),
     aten.convolution.default: families.convolution,
     aten.embedding.default: line("v d, ... -> ... d"),
     grouped_matmul: line("m k, _ k n, _ -> m n"),
@@ -143,6 +144,7 @@ RULES: dict[Op, Family] = {
     grouped_outer: line("k m, m n, _ -> _ k n"),
     aten.convolution_backward.default: families.convolution_backward,
     aten.embedding_dense_backward.default: families.embedding_backward,
+    aten.slice_backward.default: along("dim"),
     aten.index_put.default: families.index_put,
     aten._softmax_backward_data.default: along("dim"),
     aten._log_softmax_backward_data.default: along("dim"),

@@ -5,7 +5,6 @@ The loss's code says what to look at. So the rest of an object that it reads fro
 
 import contextlib
 import functools
-import numbers
 import pickle
 import random
 import sys
@@ -21,48 +20,22 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from shardwise.capture.attributes import LARGEST
 from shardwise.capture.gradients import Loss
-from shardwise.capture.reads import reads_of
+from shardwise.capture.reads import MISSING, VALUES, followed, is_library, reads_of
 from shardwise.capture.snapshot import Snapshot, revision
 
 MOST_ITEMS, MOST_LOOKS = 2048, 8192  # of all containers together, and of anything
-_LIBRARIES = {*sys.stdlib_module_names, "numpy", "peft", "shardwise", "torch", "transformers"} - {"__main__"}
-_VALUES = (str, bytes, type(None), numbers.Number, np.generic, range, torch.dtype, torch.device)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 # These run without being named.
 _METHODS = {"forward", "backward"} | {
     f"__{each}__" for each in ("call", "getitem", "iter", "next", "len", "bool", "float", "mul", "rmul")
 }
-_MISSING = object()
 
 Snapshots = dict[int, tuple[nn.Module, Snapshot]]
-
-
-def _is_library(module: Any) -> bool:
-    """A library's globals are its own business, and too many to look at."""
-    return str(module).partition(".")[0] in _LIBRARIES
 
 
 def _is_ours(item: Any) -> bool:
     """A trainer's insides change at each step."""
     return type(item).__module__.startswith("shardwise.")
-
-
-def _followed(item: Any, steps: tuple[Any, ...]) -> Any:
-    try:
-        for step in steps:
-            if isinstance(item, (Tensor, np.ndarray)):
-                break
-            if isinstance(step, str):
-                item = getattr(item, step, _MISSING)
-            elif isinstance(item, Mapping) and step[0] not in item:
-                break  # asking might add the key
-            elif isinstance(item, (Mapping, list, tuple)):
-                item = item[step[0]]
-            else:
-                break
-    except Exception:  # the loss need not take the branch that reads this
-        return _MISSING
-    return item
 
 
 class _Reading:
@@ -86,7 +59,7 @@ class _Reading:
 
     def _mark(self, item: Any) -> Any:
         """What stands for the item itself. Its parts are put in line."""
-        if isinstance(item, _VALUES):
+        if isinstance(item, VALUES):
             return type(item), item if item == item else "NaN"
         if isinstance(item, FakeTensor):  # a capture left it, and one that reads it is refused
             return FakeTensor
@@ -109,7 +82,7 @@ class _Reading:
             if fits := self._items + len(item) <= MOST_ITEMS:
                 self._items += len(item)
                 self._waiting += [*item, *item.values()] if isinstance(item, Mapping) else item
-            if not _is_library(type(item).__module__):
+            if not is_library(type(item).__module__):
                 self._objects.append((item, set()))
             return type(item), len(item), fits or identity
         return identity, self._contents(item)
@@ -123,7 +96,7 @@ class _Reading:
             ).tobytes()
         if isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
             return pickle.dumps(item)
-        if isinstance(item, nn.Module) and _is_library(type(item).__module__):
+        if isinstance(item, nn.Module) and is_library(type(item).__module__):
             snapshot = self._earlier.get(id(item), (None, None))[1]
             self.snapshots[id(item)] = (
                 item,
@@ -131,11 +104,11 @@ class _Reading:
             )
             return self.snapshots[id(item)][1].key
         if isinstance(item, (type, types.ModuleType)):
-            if _is_library(item.__module__ if isinstance(item, type) else item.__name__):
+            if is_library(item.__module__ if isinstance(item, type) else item.__name__):
                 return None
             self._waiting.append(vars(item).get("__init__"))
         if hasattr(item, "__dict__") or hasattr(item, "__slots__"):
-            self._waiting.append(_followed(item, ("__wrapped__",)))
+            self._waiting.append(followed(item, ("__wrapped__",)))
             self._objects.append((item, set()))
         return None
 
@@ -146,7 +119,7 @@ class _Reading:
             self._waiting += owner.forward, owner._forward_pre_hooks, owner._forward_hooks
             return "call"
         is_whole = isinstance(owner, (type, *_GENERATORS)) or (
-            isinstance(owner, nn.Module) and _is_library(type(owner).__module__)
+            isinstance(owner, nn.Module) and is_library(type(owner).__module__)
         )
         if is_whole or not isinstance(function, types.FunctionType) or not function.__code__.co_argcount:
             self._waiting += function, owner
@@ -157,7 +130,7 @@ class _Reading:
         return self._function(function, {function.__code__.co_varnames[0]: owner})
 
     def _function(self, function: types.FunctionType, variables: dict[str, Any]) -> Hashable:
-        code, is_own = function.__code__, not _is_library(function.__globals__.get("__name__"))
+        code, is_own = function.__code__, not is_library(function.__globals__.get("__name__"))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # a variable that is not set yet
                 variables[name] = cell.cell_contents
@@ -169,7 +142,7 @@ class _Reading:
             self._waiting += function.__defaults__, function.__kwdefaults__
         for scope, name, steps in reads_of(code).paths if is_own or variables else ():
             if name in scopes.get(scope, ()):
-                self._waiting.append(_followed(scopes[scope][name], steps))
+                self._waiting.append(followed(scopes[scope][name], steps))
         return code
 
     def _ask_objects(self) -> None:
@@ -179,7 +152,7 @@ class _Reading:
             asked |= names
             self._looks += len(names) // 8  # few of them exist, and a miss is quick
             for name in sorted(names):
-                if (part := _followed(item, (name,))) is not _MISSING:
+                if (part := followed(item, (name,))) is not MISSING:
                     self._marks.append((number, name))
                     self._waiting.append(part)
             if self._looks >= MOST_LOOKS:

@@ -120,7 +120,16 @@ class Result:
         return float(self.loss)
 
     def __format__(self, specification: str) -> str:
-        return format(float(self), specification) if specification else repr(self)
+        return format(float(self), specification) if specification else str(self)
+
+    def __str__(self) -> str:
+        self._read()
+        return repr(self)
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        """A notebook waits and shows the loss. `repr` never waits, since debuggers call it."""
+        wait([self._outputs])
+        printer.text(repr(self))
 
     def __repr__(self) -> str:
         if not self._outputs.done() or self._outputs.exception():

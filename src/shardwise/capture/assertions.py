@@ -1,0 +1,79 @@
+"""Turn a model's checks of tensors' contents into ops, which every call then runs."""
+
+import contextlib
+import dis
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from shardwise.capture.recorder import NeedsContents, model_line
+from shardwise.graph.ir import aten
+
+_ENDS = ("RETURN", "YIELD", "FOR_ITER", "SEND")
+
+
+@contextlib.contextmanager
+def deferring_checks() -> Iterator[None]:
+    """Covers `assert tensor`, `if tensor: raise`, and `torch._check_tensor_all`, which libraries use."""
+    usual = torch._check_tensor_all_with
+
+    def check_all(kind: type, condition: Any, message: Callable[[], str] | None = None) -> None:
+        try:
+            usual(kind, condition, message)
+        except NeedsContents:
+            _require(condition.all(), str(message()) if message else "")
+
+    with (
+        mock.patch.object(torch, "_check_tensor_all_with", check_all),
+        mock.patch.object(FakeTensor, "__bool__", _truth),
+    ):
+        yield
+
+
+def _truth(tensor: Tensor) -> bool:
+    try:
+        return Tensor.__bool__(tensor)
+    except NeedsContents:
+        passing = _passing_value(sys._getframe(1))
+        if passing is None:
+            raise
+    _require(tensor != 0 if passing else tensor == 0, "")
+    return passing
+
+
+def _require(condition: Tensor, message: str) -> None:
+    """The call fails unless the condition holds, so the path that was captured is never the wrong one."""
+    # A message that shows a tensor would show the capture's stand-in.
+    detail = f": {message}" if message and "FakeTensor" not in message else ""
+    aten._assert_async.msg(condition, f"the check at {model_line(traceback.extract_stack())} failed{detail}")
+
+
+def _passing_value(frame: FrameType) -> bool | None:
+    """If the frame is about to branch, and one side does nothing but raise, the value that leads to the other."""
+    code = dis.Bytecode(frame.f_code)
+    steps = [each for each in code if each.opname not in ("EXTENDED_ARG", "TO_BOOL")]
+    at = {each.offset: index for index, each in enumerate(steps)}
+
+    def first_from(offset: int) -> int:
+        return min(index for start, index in at.items() if start >= offset)
+
+    def raises(start: int) -> bool:
+        for each in steps[start:]:
+            if each.opname == "RAISE_VARARGS":
+                return True
+            if "JUMP" in each.opname or each.opname.startswith(_ENDS):
+                break
+        return False
+
+    jump = steps[index := first_from(frame.f_lasti)]
+    if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
+        return None
+    if_jumping, if_not = raises(first_from(jump.argval)), raises(index + 1)
+    return None if if_jumping == if_not else jump.opname.endswith("TRUE") == if_not
