@@ -1,26 +1,38 @@
-"""Key-value caches for `transformers` whose tensors are the state of a graph."""
+"""Caches for `transformers` whose tensors are the state of a graph."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import cache_utils
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+    LinearAttentionLayer,
+)
 
 from shardwise.errors import Error
 from shardwise.generation.sampling import State
+
+_ATTENDING = (DynamicLayer, DynamicSlidingWindowLayer)
+_HYBRID = (LinearAttentionAndFullAttentionLayer, LinearAttentionAndSlidingWindowAttentionLayer)
+_WITHOUT_KEYS = (LinearAttentionLayer, getattr(cache_utils, "DummyLayer", None))
 
 
 class _FixedLayer(DynamicLayer):
     """Room for all tokens. The model's own mask hides what lies after `cursor` or outside its window."""
 
     is_compileable = True  # or the model would take a single query to need no mask
-
-    def __init__(self, keys: Tensor | None, values: Tensor | None, cursor: Tensor, capacity: int) -> None:
-        super().__init__()
-        self.keys, self.values, self.is_initialized = keys, values, keys is not None
-        self.cursor, self.capacity = cursor, capacity
+    keys: Tensor
+    values: Tensor
+    cursor: Tensor
+    capacity: int
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        assert self.keys is not None and self.values is not None
         self.keys = self.keys.index_copy(2, self.cursor.view(1), keys)
         self.values = self.values.index_copy(2, self.cursor.view(1), values)
         return self.keys, self.values
@@ -35,53 +47,90 @@ class _FixedLayer(DynamicLayer):
         return self.capacity
 
 
-def shifting_cache(state: State, prefix: str, layer_count: int) -> Cache:
-    """An ordinary cache whose tokens lie at its end. The first place is given up for the next token."""
-    return filled_cache(
-        {name: each[:, :, 1:] for name, each in state.items() if name.startswith(prefix)}, prefix, layer_count
-    )
+class _FixedHybridLayer(LinearAttentionAndFullAttentionLayer):
+    is_compileable = True
+    update, get_mask_sizes = _FixedLayer.update, _FixedLayer.get_mask_sizes
+    get_seq_length, get_max_length = _FixedLayer.get_seq_length, _FixedLayer.get_max_length
 
 
-def count_layers(config: Any) -> int:
-    layers = DynamicCache(config=config).layers
-    for layer in layers:
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            raise Error(
-                f"`generate` does not support this model's cache ({type(layer).__name__}); call the model"
-            )
-    return len(layers)
+def _layers(config: Any, attending: type = DynamicLayer, hybrid: type = _HYBRID[0]) -> list[Any]:
+    """Empty layers. They keep every token, also where the model has a window."""
+
+    def like(layer: Any) -> Any:
+        if type(layer) in _ATTENDING:
+            return attending()
+        if type(layer) in _HYBRID:
+            return hybrid(number_of_states=layer.number_of_states)
+        if type(layer) in _WITHOUT_KEYS:
+            return layer
+        raise Error(f"`generate` does not support this model's cache ({type(layer).__name__}); call the model")
+
+    return list(map(like, DynamicCache(config=config).layers))
 
 
-def empty_cache(layer_count: int) -> Cache:
-    """It keeps every token, also for layers that have a window."""
+def has_keys(config: Any) -> bool:
+    return any(isinstance(each, DynamicLayer) for each in _layers(config))
+
+
+def is_recurrent(config: Any) -> bool:
+    """Whether some layer sums its tokens up in a state, from which no mask can take one out again."""
+    return any(isinstance(each, LinearAttentionLayer) for each in _layers(config))
+
+
+def empty_cache(config: Any) -> Cache:
     cache = DynamicCache()
-    cache.layers += [DynamicLayer() for _ in range(layer_count)]
+    cache.layers += _layers(config)
     return cache
 
 
 def contents(cache: Cache, prefix: str) -> State:
+    """The keys and values."""
     return {
         f"{prefix}.{index}.{kind}": getattr(layer, kind)
         for index, layer in enumerate(cache.layers)
         for kind in ("keys", "values")
-        if layer.is_initialized
+        if isinstance(layer, DynamicLayer) and layer.is_initialized
     }
 
 
-def _stored(state: State, prefix: str, index: int) -> tuple[Tensor | None, Tensor | None]:
-    return state.get(f"{prefix}.{index}.keys"), state.get(f"{prefix}.{index}.values")
+def recurrences(cache: Cache) -> State:
+    """The states of convolutions and recurrences, whose sizes do not depend on the count of tokens."""
+    return {
+        f"{kind}.{index}.{number}": each
+        for index, layer in enumerate(cache.layers)
+        for kind in ("conv", "recurrent")
+        for number, each in getattr(layer, f"{kind}_states", {}).items()
+        if each is not None
+    }
 
 
-def fixed_cache(state: State, prefix: str, layer_count: int, capacity: int) -> Cache:
-    layers = [
-        _FixedLayer(*_stored(state, prefix, index), state["cursor"], capacity) for index in range(layer_count)
-    ]
-    return Cache(layers=layers)
-
-
-def filled_cache(state: State, prefix: str, layer_count: int) -> Cache:
-    cache = empty_cache(layer_count)
+def _fill(cache: Cache, state: State, prefix: str, seen: Tensor) -> Cache:
     for index, layer in enumerate(cache.layers):
-        layer.keys, layer.values = _stored(state, prefix, index)
-        layer.is_initialized = layer.keys is not None
+        if isinstance(layer, DynamicLayer):
+            layer.keys, layer.values = (state.get(f"{prefix}.{index}.{kind}") for kind in ("keys", "values"))
+            layer.is_initialized = layer.keys is not None
+        if isinstance(layer, LinearAttentionLayer):
+            for number in range(layer.number_of_states):
+                if (stored := state.get(f"conv.{index}.{number}")) is not None:
+                    layer.update_conv_state(stored, state_idx=number)
+                if (stored := state.get(f"recurrent.{index}.{number}")) is not None:
+                    layer.update_recurrent_state(stored, state_idx=number)
+            layer.cumulative_length_linear = seen.clone()
     return cache
+
+
+def filled_cache(state: State, prefix: str, config: Any) -> Cache:
+    return _fill(empty_cache(config), state, prefix, state["cursor"])
+
+
+def fixed_cache(state: State, prefix: str, config: Any, capacity: int) -> Cache:
+    layers = _layers(config, _FixedLayer, _FixedHybridLayer)
+    for layer in layers:
+        layer.cursor, layer.capacity = state["cursor"], capacity
+    return _fill(Cache(layers=layers), state, prefix, state["cursor"])
+
+
+def shifting_cache(state: State, prefix: str, config: Any, capacity: int) -> Cache:
+    """An ordinary cache whose tokens lie at its end. The first place is given up for the next token."""
+    shifted = {name: each[:, :, 1:] for name, each in state.items() if name.startswith(prefix)}
+    return _fill(empty_cache(config), state | shifted, prefix, torch.tensor(capacity - 1))

@@ -16,9 +16,11 @@ from shardwise.calls import Call, RecentCalls
 from shardwise.capture.modes import Autocast
 from shardwise.capture.snapshot import Snapshot
 from shardwise.errors import Error
+from shardwise.generation.cache import is_recurrent
+from shardwise.generation.media import take_media
 from shardwise.generation.sampling import Sampler, State
 from shardwise.generation.settings import Settings, read_settings
-from shardwise.generation.steps import Decoder, decoder_kind
+from shardwise.generation.steps import MEDIA, Decoder, decoder_kind
 from shardwise.generation.tasks import Step, decoding_task, prefill_task
 from shardwise.placed import PlacedModel
 from shardwise.task import Task
@@ -59,8 +61,10 @@ def _generate(
         raise Error("`generate` got the prompt twice; pass either `inputs` or `input_ids`")
     ids, mask = arguments.pop("input_ids", None), arguments.pop("attention_mask", None)
     ids = inputs if ids is None else ids
-    ids, mask = whole_batch((ids, mask), placed.options)
+    ids, mask, media = whole_batch((ids, mask, take_media(model, arguments)), placed.options)
     settings, snapshot = read_settings(model, arguments), placed.snapshot()
+    if media and settings.num_return_sequences > 1:
+        raise Error(f"num_return_sequences cannot repeat `{min(media)}`; repeat the prompt in the batch")
     if arguments.get("seed") is None:
         settings = replace(settings, seed=placed.team.gather("draws a seed", settings.seed)[0])
     placed.team.agree(
@@ -72,7 +76,8 @@ def _generate(
     ids, mask = _read_prompt(ids, mask, settings)
     context = context_length(model.config)
 
-    prompt = _widened(ids, mask, context)
+    # Filling would enter a recurrent state, and would not fit what comes with the tokens.
+    prompt = _widened(ids, mask, ids.shape[1] if media or is_recurrent(model.config) else context)
     if has_encoder := model.config.is_encoder_decoder:
         start = (
             settings.bos_token_id
@@ -93,7 +98,8 @@ def _generate(
     sampler, numbers = Sampler.of(settings, ids.shape[1])
     shows_logits = hasattr(streamer, "put_logits")
     decoder = decoder_kind(model)(sampler, min(capacity, context or capacity), not mask.all(), shows_logits)
-    parts = _grouped(prompt, numbers, placed.compiler.depth)
+    parts = _grouped(prompt, numbers, 1 if media else placed.compiler.depth)  # a row may have any count of images
+    parts[0][0].update({MEDIA + name: each for name, each in media.items()})
     autocast = Autocast.at(place).under(placed.options.numerics)
     prefill = _prefill(model, snapshot, cache, decoder, *parts[0], len(parts), autocast)
     tensors = [[*own.values(), *others.values()] for own, others in parts]
@@ -190,10 +196,10 @@ def rounded_up(size: int, steps_per_doubling: int) -> int:
     return size + -size % unit
 
 
-def _widened(ids: Tensor, mask: Tensor, context: int | None) -> State:
+def _widened(ids: Tensor, mask: Tensor, most: int | None) -> State:
     length = ids.shape[1]
     width = max(SHORTEST_PROMPT, rounded_up(length, 1 if length < 128 else 4))
-    extra = max(0, min(width, context or width) - length)
+    extra = max(0, min(width, most or width) - length)
     return {
         "ids": pad(ids, (0, extra)),
         "mask": pad(mask, (0, extra)),
@@ -223,5 +229,6 @@ def _prefill(
         key = snapshot.key, autocast, replace(decoder, is_padded=True), repr(first.state), groups
         return Call(first.capture, prefill_task(first, cache.get(key, new_decoding).task), CPU)
 
-    key = snapshot.key, autocast, decoder, prompt["ids"].shape, numbers["counts"].shape, groups
+    kinds = tuple((name, each.shape, each.dtype) for name, each in prompt.items())
+    key = snapshot.key, autocast, decoder, kinds, numbers["counts"].shape, groups
     return cache.get(key, new_prefill)

@@ -16,16 +16,19 @@ from transformers.modeling_outputs import BaseModelOutput
 from shardwise.errors import Error
 from shardwise.generation.cache import (
     contents,
-    count_layers,
     empty_cache,
     filled_cache,
     fixed_cache,
+    has_keys,
+    is_recurrent,
+    recurrences,
     shifting_cache,
 )
 from shardwise.generation.sampling import Sampler, State
 
 Step = tuple[tuple[Tensor, ...], State]
-_CACHE_NAMES = ("cache", "past_key_values")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+MEDIA = "media."  # starts the names of the prompt's tensors that go to the model as they are
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Decoder:
     def prefill(self, model: Any, prompt: State, numbers: State) -> Step:
         """The prompt is filled up on the right to a standard width. `length` counts the tokens before that."""
         ids, mask, last = prompt["ids"], prompt["mask"], (prompt["length"] - 1).view(1)
-        cache = empty_cache(count_layers(model.config))
+        cache = empty_cache(model.config)
+        media = {name.removeprefix(MEDIA): each for name, each in prompt.items() if name.startswith(MEDIA)}
         positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, 0)
         logits = _logits(
             model,
@@ -49,11 +53,12 @@ class Decoder:
             {"position_ids": positions if self.is_padded else None, "logits_to_keep": last},
             input_ids=ids,
             attention_mask=mask if self.is_padded else None,
+            **media,
         )
         logits = logits if logits.shape[1] == 1 else logits.index_select(1, last)
         is_later = torch.arange(self.capacity) > last
         state = {
-            **self._widened(contents(cache, "own")),
+            **self._widened(cache),
             "mask": pad(mask, (0, self.capacity - mask.shape[1])).masked_fill(is_later, 1),
             "position": positions.index_select(1, last) + 1,
             "cursor": prompt["length"],
@@ -61,17 +66,19 @@ class Decoder:
         return self._first(logits, ids.masked_fill(mask == 0, -1), state | numbers)
 
     def decode(self, model: Any, state: State) -> Step:
-        cache = fixed_cache(state, "own", count_layers(model.config), self.capacity)
+        cache = fixed_cache(state, "own", model.config, self.capacity)
+        mask = state["mask"] if has_keys(model.config) else None
         optional = {"position_ids": state["position"], "logits_to_keep": 1}
-        logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=state["mask"])
-        return self._next(logits, state, contents(cache, "own") | {"position": state["position"] + 1})
+        logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=mask)
+        return self._next(logits, state, _kept(cache) | {"position": state["position"] + 1})
 
-    def _widened(self, cached: State) -> State:
-        if not cached:
+    def _widened(self, cache: Any) -> State:
+        if not _kept(cache):
             raise Error(
                 "the model keeps no key-value cache, so `generate` does not support it; call the model"
             )
-        return {name: pad(each, (0, 0, 0, self.capacity - each.shape[2])) for name, each in cached.items()}
+        cached = contents(cache, "own").items()
+        return recurrences(cache) | {name: pad(each, (0, 0, 0, self.capacity - each.shape[2])) for name, each in cached}
 
     def _first(self, logits: Tensor, prompt: Tensor, state: State) -> Step:
         state = state | self.sampler.first_state(prompt, logits.shape[2])
@@ -102,13 +109,13 @@ class ShiftingDecoder(Decoder):
 
     def decode(self, model: Any, state: State) -> Step:
         cache, mask = (
-            shifting_cache(state, "own", count_layers(model.config)),
+            shifting_cache(state, "own", model.config, self.capacity),
             pad(state["mask"][:, 1:], (0, 1), value=1),
         )
         optional = {"position_ids": state["position"], "logits_to_keep": 1}
         logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=mask)
         return self._next(
-            logits, state, contents(cache, "own") | {"position": state["position"] + 1, "mask": mask}
+            logits, state, _kept(cache) | {"position": state["position"] + 1, "mask": mask}
         )
 
 
@@ -117,14 +124,13 @@ class EncoderDecoder(Decoder):
 
     def prefill(self, model: Any, prompt: State, numbers: State) -> Step:
         ids, mask, start = prompt["ids"], prompt["mask"], prompt["start"]
-        layers = count_layers(model.config)
-        cache = EncoderDecoderCache(empty_cache(layers), empty_cache(layers))
+        cache = EncoderDecoderCache(empty_cache(model.config), empty_cache(model.config))
         encoded = model.get_encoder()(input_ids=ids, attention_mask=mask, return_dict=True)
         logits = _logits(
             model, cache, {}, encoder_outputs=encoded, attention_mask=mask, decoder_input_ids=start
         )
         state = {
-            **self._widened(contents(cache.self_attention_cache, "own")),
+            **self._widened(cache.self_attention_cache),
             **contents(cache.cross_attention_cache, "cross"),
             "encoded": encoded.last_hidden_state,
             "mask": mask,
@@ -133,25 +139,25 @@ class EncoderDecoder(Decoder):
         return self._first(logits, start, state | numbers)
 
     def decode(self, model: Any, state: State) -> Step:
-        layers = count_layers(model.config)
-        own = fixed_cache(state, "own", layers, self.capacity)
+        own = fixed_cache(state, "own", model.config, self.capacity)
         logits = _logits(
             model,
-            EncoderDecoderCache(own, filled_cache(state, "cross", layers)),
+            EncoderDecoderCache(own, filled_cache(state, "cross", model.config)),
             {},
             encoder_outputs=BaseModelOutput(last_hidden_state=state["encoded"]),
             attention_mask=state["mask"],
             decoder_input_ids=_fed(state),
             decoder_attention_mask=torch.ones(state["mask"].shape[0], self.capacity, dtype=torch.int64),
         )
-        return self._next(logits, state, contents(own, "own"))
+        return self._next(logits, state, _kept(own))
 
 
 def decoder_kind(model: Any) -> type[Decoder]:
-    count_layers(model.config)  # refuses other kinds of cache
-    taken = _parameters(model)
+    recurs, taken = is_recurrent(model.config), parameters_of(model)
     if taken.isdisjoint(_CACHE_NAMES):
         raise Error(f"{type(model).__name__} takes no key-value cache, so `generate` does not support it")
+    if recurs and not has_keys(model.config):
+        return Decoder
     if model._can_compile_fullgraph:  # how `transformers` says that a model works with a cache of fixed size
         return EncoderDecoder if model.config.is_encoder_decoder else Decoder
     if "position_ids" in taken and not model.config.is_encoder_decoder:
@@ -159,9 +165,17 @@ def decoder_kind(model: Any) -> type[Decoder]:
     raise Error(f"{type(model).__name__} needs a cache that grows, so `generate` does not support it")
 
 
-def _parameters(model: Any) -> set[str]:
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # adapters pass all on
-    return set(inspect.signature(inner.forward).parameters)
+def base_model(model: Any) -> Any:
+    """Adapters pass all arguments on to this."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def parameters_of(model: Any) -> set[str]:
+    return set(inspect.signature(base_model(model).forward).parameters)
+
+
+def _kept(cache: Any) -> State:
+    return contents(cache, "own") | recurrences(cache)
 
 
 def _fed(state: State) -> Tensor:
@@ -171,7 +185,7 @@ def _fed(state: State) -> Tensor:
 
 def _logits(model: Any, cache: Any, optional: dict[str, Any], **arguments: Any) -> Tensor:
     """Call the model, with those of the `optional` arguments that it takes."""
-    taken = _parameters(model)
+    taken = parameters_of(model)
     name = next(each for each in _CACHE_NAMES if each in taken)
     arguments |= {key: value for key, value in optional.items() if key in taken and value is not None}
     output = model(**arguments, **{name: cache}, use_cache=True, return_dict=True)
