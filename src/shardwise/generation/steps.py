@@ -46,11 +46,12 @@ class Decoder:
         cache = empty_cache(model.config)
         media = {name.removeprefix(MEDIA): each for name, each in prompt.items() if name.startswith(MEDIA)}
         positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, 0)
+        # With constant positions and no mask, the compiler can prove that attention is plainly causal.
+        given = positions if self.is_padded else torch.arange(ids.shape[1]).unsqueeze(0)
         logits = _logits(
             model,
             cache,
-            # Left out, these let the compiler prove that attention is plainly causal.
-            {"position_ids": positions if self.is_padded else None, "logits_to_keep": last},
+            {"position_ids": given, "logits_to_keep": last},
             input_ids=ids,
             attention_mask=mask if self.is_padded else None,
             **media,
