@@ -105,6 +105,8 @@ def configure(**changes):
         (escape, "outside its folder"),
         (pickled_only, "no model.safetensors"),
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "config.json").rename(folder / "run.json"), "training run.*export.*model"),
+        (lambda folder: (folder / "config.json").rename(folder / "checkpoint.json"), "trainer.export"),
         (lambda folder: (folder / "config.json").write_text("{"), "cannot read.*config.json"),
         (lambda folder: (folder / "model.safetensors.index.json").write_text("[]"), "cannot read.*index"),
         (configure(quantization_config={"quant_method": "gptq"}), r"quantized \(gptq\)"),

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardwise.batches import whole_batch
 from shardwise.capture.gradients import capture_loss, default_loss
-from shardwise.capture.modes import Autocast, check_autocast
+from shardwise.capture.modes import Autocast, check_autocast, import_whole
 from shardwise.capture.modules import named_tensors, plain_model
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
@@ -56,6 +56,7 @@ def from_pretrained(
 ) -> Parallel:
     """Put a Hugging Face checkpoint on `devices`, each of which reads only its own part of the weights."""
     with opening("from_pretrained", devices, True, options) as chosen, early_engine(chosen) as engine:
+        import_whole("shardwise.pretrained.model")
         from shardwise.pretrained.model import open_pretrained
 
         model, stored = open_pretrained(name_or_folder, dtype, revision, model_class)

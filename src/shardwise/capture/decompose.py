@@ -141,7 +141,9 @@ def _decompositions() -> dict[Op, Callable[..., Any]]:
     ours: dict[Op, Any] = {
         aten.repeat.default: _repeat,
         **dict.fromkeys([aten.all.default, aten._is_all_true.default], _all),
-        **dict.fromkeys([aten.any.default, aten._is_any_true.default], lambda source: (source != 0).sum() != 0),
+        **dict.fromkeys(
+            [aten.any.default, aten._is_any_true.default], lambda source: (source != 0).sum() != 0
+        ),
         aten.tril.default: functools.partial(_triangle, torch.le),
         aten.triu.default: functools.partial(_triangle, torch.ge),
         aten.nll_loss_forward.default: _nll_loss,

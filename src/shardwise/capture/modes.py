@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -125,3 +126,10 @@ def deferring_interrupts(pending: list[bool]) -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if pending:
             raise KeyboardInterrupt
+
+
+@functools.cache
+def import_whole(name: str) -> Any:
+    """Ctrl-C in the midst of a large import would leave it broken for the life of a notebook's kernel."""
+    with deferring_interrupts([]):
+        return importlib.import_module(name)

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTenso
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardwise.capture.folding import known_contents
-from shardwise.capture.modes import deferring_interrupts
+from shardwise.capture.modes import deferring_interrupts, import_whole
 from shardwise.capture.structure import require_dense
 from shardwise.capture.substitutes import SUBSTITUTES
 from shardwise.errors import Error
@@ -46,6 +46,7 @@ class Recorder(TorchDispatchMode):
     """Nodes are recorded as they come, so they may mutate and alias."""
 
     def __init__(self) -> None:
+        import_whole("torch._dynamo")  # fake tensors would import it, and SymPy, at their first use
         super().__init__()
         self.nodes: list[Node] = []
         self.constants: dict[Value, Tensor] = {}

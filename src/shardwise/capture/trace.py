@@ -219,10 +219,18 @@ def _tracing(recorder: Recorder, autocast: Autocast) -> Iterator[None]:
     """Record, and report any failure with the line of the model that caused it."""
     with _ONE_CAPTURE:
         try:
-            with own_composites(), plain_layers(), deferring_checks(), autocast.applied(), recorder.recording():
+            with (
+                own_composites(),
+                plain_layers(),
+                deferring_checks(),
+                autocast.applied(),
+                recorder.recording(),
+            ):
                 yield
         except Exception as error:
-            raise Error(f"{model_line(traceback.extract_tb(error.__traceback__))}: {_cause(error)}") from error
+            raise Error(
+                f"{model_line(traceback.extract_tb(error.__traceback__))}: {_cause(error)}"
+            ) from error
 
 
 def _cause(error: Exception) -> str:

@@ -63,7 +63,9 @@ def _layers(config: Any, attending: type = DynamicLayer, hybrid: type = _HYBRID[
             return hybrid(number_of_states=layer.number_of_states)
         if type(layer) in _WITHOUT_KEYS:
             return layer
-        raise Error(f"`generate` does not support this model's cache ({type(layer).__name__}); call the model")
+        raise Error(
+            f"`generate` does not support this model's cache ({type(layer).__name__}); call the model"
+        )
 
     return list(map(like, DynamicCache(config=config).layers))
 

@@ -98,7 +98,9 @@ def _generate(
     sampler, numbers = Sampler.of(settings, ids.shape[1])
     shows_logits = hasattr(streamer, "put_logits")
     decoder = decoder_kind(model)(sampler, min(capacity, context or capacity), not mask.all(), shows_logits)
-    parts = _grouped(prompt, numbers, 1 if media else placed.compiler.depth)  # a row may have any count of images
+    parts = _grouped(
+        prompt, numbers, 1 if media else placed.compiler.depth
+    )  # a row may have any count of images
     parts[0][0].update({MEDIA + name: each for name, each in media.items()})
     autocast = Autocast.at(place).under(placed.options.numerics)
     prefill = _prefill(model, snapshot, cache, decoder, *parts[0], len(parts), autocast)

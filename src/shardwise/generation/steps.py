@@ -79,7 +79,9 @@ class Decoder:
                 "the model keeps no key-value cache, so `generate` does not support it; call the model"
             )
         cached = contents(cache, "own").items()
-        return recurrences(cache) | {name: pad(each, (0, 0, 0, self.capacity - each.shape[2])) for name, each in cached}
+        return recurrences(cache) | {
+            name: pad(each, (0, 0, 0, self.capacity - each.shape[2])) for name, each in cached
+        }
 
     def _first(self, logits: Tensor, prompt: Tensor, state: State) -> Step:
         state = state | self.sampler.first_state(prompt, logits.shape[2])
@@ -115,9 +117,7 @@ class ShiftingDecoder(Decoder):
         )
         optional = {"position_ids": state["position"], "logits_to_keep": 1}
         logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=mask)
-        return self._next(
-            logits, state, _kept(cache) | {"position": state["position"] + 1, "mask": mask}
-        )
+        return self._next(logits, state, _kept(cache) | {"position": state["position"] + 1, "mask": mask})
 
 
 class EncoderDecoder(Decoder):

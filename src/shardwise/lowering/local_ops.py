@@ -168,7 +168,9 @@ LOCAL_FORMS: dict[Op, LocalForm] = {
     grouped_digit_outer: _grouped(1, 2),
     aten.convolution_backward.default: _convolution,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
-    aten.slice_backward.default: lambda builder, local, *_: builder.add(local.with_args(input_sizes=local.result.shape)),
+    aten.slice_backward.default: lambda builder, local, *_: builder.add(
+        local.with_args(input_sizes=local.result.shape)
+    ),
     aten.upsample_nearest1d_backward.default: _upsample_backward,
     aten.upsample_nearest2d_backward.default: _upsample_backward,
     aten.upsample_bilinear2d_backward.default: _upsample_backward,

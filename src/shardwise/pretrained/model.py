@@ -71,6 +71,16 @@ def _config_file(checkpoint: Checkpoint) -> str:
             f"{checkpoint.name} holds an adapter; merge it, or load it with `peft` for `sw.parallelize`"
         )
     path = checkpoint.find(CONFIG)
+    if path is None and os.path.isdir(checkpoint.name):
+        if checkpoint.find("run.json"):
+            exported = os.path.join(checkpoint.name, "model")
+            step = "" if os.path.isdir(exported) else f"run `shardwise export {checkpoint.name}`, and "
+            raise Error(f"{checkpoint.name} is the folder of a training run; {step}give {exported}")
+        if checkpoint.find("checkpoint.json"):
+            raise Error(
+                f"{checkpoint.name} is a trainer's checkpoint; make a model of it with `shardwise export` "
+                "or `trainer.export`"
+            )
     if path is None:
         raise Error(f"there is no config.json at {checkpoint.name}; check the model's name or folder")
     return path

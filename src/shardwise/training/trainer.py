@@ -13,7 +13,7 @@ from torch import Tensor, nn, optim
 from torch.utils._pytree import tree_map_only
 
 from shardwise.capture.gradients import Loss
-from shardwise.capture.modes import check_autocast
+from shardwise.capture.modes import check_autocast, import_whole
 from shardwise.capture.modules import named_tensors, plain_model
 from shardwise.contents import Elsewhere, whole
 from shardwise.engines import AnyEngine, early_engine
@@ -87,6 +87,7 @@ class Trainer:
             opening("Trainer.from_pretrained", devices, True, options) as chosen,
             early_engine(chosen) as engine,
         ):
+            import_whole("shardwise.pretrained.model")
             from shardwise.pretrained.model import open_pretrained
             from shardwise.pretrained.prepare import prepared
 
