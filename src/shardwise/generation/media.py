@@ -28,6 +28,8 @@ def take_media(model: Any, arguments: dict[str, Any]) -> State:
         return {}
     ids = torch.zeros(1, 1, dtype=torch.int64, device="cpu")
     is_usual = all(getattr(type(model), name, None) is getattr(GenerationMixin, name) for name in _STEPPING)
+    first: dict[str, Any]
+    later: dict[str, Any]
     first, later = (
         model.prepare_inputs_for_generation(ids, is_first_iteration=each, use_cache=True, **media)
         if is_usual
