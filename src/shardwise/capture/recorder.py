@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTenso
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardwise.capture.folding import known_contents
-from shardwise.capture.modes import deferring_interrupts
+from shardwise.capture.modes import deferring_interrupts, import_whole
 from shardwise.capture.structure import require_dense
 from shardwise.capture.substitutes import SUBSTITUTES
 from shardwise.errors import Error
@@ -22,6 +22,10 @@ from shardwise.graph.ir import Node, Op, Value, aten, leaves, map_leaves
 
 CPU = torch.device("cpu")
 _NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", contextlib.__file__)
+
+
+class NeedsContents(Error):
+    """Python asked for what only a call can know."""
 
 
 def model_line(frames: traceback.StackSummary) -> str:
@@ -42,6 +46,7 @@ class Recorder(TorchDispatchMode):
     """Nodes are recorded as they come, so they may mutate and alias."""
 
     def __init__(self) -> None:
+        import_whole("torch._dynamo")  # fake tensors would import it, and SymPy, at their first use
         super().__init__()
         self.nodes: list[Node] = []
         self.constants: dict[Value, Tensor] = {}
@@ -174,13 +179,14 @@ class Recorder(TorchDispatchMode):
         with _disable_current_modes():
             known = known_contents(self.nodes, self.constants)
             if not known.keys() >= set(node.operands):
-                self.branched_on_buffers = model_line(traceback.extract_stack())
                 known = known_contents(self.nodes, self.constants | self.buffers)
-            if not known.keys() >= set(node.operands):
-                raise Error(
-                    f"data-dependent control flow: Python needs a tensor's contents ({node.op.overloadpacket}); "
-                    "use `torch.where` or a mask, or pass the value as a Python argument"
-                )
+                if not known.keys() >= set(node.operands):
+                    raise NeedsContents(
+                        "data-dependent control flow: Python needs a tensor's contents "
+                        f"({node.op.overloadpacket}); "
+                        "use `torch.where` or a mask, or pass the value as a Python argument"
+                    )
+                self.branched_on_buffers = model_line(traceback.extract_stack())
             args, kwargs = node.bind(known[operand] for operand in node.operands)
             result = node.op(*args, **kwargs)
         return map_leaves(lambda leaf: self._literal(leaf) if isinstance(leaf, Tensor) else leaf, result)
