@@ -163,11 +163,11 @@ def test_sibling_matmuls_of_few_rows_are_one_kernel(monkeypatch):
         triton_thin, "fused_products", lambda *given: counts.append(len(given[1])) or products(*given)
     )
     cases = [(1, 301, True, torch.float32), (1, 2304, False, torch.float16), (5, 520, True, torch.bfloat16)]
-    for rows, terms, bias, dtype in [*cases, (16, 1024, False, torch.bfloat16)]:
+    for height, terms, bias, dtype in [*cases, (16, 1024, False, torch.bfloat16)]:
         model, counts[:] = Siblings(terms, bias).to("cuda", dtype), []
         with sw.parallelize(model, "cuda:0", compile=True) as parallel:
             for _ in range(3):
-                x = torch.randn(rows, terms, device="cuda", dtype=dtype)
+                x = torch.randn(height, terms, device="cuda", dtype=dtype)
                 tolerance = 1e-4 if dtype == torch.float32 else 2e-2
                 torch.testing.assert_close(parallel(x), model(x), atol=tolerance, rtol=tolerance)
         assert set(counts) == {3}

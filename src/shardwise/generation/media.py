@@ -28,16 +28,13 @@ def take_media(model: Any, arguments: dict[str, Any]) -> State:
         return {}
     ids = torch.zeros(1, 1, dtype=torch.int64, device="cpu")
     is_usual = all(getattr(type(model), name, None) is getattr(GenerationMixin, name) for name in _STEPPING)
-    first: dict[str, Any]
-    later: dict[str, Any]
-    first, later = (
-        model.prepare_inputs_for_generation(ids, is_first_iteration=each, use_cache=True, **media)
-        if is_usual
-        else {}
-        for each in (True, False)
-    )
+
+    def is_given(name: str, *, is_first: bool) -> bool:
+        given = model.prepare_inputs_for_generation(ids, is_first_iteration=is_first, use_cache=True, **media)
+        return given.get(name) is not None
+
     for name in media:
-        if first.get(name) is None or later.get(name) is not None:
+        if not is_usual or not is_given(name, is_first=True) or is_given(name, is_first=False):
             raise Error(
                 f"`generate` does not support the argument {name!r} for {type(model).__name__}; "
                 "leave it out, or call the model for each step"
