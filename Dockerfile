@@ -2,7 +2,7 @@
 # PyTorch's wheel brings CUDA's libraries, and the host its driver.
 FROM python:3.12-slim
 
-# Inductor and Triton build their kernels with these.
+# Inductor, Triton and Shardwise build their kernels with these.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ libc6-dev && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/shardwise
