@@ -1,15 +1,16 @@
-"""Under `batches="per_rank"`, the batch is the ranks' own batches, joined in their order."""
+"""The tensors that a call is given. Under `batches="per_rank"` the ranks' own are joined, in their order."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from shardwise.capture.structure import flatten
+from shardwise.capture.structure import Structure, flatten
 from shardwise.errors import Error
+from shardwise.kernels.memory import as_bytes
 from shardwise.options import Options
-from shardwise.ranks.fingerprints import as_bytes, checksum
+from shardwise.ranks.fingerprints import checksum
 
 Item = TypeVar("Item")
 
@@ -19,9 +20,7 @@ def whole_batch(batch: Item, options: Options) -> Item:
     team = options.team
     if not (team.line and options.per_rank):
         return batch
-    tensors, structure = flatten(batch, "the batch")
-    if any(each.is_meta for each in tensors):
-        raise Error("the batch is on the meta device, so it has no values; `sw.plan` takes those")
+    tensors, structure = with_values(batch, "the batch")
     team.agree(
         "joins the batch",
         lambda: {f"tensor {at} of the batch": _kind(each) for at, each in enumerate(tensors)},
@@ -31,7 +30,7 @@ def whole_batch(batch: Item, options: Options) -> Item:
     # The widest come first, so that each tensor's bytes are aligned.
     order = sorted(range(len(joined)), key=lambda at: -joined[at].itemsize)
     own = torch.cat(
-        [*(as_bytes(joined[at]) for at in order), torch.zeros(1, dtype=torch.uint8, device="cpu")]
+        [*(as_bytes(joined[at]).cpu() for at in order), torch.zeros(1, dtype=torch.uint8, device="cpu")]
     )
     sizes = team.gather("counts its rows", [len(own), [len(each) for each in joined]])
     longest = max(size for size, _ in sizes)
@@ -56,3 +55,16 @@ def _unpacked(
         size = shape.numel() * like[at].itemsize
         found[at], start = data[start : start + size].view(like[at].dtype).view(shape), start + size
     return found
+
+
+def with_values(item: Any, what: str) -> tuple[list[Tensor], Structure]:
+    """As `flatten`, for what is to be run."""
+    tensors, structure = flatten(item, what)
+    if any(each.is_meta for each in tensors):
+        raise Error(f"a tensor of {what} is on the meta device, so it has no values; `sw.plan` takes those")
+    return tensors, structure
+
+
+def place_of(tensors: Sequence[Tensor], otherwise: torch.device) -> torch.device:
+    """Where the results go. A number on the CPU may stand beside a GPU's tensors."""
+    return max(tensors, key=lambda each: each.ndim > 0).device if tensors else otherwise

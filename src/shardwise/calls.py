@@ -17,12 +17,13 @@ from shardwise.errors import Error
 from shardwise.graph.evaluate import constant_contents, evaluate
 from shardwise.graph.ir import Graph, Node, ancestors, aten
 from shardwise.graph.text import format_graph
+from shardwise.kernels.memory import write_over
 from shardwise.placed import MOST_LOADED_PROGRAMS
 from shardwise.ranks.fingerprints import digest, is_close, outline
 from shardwise.ranks.team import Team
 from shardwise.task import Task
 
-_SAME_CALL = "give all the same model, in the same mode, and the same batch unless it is `per_rank`"
+_SAME_CALL = "give all the same model, in the same mode, the same keys in one order, and the same batch unless it is `per_rank`"
 _KEEP_ALL_ELEMENTS = (aten.reshape.default, aten.permute.default, aten.expand.default)
 
 
@@ -108,8 +109,7 @@ class Call:
         """
         capture = self.capture
         for position, contents in zip(reversed(capture.written), reversed(outputs), strict=False):
-            with torch.inference_mode(tensors[position].is_inference()), torch.no_grad():
-                tensors[position].copy_(contents)
+            write_over(tensors[position], contents)
         returned, changed = capture.result.on(self.place).build(
             [outputs[source] if source >= 0 else tensors[~source] for source in capture.sources]
         )

@@ -54,10 +54,7 @@ def compare(
         tolerance = max((TOLERANCES.get(each.dtype, 0) for each in reference.parameters()), default=0)
         if difference > tolerance > TOLERANCES[torch.float32]:
             # A deep model amplifies the rounding of a narrow type, in eager too.
-            widened = {
-                name: each.float() if each.is_floating_point() else each for name, each in inputs.items()
-            }
-            tolerance = max(tolerance, 2 * _difference(expected, _eager(reference.float(), widened)))
+            tolerance = max(tolerance, 2 * _difference(expected, _eager(reference.float(), _widened(inputs))))
     if difference <= tolerance:
         return Comparison(plan, difference, tolerance, None)
     with start() as parallel:
@@ -98,23 +95,27 @@ def compare_step(
     if tolerance is None:
         tolerance = max(TOLERANCES.get(dtype, 0), GRADIENT_TOLERANCE * (dtype == torch.float32))
         if max(differences.values()) > tolerance and dtype.itemsize == 2:
-            widened = {
-                name: each.float() if each.is_floating_point() else each for name, each in batch.items()
-            }
             tolerance = max(
                 tolerance,
-                2 * max(_gradient_differences(expected, _eager_step(model.float(), widened, loss)).values()),
+                2
+                * max(
+                    _gradient_differences(
+                        expected, _eager_step(model.float(), _widened(batch), loss)
+                    ).values()
+                ),
             )
     wrong = next((name for name, each in differences.items() if each > tolerance), None)
     return Comparison(trainer.plan, max(differences.values()), tolerance, wrong)
 
 
+def _widened(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: each.float() if each.is_floating_point() else each for name, each in inputs.items()}
+
+
 def _eager_step(model: nn.Module, batch: Mapping[str, Tensor], loss: Loss) -> dict[str, Tensor]:
     """The loss, and then the gradients from the last parameter to the first."""
-    place, named = (
-        next(model.parameters()).device,
-        {name: each for name, each in model.named_parameters() if each.requires_grad},
-    )
+    place = next(model.parameters()).device
+    named = {name: each for name, each in model.named_parameters() if each.requires_grad}
     try:
         value = loss(model, {name: each.to(place) for name, each in batch.items()})
         gradients = zip(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.graph.ir import Value
+from shardwise.kernels.memory import host_bytes
 from shardwise.placed import PlacedModel
 from shardwise.runtime.engine import Source, Wanted
 from shardwise.sharding.layout import Layout, Mesh, Split
@@ -80,7 +81,7 @@ def whole(contents: Elsewhere) -> Tensor:
 def tensor_hash(tensor: Tensor) -> str:
     """Checkpoints and receipts store it."""
     digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-    digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    digest.update(host_bytes(tensor))
     return digest.hexdigest()
 
 

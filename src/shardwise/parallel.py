@@ -10,17 +10,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from shardwise.batches import whole_batch
+from shardwise.batches import place_of, whole_batch, with_values
 from shardwise.calls import Call, RecentCalls
 from shardwise.capture.modes import Autocast
 from shardwise.capture.snapshot import Snapshot
-from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
 from shardwise.contents import Hashes
 from shardwise.errors import Error
 from shardwise.kernels.hashing import draw_seed
 from shardwise.placed import PlacedModel
 from shardwise.planner.plan import Plan
+from shardwise.recording import reporting, tracing
+from shardwise.runtime.streams import on_this_stream
 from shardwise.task import Task
 
 
@@ -72,16 +73,9 @@ class Parallel:
             failed: Future[Any] = Future()
             failed.set_exception(error)
             return failed
-        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-
-        def in_background() -> Any:
-            with (
-                torch.cuda.stream(stream) if stream else contextlib.nullcontext(),
-                self._placed.team.together(),
-            ):
-                return finish()
-
-        future = self._submitted = self._background.submit(in_background)
+        future = self._submitted = self._background.submit(
+            on_this_stream(self._placed.team.together()(finish))
+        )
         return future
 
     def generate(self, inputs: Tensor | None = None, **arguments: Any) -> Tensor:
@@ -105,11 +99,11 @@ class Parallel:
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Record the calls in a `with` block, and write them as a trace that Perfetto opens."""
-        return self._placed.recording(path, self._between_calls)
+        return tracing(self._placed, path, self._between_calls)
 
     def report(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Record the calls in a `with` block, and write the plan's report with the timeline of the last."""
-        return self._placed.recording(path, self._between_calls, lambda: self.plan)
+        return reporting(self._placed, path, self._between_calls, lambda: self.plan)
 
     def _between_calls(self, work: Callable[[], Any]) -> Any:
         self._await_submitted()
@@ -159,12 +153,10 @@ class Parallel:
         """Do what depends on the caller's thread and on this moment. The returned function does the rest."""
         self._placed.check_open()
         args, kwargs = whole_batch((args, kwargs), self._placed.options)
-        tensors, structure = flatten((args, kwargs), "the arguments")
-        if any(tensor.is_meta for tensor in tensors):
-            raise Error("an argument is on the meta device, so it has no values; `sw.plan` takes those")
+        tensors, structure = with_values((args, kwargs), "the arguments")
         with self._capturing:
             snapshot = self._placed.snapshot()
-            place = max(tensors, key=lambda each: each.ndim > 0).device if tensors else snapshot.place
+            place = place_of(tensors, snapshot.place)
             autocast = Autocast.at(place).under(self._placed.options.numerics)
 
             def new_call() -> Call:

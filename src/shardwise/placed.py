@@ -4,7 +4,7 @@ import contextlib
 import os
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,18 +16,17 @@ from shardwise.compiler import Compiler, Executable
 from shardwise.engines import AnyEngine, start_engine
 from shardwise.errors import DeviceLost, Error
 from shardwise.exact.tables import portable
-from shardwise.files import check_writable
 from shardwise.graph.ir import EXACT, STATE, Value
 from shardwise.guard import refuse_stale
 from shardwise.hardware.memory import free_bytes
+from shardwise.lowering.program import Program
 from shardwise.options import Options
 from shardwise.planner.microbatches import CALL_SUM, ROWS
 from shardwise.planner.plan import Plan
 from shardwise.planner.seats import in_order
-from shardwise.report import last_call, write_report
 from shardwise.runtime.engine import Engine, Resident, Source
 from shardwise.runtime.optimizer import Hyperparameters
-from shardwise.runtime.perfetto import write_trace
+from shardwise.runtime.recorder import Span
 from shardwise.runtime.shard_files import Scattered
 from shardwise.runtime.stored import Stored
 from shardwise.runtime.strides import better_transposed
@@ -130,43 +129,20 @@ class PlacedModel:
         with self._using(task, snapshot):
             yield from self.engine.repeat(task.key, count, task.copies.groups)
 
-    @contextlib.contextmanager
-    def recording(
-        self,
-        path: str | os.PathLike[str],
-        do: Callable[[Callable[[], Any]], Any],
-        reported: Callable[[], Plan] | None = None,
-    ) -> Iterator[None]:
-        """Write a trace of what the devices do meanwhile. `do` runs a function when no call is under way.
+    def start_recording(self) -> None:
+        self._is_recording = True
+        with self.on_devices():
+            self.engine.start_recording()
 
-        With `reported`, write instead the report of the plan that it gives at the end, with that plan's last call.
-        """
+    def stop_recording(self) -> list[Span]:
+        self._is_recording = False
+        with self.on_devices():
+            return self.engine.stop_recording()
 
-        def on_engine(method: str) -> Any:
-            self._is_recording = method == "start_recording"
-            with self.on_devices():
-                return getattr(self.engine, method)()
-
-        def start() -> None:
-            self.team.first("checks a path", lambda: check_writable(path, "report" if reported else "trace"))
-            on_engine("start_recording")
-
-        do(start)
-        try:
-            yield
-        except BaseException:
-            with contextlib.suppress(Error):
-                do(lambda: on_engine("stop_recording"))
-            raise
-        spans = do(lambda: on_engine("stop_recording"))
-        if not self.team.is_first:
-            return
-        if reported is None:
-            write_trace(path, spans, [each.name for each in self.options.cluster.devices])
-            return
-        plan, loaded = reported(), [task.executable for task in list(self._loaded)]
-        programs = next((each.programs for each in loaded if each and each.plan is plan), ())
-        write_report(path, plan, last_call(spans, programs), type(self.model).__name__)
+    def programs_of(self, plan: Plan) -> Sequence[Program]:
+        """Empty once they are no longer loaded."""
+        loaded = [task.executable for task in list(self._loaded)]
+        return next((each.programs for each in loaded if each and each.plan is plan), ())
 
     def close(self) -> None:
         self._refusal = Error(f"this model was closed; {self._remedy}")

@@ -1,6 +1,7 @@
 """The flags that the commands share."""
 
 import os
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -67,6 +68,12 @@ def numerics(given: str | None, receipt: str | None = None) -> str:
             f"a receipt needs exact numerics, which any devices can replay; leave out --numerics {given}"
         )
     return "exact"
+
+
+def check_text(texts: Iterable[str], what: str) -> None:
+    """Python turns the bytes of an argument that are no UTF-8 into lone surrogates."""
+    if any("\ud800" <= letter <= "\udfff" for each in texts for letter in each):
+        raise Error(f"{what} is not valid UTF-8; convert it first")
 
 
 def located(model: str) -> str:

@@ -86,8 +86,7 @@ def generate(
             open_tokenizer(model, revision),
             prompt or [team.first("reads the prompt", _piped_prompt)],
         )
-        if any("\ud800" <= letter <= "\udfff" for text in (*prompts, system or "") for letter in text):
-            raise Error("a prompt is not valid UTF-8; convert it first")
+        flags.check_text([*prompts, system or ""], "a prompt")
         chat = bool(tokenizer.chat_template) if chat is None else chat
         if system is not None and not chat:
             raise Error("--system needs a chat template; leave it out")

@@ -82,8 +82,7 @@ def manifest(
 
 def _parsed(context: Context, program: list[str]) -> dict[str, Any]:
     """A command's parameters. A mistake in them shows now, and not in a pod."""
-    if any("\ud800" <= letter <= "\udfff" for each in program for letter in each):
-        raise Error("an argument is not valid UTF-8; convert it first")
+    flags.check_text(program, "an argument")
     if program[0].endswith(".py"):
         return {}
     if program[0] not in ON_HOSTS:

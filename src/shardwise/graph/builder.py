@@ -20,7 +20,7 @@ class Builder:
 
     def add(self, node: Node) -> tuple[Value, ...]:
         """Append `node`, or return the results of an equal one."""
-        is_unique = node.is_custom or node.op._schema.is_mutable
+        is_unique = node.is_custom or node.mutates
         first = node if is_unique else self._seen.setdefault((node.signature, node.operands), node)
         if first is node:
             self.nodes.append(node)

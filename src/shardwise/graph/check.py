@@ -7,7 +7,7 @@ def check_graph(graph: Graph) -> None:
     """Assert that each value is defined once and before its use, and that nothing mutates."""
     defined = set(graph.inputs)
     for node in graph.nodes:
-        assert not node.op._schema.is_mutable, f"{node.op} mutates"
+        assert not node.mutates, f"{node.op} mutates"
         assert defined.issuperset(node.operands), f"{node.op} reads an undefined value"
         assert defined.isdisjoint(node.results), f"{node.op} defines a value again"
         defined.update(node.results)

@@ -128,6 +128,10 @@ class Node:
         return bool(self.op.is_view)
 
     @property
+    def mutates(self) -> bool:
+        return bool(self.op._schema.is_mutable)
+
+    @property
     def is_custom(self) -> bool:
         """Whether the op is a user's, of which nothing may be assumed."""
         return self.op.namespace not in ("aten", "prims", "shardwise")

@@ -28,7 +28,7 @@ def is_fusible(node: Node, place: torch.device) -> bool:
     if any(value.dtype.is_complex for value in (*node.operands, *node.results)):
         return False
     is_known = node.op in FUSIBLE or (node.op.namespace == "aten" and has_rule(node.op))
-    return is_known and not node.op._schema.is_mutable
+    return is_known and not node.mutates
 
 
 def fused_away(instructions: Sequence[Instruction], kept: Iterable[Value], place: torch.device) -> set[Value]:

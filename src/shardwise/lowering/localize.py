@@ -192,7 +192,7 @@ def _needed(instructions: Sequence[Instruction], live: set[Value]) -> tuple[Inst
     """`live` gains all that these read."""
     kept = []
     for each in reversed(instructions):
-        pure = isinstance(each, Node) and each.results and not each.op._schema.is_mutable
+        pure = isinstance(each, Node) and each.results and not each.mutates
         if not pure or not live.isdisjoint(writes(each)):
             live.update(reads(each))
             kept.append(each)

@@ -1,5 +1,6 @@
 """What one device runs: bodies of nodes on its shards and of transfers, and the order of their runs' blocks."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -225,13 +226,17 @@ def writes(instruction: Instruction) -> tuple[Value, ...]:
     return () if isinstance(instruction, Start) else instruction.results
 
 
+def count_readers(instructions: Iterable[Instruction], outputs: Iterable[Value]) -> Counter[Value]:
+    return Counter([*outputs, *(value for each in instructions for value in reads(each))])
+
+
 def roots_of(instructions: Iterable[Instruction]) -> dict[Value, Value]:
     """For each value that shares its memory with an earlier one, the first of them."""
     roots: dict[Value, Value] = {}
     for each in instructions:
         if isinstance(each, Optimize):
             roots |= {new: roots.get(old, old) for new, old in zip(each.results, each.weights, strict=True)}
-        elif isinstance(each, Node) and (each.is_view or each.op._schema.is_mutable):
+        elif isinstance(each, Node) and (each.is_view or each.mutates):
             roots |= dict.fromkeys(each.results, roots.get(each.operands[0], each.operands[0]))
     return roots
 

@@ -1,12 +1,11 @@
 """Have a product of digits scale its own totals, where no other device adds to them."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 from shardwise.graph.ir import Node, Value
 from shardwise.kernels.exact.fixed_point import from_fixed
 from shardwise.kernels.exact.products import digit_product, scaled_product
-from shardwise.lowering.program import Instruction, reads
+from shardwise.lowering.program import Instruction, count_readers
 
 
 def scaling_products(
@@ -17,7 +16,7 @@ def scaling_products(
     }
     if not products:
         return instructions
-    readers = Counter([*outputs, *(value for each in instructions for value in reads(each))])
+    readers = count_readers(instructions, outputs)
 
     def joined(each: Instruction) -> Instruction:
         if isinstance(each, Node) and each.op is from_fixed:

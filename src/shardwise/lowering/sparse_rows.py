@@ -1,6 +1,5 @@
 """Add an embedding's gradient to another row by row, in place of making it dense first."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from shardwise.graph.builder import Builder
 from shardwise.graph.ir import Node, Value, aten
 from shardwise.graph.work import FLOPS
-from shardwise.lowering.program import Instruction, reads
+from shardwise.lowering.program import Instruction, count_readers
 
 
 def adding_rows(instructions: Sequence[Instruction], outputs: Collection[Value]) -> list[Instruction]:
@@ -17,7 +16,7 @@ def adding_rows(instructions: Sequence[Instruction], outputs: Collection[Value])
     lookups = {node.result: node for node in nodes if _is_plain(node)}
     if not lookups:
         return list(instructions)
-    readers = Counter([*outputs, *(value for each in instructions for value in reads(each))])
+    readers = count_readers(instructions, outputs)
     products = {node.result for node in nodes if node.op in FLOPS and readers[node.result] == 1}
     changed: list[Instruction] = []
     for each in instructions:

@@ -112,7 +112,7 @@ def _changed(body: Body) -> list[str]:
     written = {
         each.operands[0]
         for each in body.instructions
-        if isinstance(each, Store) or (isinstance(each, Node) and each.op._schema.is_mutable)
+        if isinstance(each, Store) or (isinstance(each, Node) and each.mutates)
     }
     return [name for name, value in body.residents.items() if value in written]
 

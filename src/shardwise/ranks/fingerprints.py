@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.kernels.memory import host_bytes
+
 # Tables that each host computes, such as rotary ones, may differ by this much between processors.
 TOLERANCE = 1e-6
 
@@ -20,13 +22,8 @@ def digest(texts: Iterable[object]) -> int:
     return int.from_bytes(found.digest()[:8])
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
 def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(as_bytes(tensor).numpy().data, zlib.crc32(f"{tensor.dtype} {tensor.shape}".encode()))
+    return zlib.crc32(host_bytes(tensor), zlib.crc32(f"{tensor.dtype} {tensor.shape}".encode()))
 
 
 def outline(tensor: Tensor) -> Any:

@@ -121,9 +121,7 @@ def _fold_constants(
 ) -> list[Instruction]:
     """Run the small nodes that depend on constants alone, and return the rest."""
     rest: list[Instruction] = []
-    mutated = {
-        each.operands[0] for each in instructions if isinstance(each, Node) and each.op._schema.is_mutable
-    }
+    mutated = {each.operands[0] for each in instructions if isinstance(each, Node) and each.mutates}
     for each in instructions:
         is_constant = isinstance(each, Node) and not each.is_custom and known.keys() >= set(each.operands)
         if is_constant and all(

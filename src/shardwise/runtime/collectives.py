@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.graph.ir import REPEATABLE
+from shardwise.kernels.memory import as_bytes
 from shardwise.kernels.summation import add_up
 from shardwise.lowering.program import Event, Move, Program, Transfer
 from shardwise.ranks.world import NO_LIMIT
@@ -62,7 +63,7 @@ class _Send(Channel):
         tensor = torch.empty(value.shape, dtype=value.dtype, device=self.place) if source is None else source
         tensor = tensor.resolve_conj().resolve_neg().contiguous()
         if value.numel:
-            work = dist.broadcast(_as_bytes(tensor.view(-1)), sender, self.group, async_op=True)
+            work = dist.broadcast(as_bytes(tensor), sender, self.group, async_op=True)
         self.under_way.append((work, tensor))
 
     def wait(self) -> Tensor | None:
@@ -117,12 +118,12 @@ class _Exchange(Channel):
         if self.scatters:
             work = dist.reduce_scatter_tensor(arriving, packed, **options)
         elif self.gathers:
-            work = dist.all_gather_into_tensor(_as_bytes(arriving), _as_bytes(packed), **options)
+            work = dist.all_gather_into_tensor(as_bytes(arriving), as_bytes(packed), **options)
         else:
             received, sent = (
                 [size * source.itemsize for size in each] for each in (self.received, self.sent)
             )
-            work = dist.all_to_all_single(_as_bytes(arriving), _as_bytes(packed), received, sent, **options)
+            work = dist.all_to_all_single(as_bytes(arriving), as_bytes(packed), received, sent, **options)
         self.under_way.append((work, packed, arriving))
 
     def wait(self) -> Tensor:
@@ -144,10 +145,6 @@ class _Exchange(Channel):
 def _sizes(moves: Sequence[Move], group: Sequence[int]) -> list[int]:
     sizes = {move.peer: move.numel for move in moves}
     return [sizes.get(peer, 0) for peer in group]
-
-
-def _as_bytes(flat: Tensor) -> Tensor:
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
 def _paired(tensor: Tensor, boxes: Sequence[Box], packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -51,9 +51,7 @@ def _padding_last(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
         ):
             held[each.result] = each
             continue
-        may_write = isinstance(each, (Store, Optimize)) or (
-            isinstance(each, Node) and each.op._schema.is_mutable
-        )
+        may_write = isinstance(each, (Store, Optimize)) or (isinstance(each, Node) and each.mutates)
         yield from release(list(held) if may_write else reads(each))
         yield each
     yield from release(list(held))

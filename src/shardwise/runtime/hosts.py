@@ -13,8 +13,9 @@ from shardwise.errors import DeviceLost, Error, Survived
 from shardwise.graph.ir import STATE, Value
 from shardwise.hardware.cluster import Cluster
 from shardwise.json_values import decode, encode
+from shardwise.kernels.memory import as_bytes
 from shardwise.lowering.program import Program, Window, format_program
-from shardwise.ranks.fingerprints import as_bytes, checksum, digest, is_close, outline
+from shardwise.ranks.fingerprints import checksum, digest, is_close, outline
 from shardwise.ranks.team import Secondary, Team
 from shardwise.runtime.engine import Resident, Wanted, is_done
 from shardwise.runtime.network import Peers

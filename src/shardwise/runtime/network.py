@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise.kernels.memory import flat
 from shardwise.kernels.summation import add_up
 from shardwise.lowering.program import Event, Move, Program, Transfer
 from shardwise.ranks.world import NO_LIMIT, open_store
@@ -137,19 +138,15 @@ class _Crossing(Channel):
         if result is not None and result.is_cpu and len(move.pieces) == 1 and not self.transfer.sums:
             target = view(result, move.pieces[0].target)
             if target.is_contiguous():
-                return _flat(target)
+                return flat(target)
         return torch.empty(move.numel, dtype=self.transfer.result.dtype, device="cpu")
 
 
-def _flat(dense: Tensor) -> Tensor:
-    return dense.as_strided((dense.numel(),), (1,))
-
-
 def _packed(source: Tensor, boxes: Sequence[Box]) -> Tensor:
-    parts = [_flat(view(source, box).resolve_conj().resolve_neg().contiguous()) for box in boxes]
+    parts = [flat(view(source, box)) for box in boxes]
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).cpu()
 
 
-def _unpacked(flat: Tensor, move: Move, result: Tensor) -> list[Tensor]:
-    parts = flat.split([each.numel for each in move.pieces])
+def _unpacked(packed: Tensor, move: Move, result: Tensor) -> list[Tensor]:
+    parts = packed.split([each.numel for each in move.pieces])
     return [part.view(view(result, each.target).shape) for part, each in zip(parts, move.pieces, strict=True)]

@@ -25,7 +25,7 @@ def with_siblings_merged(
                 found.append(families[key])
             families[key].append(each)
             continue
-        if not isinstance(each, Node) or each.op._schema.is_mutable:
+        if not isinstance(each, Node) or each.mutates:
             families.clear()
         found.append(each)
     return [one for each in found for one in (_merged(each) if isinstance(each, list) else [each])]

@@ -1,9 +1,11 @@
 """The CUDA streams of devices that share one GPU: ordinary ones, or one green context for each slice."""
 
+import contextlib
 import functools
+from collections.abc import Callable
 from fractions import Fraction
 from math import lcm
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -11,6 +13,7 @@ from shardwise.errors import Error
 
 # Multiprocessors are given out in groups of this many, which keeps thread block clusters whole.
 GRANULARITY = 8
+Item = TypeVar("Item")
 
 
 class Lane(NamedTuple):
@@ -43,6 +46,17 @@ def lanes(place: torch.device, shares: tuple[float, ...]) -> tuple[Lane, ...]:
             compute, transfer, keeper = (torch.cuda.ExternalStream(int(handle), place) for handle in handles)
             found.append(Lane(compute, transfer, sum(group.sm.smCount for group in groups), keeper))
     return tuple(found)
+
+
+def on_this_stream(work: Callable[[], Item]) -> Callable[[], Item]:
+    """For another thread, whose work must follow what the caller has given the GPU."""
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def on_stream() -> Item:
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            return work()
+
+    return on_stream
 
 
 def _partition(driver: Any, device: Any, place: torch.device, shares: tuple[float, ...]) -> list[list[Any]]:

@@ -1,6 +1,5 @@
 """What a step returns, and the thread on which steps run."""
 
-import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import Error
+from shardwise.runtime.streams import on_this_stream
 
 MOST_UNDER_WAY = 2
 Item = TypeVar("Item")
@@ -57,13 +57,7 @@ class Background:
         return self._submit(work).result()
 
     def _submit(self, work: Callable[[], Item]) -> "Future[Item]":
-        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-
-        def on_stream() -> Item:
-            with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-                return work()
-
-        self._under_way.append(self._thread.submit(on_stream))
+        self._under_way.append(self._thread.submit(on_this_stream(work)))
         return self._under_way[-1]
 
     def drain(self) -> None:

@@ -82,6 +82,7 @@ class Runner:
 
     def call(self, what: str, work: Callable[[], Item]) -> Item:
         with self.calling(what):
+            self.begin()
             return self.do(work)
 
     def begin(self) -> Snapshot:

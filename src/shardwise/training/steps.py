@@ -9,13 +9,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from shardwise.batches import place_of, with_values
 from shardwise.calls import Call, RecentCalls
 from shardwise.capture.gradients import Loss, capture_loss
 from shardwise.capture.modes import Autocast
 from shardwise.capture.snapshot import Snapshot
-from shardwise.capture.structure import flatten
 from shardwise.compiler import OptimizerNeeds
-from shardwise.errors import Error
 from shardwise.graph.ir import Graph
 from shardwise.placed import PlacedModel
 from shardwise.task import Task, fuses
@@ -68,11 +67,8 @@ class Steps:
         trained: Sequence[str] | None,
     ) -> Batch:
         """`view` gives the module to capture in the model's place. Without `trained` there is no backward pass."""
-        batch = plain(batch)
-        tensors, structure = flatten(((batch,), {}), "the batch")
-        if any(each.is_meta for each in tensors):
-            raise Error("the batch is on the meta device, so it has no values; `sw.plan` takes those")
-        place = max(tensors, key=lambda each: each.ndim > 0).device if tensors else snapshot.place
+        tensors, structure = with_values(((batch,), {}), "the batch")
+        place = place_of(tensors, snapshot.place)
         tensors = [each.detach().clone(memory_format=torch.contiguous_format) for each in tensors]
         state = self._loss_state.key()
 

@@ -26,6 +26,7 @@ from shardwise.parallel import Parallel
 from shardwise.placed import PlacedModel
 from shardwise.planner.plan import Plan
 from shardwise.ranks.team import Disagreement
+from shardwise.recording import reporting, tracing
 from shardwise.runtime.stored import Stored
 from shardwise.training import checkpoint
 from shardwise.training.optimizers import check_optimizer, check_states, named_groups
@@ -180,25 +181,21 @@ class Trainer:
 
     def trace(self, path: Folder) -> contextlib.AbstractContextManager[None]:
         """Record the steps in a `with` block, and write them as a trace that Perfetto opens."""
-        return self._runner.placed.recording(path, partial(self._runner.call, "trace or report"))
+        return tracing(self._runner.placed, path, partial(self._runner.call, "trace or report"))
 
     def report(self, path: Folder) -> contextlib.AbstractContextManager[None]:
         """Record the steps in a `with` block, and write the plan's report with the timeline of the last."""
-        return self._runner.placed.recording(
-            path, partial(self._runner.call, "trace or report"), lambda: self.plan
+        return reporting(
+            self._runner.placed, path, partial(self._runner.call, "trace or report"), lambda: self.plan
         )
 
     def state_dict(self) -> dict[str, Any]:
         """Whole tensors on the CPU, under the model's own keys."""
-        with self._runner.calling("state_dict"):
-            self._runner.begin()
-            return self._runner.do(self._runner.weights.state_dict)
+        return self._runner.call("state_dict", self._runner.weights.state_dict)
 
     def weight_hashes(self) -> dict[str, str]:
         """As `Parallel.weight_hashes`, of the latest weights."""
-        with self._runner.calling("weight_hashes"):
-            self._runner.begin()
-            return self._runner.do(self._runner.weights.hashes)
+        return self._runner.call("weight_hashes", self._runner.weights.hashes)
 
     def sync(self, optimizer: bool = False) -> None:
         """Write the trained weights and buffers to the model; with `optimizer`, also the state to the optimizer."""
@@ -269,9 +266,7 @@ class Trainer:
         tokenizer = None
         with contextlib.suppress(Error):
             tokenizer = self._origin and open_tokenizer(*self._origin)
-        with self._runner.calling("export"):
-            self._runner.begin()
-            self._runner.do(lambda: export(self._runner.weights, folder, merge, tokenizer))
+        self._runner.call("export", lambda: export(self._runner.weights, folder, merge, tokenizer))
 
     def close(self) -> None:
         """Write the trained weights to the model, and end the workers."""

@@ -4,13 +4,13 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shardwise.capture.snapshot import Snapshot
 from shardwise.contents import Contents, Elsewhere, Hashes, read, weight_contents, whole
 from shardwise.errors import Error
 from shardwise.guard import Guard
+from shardwise.kernels.memory import write_over
 from shardwise.placed import PlacedModel
 from shardwise.runtime.shard_files import Scattered
 
@@ -71,7 +71,7 @@ class Weights:
                 raise Error(
                     f"{name} was given another shape before `sync`; give it back {tuple(contents.shape)}"
                 )
-            _overwrite(tensors[name], contents)
+            write_over(tensors[name], contents)
         self.placed.mark_synced(names)
         self._seen = self.placed.snapshot()
         self.stale = (latest & tensors.keys()) - set(names)
@@ -131,13 +131,8 @@ class Weights:
             self.placed.drop(stored)
         for name, each in stored.items():
             if name in buffers:
-                _overwrite(tensors[name], buffers[name])
+                write_over(tensors[name], buffers[name])
             elif isinstance(each.source, Scattered):
                 self.placed.restored[name] = each.source
         self._seen, self.stale = self.placed.snapshot(), self.stale - buffers.keys()
         self.will_change(stored.keys() - buffers.keys())
-
-
-def _overwrite(target: Tensor, contents: Tensor) -> None:
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target.copy_(contents)
