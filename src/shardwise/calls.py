@@ -23,7 +23,10 @@ from shardwise.ranks.fingerprints import digest, is_close, outline
 from shardwise.ranks.team import Team
 from shardwise.task import Task
 
-_SAME_CALL = "give all the same model, in the same mode, the same keys in one order, and the same batch unless it is `per_rank`"
+_SAME_CALL = (
+    "give all the same model in the same mode, a dict's keys in the same order, "
+    "and the same batch unless it is `per_rank`"
+)
 _KEEP_ALL_ELEMENTS = (aten.reshape.default, aten.permute.default, aten.expand.default)
 
 

@@ -14,12 +14,8 @@ from shardwise.errors import Error
 class Guard:
     """A hook on the model, and on each module that has weights. It does nothing on copies of them."""
 
-    __slots__ = (
-        "_guarded",
-        "_handles",
-        "can_sync",
-        "is_stale",
-    )  # a snapshot of the model would follow a `__dict__`
+    # A snapshot of the model would follow a `__dict__`.
+    __slots__ = ("_guarded", "_handles", "can_sync", "is_stale")
 
     def __init__(self, model: nn.Module | None = None) -> None:
         self.is_stale = False

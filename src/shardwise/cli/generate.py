@@ -82,10 +82,8 @@ def generate(
         from shardwise.pretrained.inputs import encode, open_tokenizer
 
         team = parallel._placed.team
-        tokenizer, prompts = (
-            open_tokenizer(model, revision),
-            prompt or [team.first("reads the prompt", _piped_prompt)],
-        )
+        tokenizer = open_tokenizer(model, revision)
+        prompts = prompt or [team.first("reads the prompt", _piped_prompt)]
         flags.check_text([*prompts, system or ""], "a prompt")
         chat = bool(tokenizer.chat_template) if chat is None else chat
         if system is not None and not chat:

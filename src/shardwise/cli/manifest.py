@@ -57,11 +57,8 @@ def manifest(
         folder = posixpath.normpath(posixpath.join(mount, given["out"]))
         if not volume or not folder.startswith(f"{mount}/"):
             raise Error(f"the run would be lost with its pods; give a --volume, and an --out inside {mount}")
-        program = [
-            "train",
-            *["--resume"] * (not given["resume"]),
-            *program[1:],
-        ]  # for a pod that replaces one
+        # A pod that replaces another must go on from its checkpoint.
+        program = ["train", *["--resume"] * (not given["resume"]), *program[1:]]
     elif argo:
         raise Error(f"a workflow plans, trains and exports; give it `{_EXAMPLE}`, or leave out --argo")
     if service_account and not argo:

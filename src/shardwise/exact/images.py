@@ -91,10 +91,8 @@ def _pool(
     divisor_override: int | None = None,
 ) -> tuple[list[list[int]], Any]:
     """An average's settings for its windows, and what each is divided by."""
-    settings, divisor = (
-        [_each(each, rank) for each in (kernel, stride or kernel, padding, [1])],
-        torch.ones(()).long(),
-    )
+    settings = [_each(each, rank) for each in (kernel, stride or kernel, padding, [1])]
+    divisor = torch.ones(()).long()
     for size, count, width, step, margin, _ in zip(sizes[-rank:], counts[-rank:], *settings, strict=True):
         starts, beyond = torch.arange(count) * step - margin, margin * count_include_pad
         divisor = divisor[..., None] * ((starts + width).clamp(max=size + beyond) - starts.clamp(min=-beyond))

@@ -27,11 +27,9 @@ _WIDE = ({torch.float32}, {torch.float64})
 
 
 def is_unchanged(node: Node) -> bool:
-    op, packet, types = (
-        node.op,
-        node.op.overloadpacket,
-        {each.dtype for each in (*node.operands, *node.results)},
-    )
+    op = node.op
+    packet = node.op.overloadpacket
+    types = {each.dtype for each in (*node.operands, *node.results)}
     if node.is_custom or any(each.is_floating_point and each.itemsize == 1 for each in types):
         return False
     if any(each.is_complex for each in types):

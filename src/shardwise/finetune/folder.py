@@ -134,10 +134,8 @@ def _locked(folder: RunFolder, name: str, resume: bool) -> Iterator[bool]:
             if is_new:
                 stack.callback(_remove_if_empty, path)
             earlier = (path / _AGENTS).read_text(errors="replace") if (path / _AGENTS).exists() else ""
-            is_restart, has_run = (
-                not set(folder.agents).isdisjoint(earlier.splitlines()),
-                folder._stored() is not None,
-            )
+            is_restart = not set(folder.agents).isdisjoint(earlier.splitlines())
+            has_run = folder._stored() is not None
             if has_run and not (resume or is_restart):
                 raise Error(
                     f"{name} already holds a run; pass --resume to go on with it, or choose another --out"

@@ -18,9 +18,8 @@ ATTENTIONS = (*FUSED_ATTENTIONS, *EXACT_ATTENTIONS)
 def simplify_attention(graph: Graph) -> Graph:
     patterns: dict[Value, str] = {}
     summed = _summed_over_repeats(graph)
-    grouped: dict[
-        Value, Value
-    ] = {}  # for the result of each such sum, the gradient that the kernel has summed
+    # For the result of each such sum, the gradient that the kernel has summed.
+    grouped: dict[Value, Value] = {}
 
     def step(builder: Builder, node: Node) -> Replacement:
         if node.op not in FUSED_ATTENTIONS:

@@ -79,10 +79,9 @@ def _of_comparison(builder: Builder, node: Node) -> str:
         keys, rows, sign = rows, keys, -sign
     if (keys.shape[-2:], rows.shape[-2:]) != ((1, length), (length, 1)):
         return "other"
-    keys, rows = (
-        sign * keys.long(),
-        sign * rows.long().mT - int(is_strict),
-    )  # a key is seen if it is at most this
+    # A key is seen if it is at most this.
+    keys = sign * keys.long()
+    rows = sign * rows.long().mT - int(is_strict)
     if node.op is aten.eq.Tensor:
         return "open" if ((keys == keys[..., :1]) & (rows == keys)).all() else "other"
     if (keys.amax(-1, keepdim=True) <= rows).all():

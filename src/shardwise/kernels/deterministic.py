@@ -33,9 +33,8 @@ class _Switches:
 
 
 def _set(is_on: bool, only_warns: bool, fills: bool, times_convolutions: bool) -> None:
-    torch._C._set_deterministic_algorithms(
-        is_on, warn_only=only_warns
-    )  # the public function imports Inductor
+    # The public function imports Inductor.
+    torch._C._set_deterministic_algorithms(is_on, warn_only=only_warns)
     torch._C._set_deterministic_fill_uninitialized_memory(fills)
     torch._C._set_cudnn_benchmark(times_convolutions)
 

@@ -77,9 +77,8 @@ class _Lowering:
         for name, value in (graph.gradients or {}).items():
             self.wanting[value].append(name)
         self.gradients: dict[str, tuple[Stage, Value]] = {}
-        self.norms: list[dict[Layout, list[Value]]] = [
-            defaultdict(list) for _ in self.stages
-        ]  # of their shards
+        # For each stage, the norms of its gradients' shards.
+        self.norms: list[dict[Layout, list[Value]]] = [defaultdict(list) for _ in self.stages]
         self.needs = self.first_needs() if len(self.stages) > 1 else {}
 
     def first_needs(self) -> dict[Value, dict[int, Layout]]:
@@ -214,10 +213,8 @@ class _Lowering:
         """The norm on each stage. One transfer for each mesh axis gives every device the same bits."""
         first, mesh = self.stages[0], self.assignment.mesh
         types = {norm.dtype for found in self.norms for norms in found.values() for norm in norms}
-        dtype, partial = (
-            torch.float64 if torch.float64 in types else torch.float32,
-            (PARTIAL,) * len(mesh.axes),
-        )
+        dtype = torch.float64 if torch.float64 in types else torch.float32
+        partial = (PARTIAL,) * len(mesh.axes)
         if not types:
             return [
                 each.emit(aten.full.default, (), dtype, mesh.replicated, (), 0, dtype=dtype)

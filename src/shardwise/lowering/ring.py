@@ -70,11 +70,9 @@ class _Ring:
 
     def expand(self, last_blocks: dict[Hashable, list[Value]], merged_at_once: int) -> None:
         node, (query, key, value, *rest) = self.node, self.node.args
-        is_backward, totals, parts = (
-            node.op is attention_backward,
-            list[Value](),
-            dict[int, Sequence[Value]](),
-        )
+        is_backward = node.op is attention_backward
+        totals = list[Value]()
+        parts = dict[int, Sequence[Value]]()
         name, own = (key, value, *self.layouts[1:3]), [key, value]
         held = last_blocks.get(name, own) if is_backward else own
         for turn in range(self.count)[:: -1 if is_backward else 1]:

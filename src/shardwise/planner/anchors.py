@@ -74,10 +74,8 @@ class Anchors:
 
     def _uses(self) -> dict[Value, set[int]]:
         """For each forward value, the anchors that make or read it, also by way of cheap nodes."""
-        positions, uses = (
-            {node: index for index, node in enumerate(self.nodes)},
-            defaultdict[Value, set[int]](set),
-        )
+        positions = {node: index for index, node in enumerate(self.nodes)}
+        uses = defaultdict[Value, set[int]](set)
         for node in reversed(self.forward):
             own = (
                 {positions[node]}
@@ -91,9 +89,8 @@ class Anchors:
     def _follow_gradients(self, uses: dict[Value, set[int]]) -> None:
         """A gradient goes back only as far as the forward values that its node reads demand."""
         reached: dict[Value, int] = {}
-        saved: dict[
-            Value, set[Value]
-        ] = {}  # for a result of cheap nodes, the forward values that it is made of
+        # For a result of cheap nodes, the forward values that it is made of.
+        saved: dict[Value, set[Value]] = {}
         for node in self.backward:
             own = [reached[each] for each in node.operands if each in reached]
             read = {

@@ -94,10 +94,8 @@ def appraise(problem: Problem, mesh: Mesh, tactics: Tactics, **how: Any) -> Outc
         layouts |= _of_group({name: layouts[name] for name in last.graph.residents}, group)
     outputs, count = outputs * (1 if pieces else len(runs)), len(runs) if pieces else problem.copies.groups
     twins = _twins(problem, mesh, [steps for each in lowered for steps in each])
-    limits, conditions = (
-        _limits(mesh, tactics.schedule),
-        Conditions(cluster, problem.optimizer_state, problem.is_fused),
-    )
+    limits = _limits(mesh, tactics.schedule)
+    conditions = Conditions(cluster, problem.optimizer_state, problem.is_fused)
     table, programs = timetable(lowered, runs, limits, conditions, sorted(set(twins)))
     counts = {program.device: _count(program, problem) for program in programs}
     devices = tuple(

@@ -73,10 +73,8 @@ def _migrated(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def plan_from_dict(data: dict[str, Any]) -> Plan:
-    mesh, count = (
-        Mesh(tuple(_axis(index, entry) for index, entry in enumerate(data["mesh"]))),
-        len(data["devices"]),
-    )
+    mesh = Mesh(tuple(_axis(index, entry) for index, entry in enumerate(data["mesh"])))
+    count = len(data["devices"])
     _require(data["schedule"] in ("", *SCHEDULES), "schedule is invalid")
     _require(math.prod(axis.size for axis in mesh.axes) <= count, "its mesh is too large")
     zero, microbatches, recompute = data["zero"], data["microbatches"], data["recompute"]

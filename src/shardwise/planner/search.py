@@ -78,12 +78,10 @@ class _Contest:
     """Each simulated plan corrects the estimates of the others' working memory."""
 
     def __init__(self, problem: Problem, freedom: Freedom) -> None:
-        self.problem, self.freedom, self.summary, self.stager = (
-            problem,
-            freedom,
-            Summary(problem),
-            Stager(problem),
-        )
+        self.problem = problem
+        self.freedom = freedom
+        self.summary = Summary(problem)
+        self.stager = Stager(problem)
         self.allowance = max(1, min(MOST_PLANS, NODES // max(1, len(problem.graph.nodes))))
         self.hope = HOPE if self.allowance > 2 else 1.0
         self.divides_batch, self.open = True, candidates(self.summary, freedom, True)

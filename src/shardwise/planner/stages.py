@@ -41,11 +41,9 @@ class Stager:
     def needs(self) -> tuple[list[float], list[float]]:
         """Each anchor's seconds and bytes, with those of its backward nodes and of the weights that it first reads."""
         anchors, problem, speed = self.anchors, self.problem, self.problem.cluster.devices[0].speed
-        seconds, sizes, seen = (
-            [node_seconds(node, speed) for node in anchors.nodes],
-            list[float](),
-            set[str](),
-        )
+        seconds = [node_seconds(node, speed) for node in anchors.nodes]
+        sizes = list[float]()
+        seen = set[str]()
         for node, origin in anchors.origins.items():
             seconds[origin] += node_seconds(node, speed)
         saved = {each for node in anchors.backward for each in node.operands}

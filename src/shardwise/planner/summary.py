@@ -52,11 +52,9 @@ class Activations(NamedTuple):
 class Summary:
     def __init__(self, problem: Problem) -> None:
         graph = self.graph = problem.graph
-        self.problem, self.trains, self.rows = (
-            problem,
-            graph.gradients is not None,
-            batch_size(graph.arguments),
-        )
+        self.problem = problem
+        self.trains = graph.gradients is not None
+        self.rows = batch_size(graph.arguments)
         self.forward, self.backward = passes(graph)
         sizes = {name: value.nbytes for name, value in graph.residents.items()}
         self.weights = sum(sizes[name] for name in problem.weights)
@@ -103,20 +101,16 @@ class Summary:
     def _sides(self, node: Node, work: Work) -> tuple[int, ...]:
         if work.kernel != "matmul" or node.result.ndim > 2:
             return ()
-        (rows, terms, columns), (left, right) = (
-            sides(node),
-            (each in self.data for each in node.operands[-2:]),
-        )
+        (rows, terms, columns) = sides(node)
+        (left, right) = (each in self.data for each in node.operands[-2:])
         if left and right and node.result not in self.data:
             return terms, rows, columns
         return (rows, terms, columns) if left else (columns, terms, rows) if right else ()
 
     def _seconds(self, speed: Speed, part: Part) -> tuple[float, float]:
         """Of the forward and of the backward pass."""
-        totals, on_cpu = (
-            [0.0, 0.0],
-            speed.overhead * self.problem.cluster.is_cpu * (not self.problem.is_fused),
-        )
+        totals = [0.0, 0.0]
+        on_cpu = speed.overhead * self.problem.cluster.is_cpu * (not self.problem.is_fused)
         for (work, own, lengths, is_backward, is_divisible), count in self._kinds.items():
             data, width, side = part.rows * part.length if own else 1, part.width, work.side
             if "attention" in work.kernel:
@@ -201,10 +195,8 @@ class Summary:
                     changes[at] += value.nbytes
                     changes[end + 1] -= value.nbytes
                 if self.trains and at < boundary <= end:
-                    saved, casts = (
-                        saved + value.nbytes * (value in data),
-                        casts + value.nbytes * (value not in data),
-                    )
+                    saved = saved + value.nbytes * (value in data)
+                    casts = casts + value.nbytes * (value not in data)
         return Activations(saved, max(accumulate(changes)) - saved, casts)
 
 

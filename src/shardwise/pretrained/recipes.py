@@ -27,11 +27,9 @@ from shardwise.runtime.stored import Stored
 
 def recipes(model: Any, entries: Mapping[str, Entry]) -> dict[str, Stored]:
     """A recipe for each key of the model's state dict that the checkpoint supplies."""
-    conversions, wanted, prefix = (
-        get_model_conversion_mapping(model),
-        model.state_dict(),
-        model.base_model_prefix,
-    )
+    conversions = get_model_conversion_mapping(model)
+    wanted = model.state_dict()
+    prefix = model.base_model_prefix
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     found: dict[str, Stored] = {}

@@ -127,9 +127,8 @@ def _basis(cluster: Cluster) -> Cluster:
     per_share = [each.threads / each.share for each in cluster.devices]
     is_fair = all(each.cores for each in cluster.devices) and max(per_share) < 1.3 * min(per_share)
     if not cluster.is_cpu or is_fair:
-        plain = (
-            replace(each, is_native=False) for each in cluster.devices
-        )  # the curves are of PyTorch's ops
+        # The curves are of PyTorch's ops.
+        plain = (replace(each, is_native=False) for each in cluster.devices)
         return cluster.with_devices(sorted(plain, key=lambda each: (str(each.place), -each.share)))
     return parse_cluster(f"cpu/{min(cores, len(cluster.devices))}")
 

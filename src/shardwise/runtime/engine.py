@@ -60,9 +60,8 @@ class Engine:
     """Without a transport, `devices` are all the devices there are."""
 
     is_intact = True  # a failed run leaves the residents where they are
-    is_host_bound = (
-        False  # its transfers pass through the host, so a GPU can neither replay them nor run ahead
-    )
+    # Where transfers pass through the host, a GPU can neither replay them nor run ahead.
+    is_host_bound = False
 
     def __init__(self, devices: Mapping[int, Device], transport: Transport | None = None) -> None:
         places = {index: device.place for index, device in devices.items()}

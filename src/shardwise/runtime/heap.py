@@ -21,9 +21,8 @@ class Heap:
     def __init__(self) -> None:
         self.file = MemoryFile()
         self._end = 0
-        self._returned: deque[tuple[int, int]] = (
-            deque()
-        )  # appended to by the garbage collector, in any thread
+        # Appended to by the garbage collector, in any thread.
+        self._returned: deque[tuple[int, int]] = deque()
         self._empty: dict[int, list[int]] = defaultdict(list)
 
     def allocate(self, values: Sequence[Value]) -> tuple[list[int], list[Tensor]]:

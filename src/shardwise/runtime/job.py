@@ -124,10 +124,9 @@ class CudaJob(Job):
         return outputs
 
     def record(self, inputs: Shards) -> tuple[torch.cuda.CUDAGraph, Shards, Shards]:
-        graph, self.is_recordable = (
-            torch.cuda.CUDAGraph(),
-            False,
-        )  # if recording fails, later runs go op by op
+        # If recording fails, later runs go op by op.
+        graph = torch.cuda.CUDAGraph()
+        self.is_recordable = False
         with self.pool.recording(graph):
             outputs = self.execute(inputs)
         # Otherwise each recorded program would keep its own gradients.

@@ -20,9 +20,8 @@ class Lane(NamedTuple):
     compute: torch.cuda.Stream
     transfer: torch.cuda.Stream
     multiprocessors: int = 0  # of a slice
-    keeper: torch.cuda.Stream | None = (
-        None  # of a slice; it runs nothing, and owns the memory that slices share
-    )
+    # A slice's third stream runs nothing, and owns the memory that slices share.
+    keeper: torch.cuda.Stream | None = None
 
 
 @functools.cache  # PyTorch's allocator remembers streams, so they must live as long as the process

@@ -41,10 +41,8 @@ _NOT_SENT = ("state", "param_groups", "step", "_opt_called")
 def check_optimizer(optimizer: Any, numerics: str) -> None:
     if not isinstance(optimizer, optim.Optimizer):
         raise Error(f"the optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
-    name, closure = (
-        type(optimizer).__name__,
-        inspect.signature(type(optimizer).step).parameters.get("closure"),
-    )
+    name = type(optimizer).__name__
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise Error(f"{name} needs a closure, and a step computes the loss once; use another optimizer")
     if isinstance(optimizer, optim.SparseAdam):
@@ -149,9 +147,8 @@ class PlacedOptimizer:
         self.engine: Any = None  # the one that has been started
         self.sent: list[Group] = []
         self.layouts: dict[str, tuple[Value, Layout]] = {}  # of the weights whose state is on the devices
-        self.waiting: dict[str, Any] | None = (
-            None  # the other states, with `Elsewhere` for tensors; None for the user's
-        )
+        # The other states, with `Elsewhere` for tensors; None for the user's.
+        self.waiting: dict[str, Any] | None = None
         self.users_state, self.marks = optimizer.state, _marks(optimizer)
         _warn_if_behind(optimizer)
 
@@ -274,10 +271,8 @@ class PlacedOptimizer:
             return self._waiting(tensors)
         with self.placed.on_devices():
             described = self.engine.describe_optimizer()
-        states, groups = (
-            {name: state for own, _ in reversed(described) for name, state in own.items()},
-            described[0][1],
-        )
+        states = {name: state for own, _ in reversed(described) for name, state in own.items()}
+        groups = described[0][1]
         for own, sent, found in zip(self.optimizer.param_groups, self.sent, groups, strict=False):
             own.update(
                 {key: item for key, item in found.items() if key not in sent or not _is_same(item, sent[key])}

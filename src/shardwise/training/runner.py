@@ -120,10 +120,8 @@ class Runner:
     def evaluate(self, batch: Any) -> Result:
         snapshot, batch = self.begin(), whole_batch(plain(batch), self.placed.options)
         batch = self._padding(batch, False) if self._padding else batch
-        captured, outputs = (
-            self._steps.captured(self.in_eval_mode, snapshot, batch, self._autocast, None),
-            Future[list[Tensor]](),
-        )
+        captured = self._steps.captured(self.in_eval_mode, snapshot, batch, self._autocast, None)
+        outputs = Future[list[Tensor]]()
         outputs.set_result(self._forward(captured))
         return Result(outputs, captured.metrics, captured.call.place, self.background)
 
@@ -173,10 +171,8 @@ class Runner:
         outputs = self.background.start(work, undo)
         self.weights.will_change(step.graph.written)
         if weight is None:
-            self.progress, self.plan = (
-                Progress(before.seed, before.steps + 1, before.draws + 1),
-                self.placed.compiled(step).plan,
-            )
+            self.progress = Progress(before.seed, before.steps + 1, before.draws + 1)
+            self.plan = self.placed.compiled(step).plan
             self.optimizer.moves_on()
             self.optimizer.optimizer._opt_called = True  # type: ignore[attr-defined]  # a scheduler looks for this
         else:

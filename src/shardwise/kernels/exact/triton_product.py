@@ -28,11 +28,9 @@ def _kernel(  # type: ignore[no-untyped-def]
     row = (first + inside % size) * height + tl.arange(0, height)
     column = inside // size * width + tl.arange(0, width)
     # Rows past the end repeat earlier ones, so that only the terms need a mask.
-    own_row, own_column, term = (
-        batch * rows + row % rows,
-        batch * columns + column % columns,
-        tl.arange(0, depth),
-    )
+    own_row = batch * rows + row % rows
+    own_column = batch * columns + column % columns
+    term = tl.arange(0, depth)
     left += own_row[:, None] * (count * terms) + term[None, :]
     right += own_column[None, :] * (count * terms) + term[:, None]
     sum0, sum1 = tl.zeros([height, width], tl.int32), tl.zeros([height, width], tl.int32)

@@ -67,10 +67,8 @@ def _kernel(  # type: ignore[no-untyped-def]
         largest = tl.maximum(largest, _scaled(weights, steps, start + lane, seen))
     most = tl.max(largest, 0)
     exponent = tl.maximum((most.to(tl.int32, bitcast=True) + 131072) >> 23 & 255, 36) - 22
-    step, inverse = (
-        (exponent << 23).to(tl.float32, bitcast=True),
-        ((254 - exponent) << 23).to(tl.float32, bitcast=True),
-    )
+    step = (exponent << 23).to(tl.float32, bitcast=True)
+    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
     tl.store(own_steps + number, tl.where((most < INF) & (peak < INF), step, float("nan")))
     tl.store(totals + number, tl.sum(total, 0))
 
