@@ -54,7 +54,7 @@ def test_an_example_batch_beyond_any_memory_is_refused(run, folder):
 
 def test_check_names_the_first_module_that_differs(run, folder, monkeypatch):
     monkeypatch.setitem(codegen._BINDINGS, torch.ops.aten.silu.default, torch.relu)
-    status, out, _ = run("check", folder, *TWO)
+    status, out, _ = run("check", folder, *TWO, "--no-compile")
     assert status == 1
     assert "MISMATCH: first in model.layers.0.mlp.act_fn" in out
 

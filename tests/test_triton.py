@@ -18,7 +18,7 @@ from shardwise.kernels.exact import attention, products
 from shardwise.kernels.exact.triton_softmax import fused_weights
 
 assert all(products.fused_kernel_agrees(torch.device("cpu"), count) for count in (2, 3, 4))
-assert attention.fused_kernel_agrees(torch.device("cpu"))
+assert attention.agrees(attention._in_triton, torch.device("cpu"))
 
 query, key, value = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 150, 8), torch.randn(2, 2, 150, 6)
 masks = [torch.randn(shape).log().nan_to_num(-torch.inf) for shape in ((2, 1, 5, 150), (1, 4, 1, 150))]

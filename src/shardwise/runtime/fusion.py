@@ -13,6 +13,7 @@ from shardwise.graph.evaluate import evaluate
 from shardwise.graph.ir import EXACT, FAST, REPEATABLE, Node, Value, aten
 from shardwise.graph.work import FLOPS
 from shardwise.kernels.deterministic import deterministically
+from shardwise.kernels.exact.trust import has_same_bits
 from shardwise.kernels.inductor import EXACT_OPTIONS, REPEATABLE_OPTIONS, fuse
 from shardwise.kernels.library import FUSIBLE
 from shardwise.lowering.fusing import is_fusible
@@ -101,7 +102,7 @@ class Fused:
             return fused
         # A compiler that joined two roundings would change the bits, so its first result is checked.
         unfused = partial(deterministically, _unfused, self.segment, self.place)
-        if all(map(_has_same_bits, fused(*operands), unfused(*operands))):
+        if all(map(has_same_bits, fused(*operands), unfused(*operands))):
             return fused
         where = self.segment.nodes[0].module or "the model"
         warnings.warn(
@@ -120,10 +121,6 @@ def _unfused(segment: Segment, place: torch.device, *operands: Tensor) -> list[T
         for value in {each for each in node.operands if last_read.get(each) is node}:
             del known[value]
     return [known[value] for value in segment.results]
-
-
-def _has_same_bits(one: Tensor, other: Tensor) -> bool:
-    return bool(((one == other) | (one != one) & (other != other)).all())
 
 
 def _structure(segment: Segment) -> Hashable:

@@ -6,10 +6,12 @@ the scores. With `positions`, a query sees only the keys up to its own number th
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise.kernels.exact import in_c
 from shardwise.kernels.exact.blocks import block_elements
 from shardwise.kernels.exact.fixed_point import canonical_form, in_steps, step_of
 from shardwise.kernels.exact.functions import exp
@@ -20,6 +22,7 @@ BITS = 23
 TERMS = 2 ** (53 - 2 * BITS)  # float64 adds this many products without rounding
 TOTAL_BITS = 35  # of a weight, in the sum that normalizes them
 FEWEST_ROWS = 32
+Weigher = Callable[..., tuple[Tensor, Tensor, Tensor]]
 
 
 def _quantized(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,9 +96,7 @@ def whole_weights(
     return *_folded(weights, steps.unsqueeze(2)), total
 
 
-def fused_kernel_agrees(place: torch.device) -> bool:
-    from shardwise.kernels.exact.triton_softmax import fused_weights
-
+def agrees(fused_weights: Weigher, place: torch.device) -> bool:
     generator = torch.Generator().manual_seed(0)
     dots, mask = torch.randn(2, 2, 2, 2, 3, 600, generator=generator, dtype=torch.float64, device="cpu") * 20
     steps = step_of(dots[:, :, 0, :1].mT.float().abs(), BITS)
@@ -114,13 +115,20 @@ def fused_kernel_agrees(place: torch.device) -> bool:
     return True
 
 
-@functools.cache
-def _weigher(place: torch.device) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-    if not is_trusted(place, "softmax", lambda: fused_kernel_agrees(place)):
-        return whole_weights
+def _in_c(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return in_c.weights(*operands) or whole_weights(*operands)
+
+
+def _in_triton(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     from shardwise.kernels.exact.triton_softmax import fused_weights
 
-    return fused_weights
+    return fused_weights(*operands)
+
+
+@functools.cache
+def _weigher(place: torch.device) -> Weigher:
+    fused = _in_triton if place.type == "cuda" else _in_c
+    return fused if is_trusted(place, "softmax", lambda: agrees(fused, place)) else whole_weights
 
 
 def _parts(query: Tensor, key: Tensor, size: int) -> Iterator[tuple[slice, slice]]:

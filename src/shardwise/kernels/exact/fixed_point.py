@@ -5,7 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
+from shardwise.kernels.exact import in_c
 from shardwise.kernels.exact.blocks import blockwise
+from shardwise.kernels.exact.trust import odd_sample, with_c
 from shardwise.kernels.library import define
 
 SUM_BITS = 36
@@ -95,7 +97,7 @@ _NANS = {
 
 magnitude = define(
     "magnitude(Tensor source, int[] dim) -> Tensor",
-    _magnitude,
+    with_c(_magnitude, in_c.magnitude, lambda: [(odd_sample(), [1])]),
     lambda source, dim: source.sum(dim, keepdim=True),
     lambda source, dim: source.abs().amax(dim, keepdim=True),
 )

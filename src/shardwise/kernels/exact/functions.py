@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from shardwise.kernels.exact import in_c
 from shardwise.kernels.exact.blocks import blockwise
 from shardwise.kernels.exact.fixed_point import power_of_two
+from shardwise.kernels.exact.trust import odd_sample, with_c
 from shardwise.kernels.library import define
 
 LOG2_E, LN2, SQRT_HALF = 1.4426950408889634, 0.6931471805599453, 0.7071067811865476
@@ -161,13 +163,17 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _function(source: Tensor, name: str) -> Tensor:
+    return blockwise(FUNCTIONS[name], torch.float32, source)
+
+
 def _broadcast(one: Tensor, other: Tensor) -> Tensor:
     return one.new_empty(torch.broadcast_shapes(one.shape, other.shape))
 
 
 function = define(
     "function(Tensor source, str name) -> Tensor",
-    lambda source, name: blockwise(FUNCTIONS[name], torch.float32, source),
+    with_c(_function, in_c.function, lambda: ((odd_sample(), each) for each in in_c.FUNCTIONS)),
     lambda source, _: torch.empty_like(source),
     lambda source, name: FUNCTIONS[name](source),
 )

@@ -5,16 +5,18 @@ that all products of one significance are one integer matmul.
 """
 
 import functools
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, product
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from shardwise.kernels.exact import in_c
 from shardwise.kernels.exact.blocks import block_elements, blocks
-from shardwise.kernels.exact.fixed_point import in_steps
-from shardwise.kernels.exact.trust import is_trusted
+from shardwise.kernels.exact.fixed_point import in_steps, step_of
+from shardwise.kernels.exact.trust import is_trusted, sample, with_c
 from shardwise.kernels.library import define
 
 MOST_INT32_TERMS = 2**17 - 8
@@ -56,6 +58,12 @@ def _digits(source: Tensor, step: Tensor, count: int, is_right: bool) -> Tensor:
         ):
             target.copy_(plane)
     return result
+
+
+def _examples_of_digits() -> Iterator[tuple[Tensor, Tensor, int, bool]]:
+    source = sample(5, 523)
+    for count, is_right in product((2, 3, 4), (False, True)):
+        yield source, step_of(source.abs().amax(1, keepdim=True), bits_for(count)), count, is_right
 
 
 def _fusible_digits(source: Tensor, step: Tensor, count: int, is_right: bool) -> Tensor:
@@ -102,38 +110,55 @@ def in_float64(left: Tensor, right: Tensor) -> Tensor:
     return total
 
 
-def _in_int8(left: Tensor, right: Tensor) -> Tensor:
-    """The result is float64 where that holds it, which is quicker to scale."""
+def _in_int8(left: Tensor, right: Tensor) -> list[Tensor]:
+    """The totals by significance, the highest first."""
     _, count, terms = left.shape
     if terms > (most := MOST_INT32_TERMS // count):
         pairs = zip(left.split(most, 2), right.split(most, 2), strict=True)
-        return functools.reduce(torch.add, (_in_int8(*pair).long() for pair in pairs))
+        return [functools.reduce(torch.add, (_joined(_in_int8(*pair)) for pair in pairs))]
     left, right = left.contiguous().flatten(1), right.contiguous().flatten(1)
-    total = _int_mm(left[:, :terms], right[:, -terms:])
-    total = total.double() if terms < 2 ** (38 - shift_for(count)) else total.long()
-    for width in range(2 * terms, (count + 1) * terms, terms):
-        total = _int_mm(left[:, :width], right[:, -width:]).to(total.dtype).add_(total, alpha=256)
-    return total
+    return [_int_mm(left[:, :width], right[:, -width:]) for width in range(terms, (count + 1) * terms, terms)]
 
 
-def _tiles(left: Tensor, right: Tensor) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
-    """Where in the result each part lies, and its totals."""
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(
+        lambda total, part: part.long().add_(total, alpha=256), parts[1:], parts[0].long()
+    )
+
+
+def _scaled(target: Tensor, parts: Sequence[Tensor], step: Tensor, other: Tensor) -> Tensor:
+    return target.copy_(_joined(parts).double().mul_(step).mul_(other))
+
+
+def _examples_of_scaling() -> Iterator[tuple[Any, ...]]:
+    parts = (sample(4, 5, 523).tanh() * 2**30.9).int()
+    step, other = (2 ** sample(*each).tanh().mul_(9).round_().double() for each in ((5, 1), (1, 523)))
+    for count in (2, 3, 4):
+        yield sample(5, 600)[:, :523], parts[:count].unbind(), *torch.broadcast_tensors(step, other)
+
+
+_scale_into = with_c(_scaled, in_c.scaled, _examples_of_scaling)
+
+
+def _tiles(left: Tensor, right: Tensor) -> Iterator[tuple[tuple[slice | int, ...], list[Tensor]]]:
+    """Where in the result each tile lies, and the parts of its totals."""
     rows, columns, terms = left.shape[-3], right.shape[-3], left.shape[-1]
     most = max(ELEMENTS_IN_TILE, 8 * block_elements(left))
     is_int8 = terms > 1 and has_int8_matmul(left.device)
     if left.ndim == 4 and (not is_int8 or rows * columns * terms < 2**21):
         step = max(1, most // max(rows * columns, (rows + columns) * left.shape[-2] * terms))
         for part in (slice(start, start + step) for start in range(0, len(left), step)):
-            yield (part, slice(None), slice(None)), in_float64(left[part], right[part])
+            yield (part, slice(None), slice(None)), [in_float64(left[part], right[part])]
     elif left.ndim == 4:
         for index, pair in enumerate(zip(left, right, strict=True)):
-            yield from (((slice(index, index + 1), *where), total[None]) for where, total in _tiles(*pair))
+            yield from (((index, *where), parts) for where, parts in _tiles(*pair))
     else:
         height = min(rows, max(512 if left.is_cpu else 8192, most // columns))
         width = most // height if is_int8 else max(64, min(most // height, most // terms))
         for across in (slice(start, start + width) for start in range(0, columns, width)):
             for down in (slice(start, start + height) for start in range(0, rows, height)):
-                yield (down, across), (_in_int8 if is_int8 else in_float64)(left[down], right[across])
+                pair = left[down], right[across]
+                yield (down, across), _in_int8(*pair) if is_int8 else [in_float64(*pair)]
 
 
 def _empty_product(left: Tensor, right: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -157,7 +182,7 @@ def fused_kernel_agrees(place: torch.device, count: int) -> bool:
 
 @functools.cache
 def _has_fused_kernel(place: torch.device, count: int) -> bool:
-    return is_trusted(place, "matmul", lambda: fused_kernel_agrees(place, count))
+    return place.type == "cuda" and is_trusted(place, "matmul", lambda: fused_kernel_agrees(place, count))
 
 
 def _is_fused(left: Tensor) -> bool:
@@ -172,8 +197,8 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
         return fused_product(left, right)
     result = _empty_product(left, right)
-    for where, total in _tiles(left, right):
-        result[where] = total
+    for where, parts in _tiles(left, right):
+        result[where] = _joined(parts)
     return result
 
 
@@ -185,8 +210,8 @@ def _scaled_product(left: Tensor, right: Tensor, step: Tensor, other: Tensor) ->
     result = _empty_product(left, right, torch.float32)
     step = (step.double() * 2.0 ** shift_for(left.shape[-2])).expand(result.shape)
     other = other.double().expand(result.shape)
-    for where, total in _tiles(left, right):
-        result[where] = total.double().mul_(step[where]).mul_(other[where])
+    for where, parts in _tiles(left, right):
+        _scale_into(result[where], parts, step[where], other[where])
     return result
 
 
@@ -214,7 +239,7 @@ def _empty_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 to_digits = define(
     "to_digits(Tensor source, Tensor step, int count, bool is_right) -> Tensor",
-    _digits,
+    with_c(_digits, in_c.digits, _examples_of_digits),
     _empty_digits,
     _fusible_digits,
 )

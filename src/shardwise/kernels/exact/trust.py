@@ -1,8 +1,9 @@
-"""A Triton kernel is used on a GPU only after it has given the bits of the plain code there."""
+"""A kernel in Triton or C is used on a device only after it has given the bits of the plain code there."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from shardwise.errors import describe
 from shardwise.kernels.library import has_triton
+from shardwise.kernels.native import native_library
+
+CPU = torch.device("cpu")
 
 
 def is_trusted(place: torch.device, name: str, agrees: Callable[[], bool]) -> bool:
-    if place.type != "cuda" or not has_triton() or torch.cuda.get_device_capability(place) < (8, 0):
+    if not _has_compiler(place):
         return False
     try:
         if agrees():
@@ -23,6 +27,52 @@ def is_trusted(place: torch.device, name: str, agrees: Callable[[], bool]) -> bo
         fault = describe(error)
     warnings.warn(f"the fused exact {name} is unusable ({fault}); a slower one takes its place", stacklevel=2)
     return False
+
+
+def _has_compiler(place: torch.device) -> bool:
+    if place.type == "cuda":
+        return has_triton() and torch.cuda.get_device_capability(place) >= (8, 0)
+    return place == CPU and native_library() is not None
+
+
+def with_c(
+    plain: Callable[..., Tensor],
+    in_c: Callable[..., Tensor | None],
+    examples: Callable[[], Iterable[Sequence[Any]]],
+) -> Callable[..., Tensor]:
+    """`plain`, but on a CPU `in_c` for the operands that it takes, if the two agree on the examples."""
+
+    def agrees() -> bool:
+        results = ((in_c(*one), plain(*other)) for one, other in zip(examples(), examples(), strict=True))
+        return all(found is not None and has_same_bits(found, expected) for found, expected in results)
+
+    is_usable = functools.cache(lambda: is_trusted(CPU, in_c.__name__, agrees))
+
+    @functools.wraps(plain)
+    def quickest(*operands: Any) -> Tensor:
+        found = in_c(*operands) if operands[0].is_cpu and is_usable() else None
+        return plain(*operands) if found is None else found
+
+    return quickest
+
+
+def has_same_bits(one: Tensor, other: Tensor) -> bool:
+    """Apart from the sign of a zero and the bits of a NaN, on which no result depends."""
+    return bool(((one == other) | (one != one) & (other != other)).all())
+
+
+def sample(*shape: int) -> Tensor:
+    """Numbers of many sizes, for comparing kernels."""
+    generator = torch.Generator().manual_seed(0)
+    numbers, sizes = torch.randn(2, *shape, generator=generator, dtype=torch.float32, device=CPU)
+    return numbers * 2 ** (3 * sizes)
+
+
+def odd_sample() -> Tensor:
+    """With infinities, a NaN and zeros."""
+    numbers = sample(9, 523)
+    numbers[0], numbers[1, 5], numbers[2, 6], numbers[3, 522] = 0, torch.inf, -torch.inf, torch.nan
+    return numbers
 
 
 def on_device(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
