@@ -70,6 +70,13 @@ void exact_function(const float *source, float *result, int64_t count, int64_t c
     }
 }
 
+void exact_canonical(const float *source, float *result, int64_t count, int64_t threads) {
+    SHARED(count) EACH(at, count) {
+        float x = source[at];
+        result[at] = float_of(x != x ? 0x7fc00000 : x == 0 ? 0 : bits_of(x));
+    }
+}
+
 void exact_peaks(const float *source, float *peaks, int64_t rows, int64_t terms, int64_t threads) {
     SHARED(rows * terms) EACH(row, rows) {
         int32_t peak = 0;

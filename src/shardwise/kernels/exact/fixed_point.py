@@ -88,6 +88,10 @@ def canonical_form(source: Tensor) -> Tensor:
     return torch.where(source != source, _NANS[source.dtype], bits).view(source.dtype)
 
 
+def _canonical(source: Tensor) -> Tensor:
+    return blockwise(canonical_form, source.dtype, source)
+
+
 _NANS = {
     torch.float16: 0x7E00,
     torch.bfloat16: 0x7FC0,
@@ -118,7 +122,7 @@ from_fixed = define(
 )
 canonical = define(
     "canonical(Tensor source) -> Tensor",
-    lambda source: blockwise(canonical_form, source.dtype, source),
+    with_c(_canonical, in_c.canonical, lambda: [(odd_sample(),)]),
     torch.empty_like,
     canonical_form,
 )

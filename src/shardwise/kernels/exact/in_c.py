@@ -34,6 +34,14 @@ def function(source: Tensor, name: str) -> Tensor | None:
     return result
 
 
+def canonical(source: Tensor) -> Tensor | None:
+    if source.dtype != torch.float32:
+        return None
+    result = source.new_empty(source.shape)
+    _call("canonical", _dense(source), result, source.numel())
+    return result
+
+
 def magnitude(source: Tensor, dim: Sequence[int]) -> Tensor | None:
     if list(dim) != [source.ndim - 1] or source.dtype != torch.float32 or not source.is_contiguous():
         return None
