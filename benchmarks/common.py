@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 
+import psutil
 import torch
 import transformers
 from torch import nn
@@ -174,6 +175,12 @@ def medians(contenders, repeats, rounds=3, warm_up=3):
 
 def difference(found, expected):
     return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
+def workers():
+    """Shardwise's. Inductor's compilers are children too."""
+    children = psutil.Process().children()
+    return [each for each in children if "shardwise.runtime.worker" in " ".join(each.cmdline())]
 
 
 def machine():

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 import shardwise as sw
-from common import SHAPES, llama, print_machine, tokens
+from common import SHAPES, llama, print_machine, tokens, workers
 from cpu_training import adamw
 from shardwise.runtime.engine import Engine
 from shardwise.runtime.pool import Pool
@@ -36,11 +36,8 @@ def counting_programs():
 
 
 def memory():
-    caller = psutil.Process()
-    # Inductor's compilers are children too.
-    workers = [each for each in caller.children() if "shardwise.runtime.worker" in " ".join(each.cmdline())]
-    sizes = {"caller": caller.memory_info().rss}
-    sizes |= {f"worker {at}": each.memory_info().rss for at, each in enumerate(workers)}
+    sizes = {"caller": psutil.Process().memory_info().rss}
+    sizes |= {f"worker {at}": each.memory_info().rss for at, each in enumerate(workers())}
     if torch.cuda.is_initialized():
         sizes["GPU, reserved"] = sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
     return ", ".join(f"{name} {size / 2**20:.1f} MiB" for name, size in sizes.items())

@@ -1,16 +1,21 @@
-"""The time from starting the command to the first token, and each worker's memory beyond its imports."""
+"""The time to the first result of a job's first and later starts, and each worker's memory beyond its imports."""
 
 import argparse
+import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
-import psutil
 import torch
 
 import shardwise as sw
-from common import print_machine
+from common import print_machine, workers
+from cpu_training import adamw
 
 
 def seconds_to_first_token(name, devices):
@@ -23,8 +28,37 @@ def seconds_to_first_token(name, devices):
     return time.perf_counter() - start
 
 
+def first_result(job, name, devices):
+    """Run in a new process. The clock starts after its imports; the workers' imports and reading weights count."""
+    from transformers import LlamaForCausalLM  # noqa: F401
+
+    from shardwise.compiler import Compiler
+
+    ids, start = torch.arange(100, 132)[None], time.perf_counter()
+    with mock.patch.object(Compiler, "_searched", autospec=True, side_effect=Compiler._searched) as searches:
+        if job == "generate":
+            runner = sw.from_pretrained(name, devices)
+            result = runner.generate(ids, max_new_tokens=2, do_sample=False)[0, -2:].tolist()
+        else:
+            runner = sw.Trainer.from_pretrained(name, adamw, devices, dtype="float32")
+            result = float(runner.step({"input_ids": ids, "labels": ids}))
+    return time.perf_counter() - start, searches.call_count, result
+
+
+def compare_starts(job, name, devices):
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, SHARDWISE_CACHE=cache):
+        found = []
+        for _ in range(4):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                found.append(fresh.submit(first_result, job, name, devices).result())
+    times, searches, results = zip(*found, strict=True)
+    assert results.count(results[0]) == len(results), results
+    later = f"{statistics.median(times[1:]):.1f} s later"
+    print(f"{job}: {times[0]:.1f} s at first, {later}; graphs planned and lowered: {searches}", flush=True)
+
+
 def resident_bytes():
-    return [child.memory_info().rss for child in psutil.Process().children()]
+    return [each.memory_info().rss for each in workers()]
 
 
 def main():
@@ -36,6 +70,8 @@ def main():
     print_machine()
     times = [seconds_to_first_token(arguments.model, devices) for _ in range(4)][1:]  # the first downloads
     print(f"A command that makes one token, start to exit: {statistics.median(times):.1f} s")
+    for job in ("generate", "train"):
+        compare_starts(job, arguments.model, devices)
     with sw.parallelize(torch.nn.Linear(64, 64), devices, strategy="tp") as idle:
         idle(torch.ones(1, 64))
         imports = max(resident_bytes())

@@ -44,6 +44,12 @@ def test_first_use_measures_and_later_ones_read_the_cache(monkeypatch):
     assert not speed(inline=True).curves
 
 
+def test_the_curves_that_another_model_needs_change_no_plan():
+    before = speed()
+    sw.plan(nn.Conv2d(3, 4, 3), (torch.empty(2, 3, 8, 8),), "cpu/2")
+    assert speed() == before
+
+
 def test_a_damaged_cache_and_a_failed_profile_leave_nominal_speeds(monkeypatch, tmp_path):
     def fail(*_):
         raise sw.Error("no memory")

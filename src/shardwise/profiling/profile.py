@@ -45,10 +45,10 @@ class Profiler:
         self.timed: set[object] = set()
 
     def cluster_for(self, graph: Graph) -> Cluster:
-        if self.is_measurable and (names := _needed(graph) - self.measured):
-            self.measured |= names
+        if self.is_measurable and not self.measured >= _needed(graph):
+            self.measured |= _needed(graph)
             try:
-                self.cluster = _applied(self.cluster, *_cached(self.cluster, names))
+                self.cluster = _applied(self.cluster, *_cached(self.cluster, self.measured))
             except Error as error:
                 self.is_measurable = False
                 warnings.warn(
@@ -111,7 +111,9 @@ def _needed(graph: Graph) -> set[str]:
     works = {work_of(each)[:2] for each in graph.nodes if each.op in FLOPS}
     names = {f"{kernel}.float32" for kernel in BY_BYTES}
     for kernel, dtype in works:
-        name = str(dtype).removeprefix("torch.")
+        # These types have no curves of their own, and are priced by another's.
+        stand_ins = {torch.int8: torch.float32} if kernel == "matmul" else {torch.float16: torch.bfloat16}
+        name = str(stand_ins.get(dtype, dtype)).removeprefix("torch.")
         kernels = MATMULS if kernel == "matmul" else (kernel, kernel.removesuffix("_backward"))
         names |= {f"{each}.{name}" for each in kernels if name in TYPES}
     return names
@@ -140,6 +142,7 @@ def _file(basis: Cluster) -> Path | None:
 
 
 def _cached(cluster: Cluster, names: Collection[str]) -> tuple[Cluster, Measured]:
+    """Only these curves, so that what other work has added to the cache changes no plan and no program's key."""
     basis = _basis(cluster)
     known, expiry = _stored(basis) or (Measured([{} for _ in basis.devices], {}), math.inf)
     useful = [f"{kernel}.{each}" for each in TYPES for kernel in KERNELS if _is_measured(kernel, each, basis)]
@@ -152,7 +155,8 @@ def _cached(cluster: Cluster, names: Collection[str]) -> tuple[Cluster, Measured
         curves = [{**old, **own} for old, own in zip(known.curves, new.curves, strict=True)]
         known = Measured(curves, known.links or new.links)
         _store(basis, known, min(expiry, _expiry(new)))
-    return basis, known
+    curves = [{name: each for name, each in own.items() if name in names} for own in known.curves]
+    return basis, Measured(curves, known.links)
 
 
 def _stored(basis: Cluster) -> tuple[Measured, float] | None:
