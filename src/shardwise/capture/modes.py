@@ -14,7 +14,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from shardwise.errors import Error
-from shardwise.graph.ir import EXACT
+from shardwise.graph.ir import EXACT, FAST
 
 _AUTOCAST_FUNCTIONS = (
     "is_autocast_enabled",
@@ -43,6 +43,7 @@ class Autocast:
 
     kind: str = "cpu"
     dtype: torch.dtype | None = None
+    numerics: str = FAST
 
     @classmethod
     def at(cls, place: torch.device) -> "Autocast":
@@ -50,8 +51,8 @@ class Autocast:
         return cls(kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
 
     def under(self, numerics: str) -> "Autocast":
-        """The kinds of device widen different ops, so exact mode has CUDA's rules on all."""
-        return Autocast("cuda", self.dtype) if numerics == EXACT else self
+        """The kinds of device widen different ops, so exact mode has CUDA's rules on all, and keeps each cast."""
+        return Autocast("cuda", self.dtype, EXACT) if numerics == EXACT else self
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

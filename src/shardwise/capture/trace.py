@@ -4,7 +4,7 @@ import contextlib
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -82,7 +82,7 @@ def capture(
     autocast: Autocast | None = None,
 ) -> Capture:
     """Trace `function(model, *args, **kwargs)`, where `arguments.build(tensors)` is `(args, kwargs)`."""
-    recorder = Recorder()
+    recorder, autocast = Recorder(), autocast or Autocast()
     originals = named_tensors(model)
     fakes = {name: recorder.stand_in(tensor) for name, tensor in originals.items()}
     residents = {name: recorder.value(fake) for name, fake in fakes.items()}
@@ -100,7 +100,7 @@ def capture(
         args, kwargs = arguments.build(given)
         named = {**dict(enumerate(args)), **kwargs}
         before = {key: _snapshot(item) for key, item in named.items()}
-        with _tracing(recorder, autocast or Autocast()):
+        with _tracing(recorder, autocast):
             returned = function(twin, *args, **kwargs)
         changed = {key: item for key, item in named.items() if _snapshot(item) != before[key]}
         return flatten((returned, changed), "what the model returned")
@@ -149,6 +149,7 @@ def capture(
     mutated = tuple(index for index, value in enumerate(inputs) if value in written)
     outputs = [*outputs[: len(computed)], *(written[inputs[index]] for index in mutated)]
     graph = Graph(inputs, residents, recorder.constants, tuple(nodes), tuple(outputs), updates)
+    graph = replace(graph, numerics=autocast.numerics)
     needs_seed = any(map(is_random, nodes))
     baked = [
         *recorder.borrowed.values(),
