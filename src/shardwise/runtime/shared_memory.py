@@ -116,8 +116,10 @@ class _Channel(Channel):
         receives, result = transfer.receives, transfer.result
         if not is_small or len(receives) <= 2 or transfer.kind == RELAY:
             return
-        if transfer.sums and source.dtype.is_floating_point and len(receives[0].pieces) == 1:
-            peers, size = [move.peer for move in receives], source.dtype.itemsize
+        peers, size = [move.peer for move in receives], source.dtype.itemsize
+        # Among several hosts, peers are numbered within their island, which may space them unevenly.
+        is_even = peers == list(range(peers[0], peers[-1] + 1, peers[1] - peers[0]))
+        if transfer.sums and is_even and source.dtype.is_floating_point and len(receives[0].pieces) == 1:
             span = Value(((peers[-1] - peers[0]) * stride // size + source.numel,), source.dtype)
             memory = transport.file.tensor(start + peers[0] * stride, span)
             part = view(memory[: source.numel].view(source.shape), receives[0].pieces[0].source)
