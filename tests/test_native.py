@@ -175,6 +175,18 @@ def test_a_write_beyond_a_buffer_is_an_error_and_results_outlive_the_next_call()
                 parallel(torch.tensor([at]), torch.ones(1, 4))
 
 
+def test_a_row_of_equal_numbers_is_normalized_to_zeros():
+    rows = (torch.rand(40, 1) * 1000).expand(40, 6)
+    assert not compare(lambda x: functional.layer_norm(x, [6], eps=1e-12), [rows]).any()
+
+
+def test_an_operand_whose_type_is_not_the_one_that_was_captured_is_converted():
+    def mean(x, weight):  # it is float32, though its fake has the type of `x`
+        return torch.native_group_norm(x, weight, weight, 2, 4, 3, 2, 1e-5)[1].bfloat16() * 2
+
+    compare(mean, [torch.randn(2, 4, 3, dtype=torch.bfloat16), torch.randn(4)])
+
+
 def test_without_a_compiler_the_ops_are_pytorchs(monkeypatch, tmp_path):
     monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path))
     monkeypatch.setenv("CC", str(tmp_path / "absent"))

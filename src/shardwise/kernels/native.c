@@ -101,14 +101,14 @@ static void pointwise(int code, Tensor out, Tensor one, Tensor other) {
     }
 }
 
-/* Both are dense float32. */
-static void sum_rows(Tensor out, Tensor source) {
+/* Both are dense float32. Dividing before rounding makes the mean of equal numbers that number. */
+static void sum_rows(Tensor out, Tensor source, double divisor) {
     EACH(row, source.size[2]) {
         const float *terms = (const float *)row_of(source, 0, 0, row);
         double total = 0;
 #pragma omp simd reduction(+ : total)
         EACH(i, source.size[3]) total += terms[i];
-        ((float *)out.data)[row] = total;
+        ((float *)out.data)[row] = total / divisor;
     }
 }
 
@@ -234,7 +234,7 @@ int run(const int64_t *table, char *const *slots, int threads) {
             const Entry *entry = (const Entry *)(table + 2) + i;
             t[i] = (Tensor){slots[entry->slot] + entry->offset, entry->bytes, entry->size, entry->stride};
         }
-        if (table[0] == SUM) sum_rows(t[0], t[1]);
+        if (table[0] == SUM) sum_rows(t[0], t[1], *(float *)t[2].data);
         else if (table[0] == PRODUCT) product(t[0], t[1], t[2], threads);
         else if (table[0] == ATTEND) attend(t[0], t[1], t[2], t[3], t[4], *(float *)t[5].data, threads);
         else if (table[0] == PUT) { /* the target's first slice, the source, the index, and the indexed dimension */

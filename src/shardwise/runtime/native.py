@@ -3,6 +3,7 @@
 import ctypes
 from array import array
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from shardwise.runtime.native_table import Place, Table
 from shardwise.runtime.segments import Segment
 
 _SCRATCH, _NUMBERS, _TENSORS = range(3)  # the first slots
-_CPU = torch.device("cpu")
+_CPU, _DTYPE = torch.device("cpu"), attrgetter("dtype")
 
 
 class Scratch:
@@ -37,11 +38,14 @@ class Native:
         if (library := native_library()) is None:
             raise Error("cannot build the kernels for small ops; pass `compile=False`")
         self.segment, self.scratch, self.run = segment, scratch, library.run
+        self.dtypes = [each.dtype for each in segment.operands]
         self.strides: list[tuple[int, ...]] | None = None
 
     def __call__(self, *operands: Tensor) -> list[Tensor]:
         if any(map(Tensor.is_neg, operands)):  # such as the imaginary part of a conjugate
             operands = tuple(map(Tensor.resolve_neg, operands))
+        if list(map(_DTYPE, operands)) != self.dtypes:  # an op's real kernel need not agree with its fake
+            operands = tuple(each.to(dtype) for each, dtype in zip(operands, self.dtypes, strict=True))
         if (strides := list(map(Tensor.stride, operands))) != self.strides:
             self._write(strides)
         tensors = [*operands, *[torch.empty(shape, dtype=dtype, device=_CPU) for shape, dtype in self.fresh]]

@@ -81,13 +81,13 @@ class Table:
         place = place._replace(shape=result.shape, strides=_dense(result.shape))
         return place if place.root.dtype == result.dtype else self.apply("copy", place, like=result)
 
-    def row_sums(self, source: Place) -> Place:
+    def row_sums(self, source: Place, divisor: int = 1) -> Place:
         shape = math.prod(source.shape[:-1]), source.shape[-1]
         rows = self.as_floats(source)._replace(shape=shape, strides=_dense(shape))
-        return self.emit("sum", Place.new((*source.shape[:-1], 1)), rows)
+        return self.emit("sum", Place.new((*source.shape[:-1], 1)), rows, self.number(divisor))
 
     def row_means(self, source: Place) -> Place:
-        return self.apply("div", self.row_sums(source), source.shape[-1])
+        return self.row_sums(source, source.shape[-1])
 
 
 def _reshape(table: Table, node: Node, source: Place, _: Any) -> Place:
