@@ -92,3 +92,6 @@ def test_a_damaged_or_open_cache_is_not_used_and_a_full_one_is_emptied(searches,
     monkeypatch.setattr(program_cache, "MOST_BYTES", 1.5 * entry.stat().st_size)
     check(Varied(torch.mul))
     assert not entry.exists() and len([*entry.parent.iterdir()]) == 1
+    monkeypatch.setattr(program_cache, "MOST_BYTES", 1)
+    check(Varied(torch.sub))
+    assert len([*entry.parent.iterdir()]) == 1

@@ -4,9 +4,9 @@ An entry is used as it is, so its name is a hash of all that went into it, this 
 """
 
 import contextlib
-import functools
 import hashlib
 import pickle
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,20 @@ from shardwise.sharding.table import is_registered
 MOST_BYTES = 2**30
 
 
+def _code() -> str:
+    sources = b"".join(each.read_bytes() for each in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(sources).hexdigest() + torch.__version__ + sys.version
+
+
+_CODE = _code()  # as imported: after an upgrade under a running process, the files hold other code
+
+
 def entry_for(problem: Problem, freedom: Freedom, history: str) -> Path | None:
     """`history` stands for the graphs that gave the problem its precedents. A user's op or rule has no hash."""
     if any(node.is_custom or is_registered(node.op) for node in problem.graph.nodes):
         return None
     sets = sorted(problem.weights), sorted(problem.parameters), sorted(problem.fixed.items())
-    digest = hashlib.sha256(repr((_code(), search_key(problem, freedom), freedom, sets, history)).encode())
+    digest = hashlib.sha256(repr((_CODE, search_key(problem, freedom), freedom, sets, history)).encode())
     for each in _wiring(problem.graph):
         digest.update(each if isinstance(each, bytes) else repr(each).encode(errors="backslashreplace"))
     return cache_path("programs", digest.hexdigest())
@@ -50,17 +58,13 @@ def remember(entry: Path, item: Any) -> None:
     """Those that were used longest ago make room."""
     with contextlib.suppress(Error, OSError):
         data, size = dumps(item), 0
+        if len(data) > MOST_BYTES:  # it would push out all others, and itself
+            return
         write_whole(entry, hashlib.sha256(data).digest() + data, "programs")
         files = [(each, each.stat()) for each in entry.parent.iterdir() if each.is_file()]
         for path, status in sorted(files, key=lambda each: -each[1].st_mtime):
             if (size := size + status.st_size) > MOST_BYTES:
                 path.unlink()
-
-
-@functools.cache
-def _code() -> str:
-    sources = b"".join(each.read_bytes() for each in sorted(Path(__file__).parent.rglob("*.py")))
-    return hashlib.sha256(sources).hexdigest() + torch.__version__
 
 
 def _wiring(graph: Graph) -> Iterator[Any]:
