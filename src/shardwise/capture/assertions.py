@@ -28,7 +28,7 @@ def deferring_checks() -> Iterator[None]:
         try:
             usual(kind, condition, message)
         except NeedsContents:
-            _require(condition.all(), str(message()) if message else "")
+            _require(condition.all(), _text(message))
 
     with (
         mock.patch.object(torch, "_check_tensor_all_with", check_all),
@@ -48,10 +48,18 @@ def _truth(tensor: Tensor) -> bool:
     return passing
 
 
+def _text(message: Callable[[], str] | None) -> str:
+    """Nothing for a message that shows a tensor, since the capture has only stand-ins."""
+    try:
+        text = str(message()) if message else ""
+    except Exception:  # eager would not have asked for it
+        return ""
+    return "" if "FakeTensor" in text else text
+
+
 def _require(condition: Tensor, message: str) -> None:
     """The call fails unless the condition holds, so the path that was captured is never the wrong one."""
-    # A message that shows a tensor would show the capture's stand-in.
-    detail = f": {message}" if message and "FakeTensor" not in message else ""
+    detail = f": {message}" if message else ""
     aten._assert_async.msg(condition, f"the check at {model_line(traceback.extract_stack())} failed{detail}")
 
 
