@@ -35,6 +35,7 @@ def raising_otherwise(x):
         raising,
         raising_otherwise,
         lambda x: torch._check_tensor_all(x > 0),
+        lambda x: torch._check_tensor_all(x > 0, lambda: f"the least is {x.min().item()}"),
         lambda x: torch.distributions.Normal(0, x, validate_args=True),
     ],
 )
@@ -131,6 +132,61 @@ def test_cells_that_run_again_are_noticed_by_the_workers():
         exec("STEP += 1; SETTINGS['note'] = 1; captures.clear()", notebook)
         parallel(x)
     assert not notebook["captures"]
+
+
+WHOLES = """
+import collections, types
+class Gain:
+    def __init__(self):
+        self.by, self.unused = 1, 0
+    def apply(self, x):
+        return x * self.by
+CONFIG = types.SimpleNamespace(inner=types.SimpleNamespace(shift=1), step=0)
+TABLES = {"rows": [[1], [2]], "set": {1}, "long": [0] * 100, "ordered": collections.OrderedDict()}
+GAIN, DROP, captures = Gain(), torch.nn.Dropout(1.0).eval(), []
+def shifted(x, config, tables, more=0):
+    sums = sum(map(sum, tables["rows"])) + sum(tables["set"]) + sum(tables["long"]) + len(tables["ordered"])
+    return x + config.inner.shift + sums + more
+class Model(torch.nn.Module):
+    def forward(self, x):
+        captures.append(1)
+        return DROP(GAIN.apply(shifted(x, CONFIG, TABLES)))
+"""
+
+
+def test_changes_within_globals_that_are_passed_on_whole_are_noticed():
+    notebook, x = {"__name__": "notebook", "torch": torch}, torch.randn(3)
+    exec(WHOLES, notebook)
+    model = notebook["Model"]()
+    with sw.parallelize(model, "cpu") as parallel:
+        for cell in [
+            "",
+            "CONFIG.inner.shift = 2",
+            "TABLES['rows'][0][0] = 5",
+            "TABLES['set'].add(2)",
+            "TABLES['long'][70] = 1",
+            "TABLES['ordered']['key'] = 1",
+            "GAIN.by = 2",
+            "shifted.__defaults__ = (3,)",
+            "Gain.apply.__code__ = (lambda self, x: -x).__code__",
+            "DROP.train()",
+        ]:
+            exec(cell, notebook)
+            assert_same(parallel(x), eager(model, x))
+        exec("CONFIG.step += 1; GAIN.unused = 1; captures.clear()", notebook)
+        parallel(x)
+    assert not notebook["captures"]
+
+
+def test_another_default_type_is_noticed():
+    model, ids = Apply(lambda ids: ids / 2 * 3 + 1), torch.arange(6)
+    with on(model) as parallel:
+        try:
+            for dtype in (torch.float32, torch.float64, torch.bfloat16):
+                torch.set_default_dtype(dtype)
+                assert_same(parallel(ids), eager(model, ids))
+        finally:
+            torch.set_default_dtype(torch.float32)
 
 
 def test_ctrl_c_waits_for_an_import(tmp_path, monkeypatch):
