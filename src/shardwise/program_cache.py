@@ -16,6 +16,7 @@ import torch
 from shardwise.errors import Error
 from shardwise.files import cache_path, write_whole
 from shardwise.graph.ir import Graph, Value
+from shardwise.kernels.memory import host_bytes
 from shardwise.kernels.portable import dumps
 from shardwise.planner.assign import Problem
 from shardwise.planner.candidates import Freedom
@@ -79,5 +80,4 @@ def _wiring(graph: Graph) -> Iterator[Any]:
         yield numbered(node.operands), numbered(node.results), node.module
     yield numbered(graph.results), list(graph.updates), graph.gradients is None, list(graph.gradients or ())
     for tensor in graph.constants.values():
-        dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-        yield dense.view(-1).view(torch.uint8).numpy().tobytes()
+        yield host_bytes(tensor).tobytes()

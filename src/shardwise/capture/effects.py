@@ -6,7 +6,6 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -15,6 +14,7 @@ from shardwise.capture.randomness import is_random
 from shardwise.capture.recorder import Recorder
 from shardwise.errors import Error
 from shardwise.graph.ir import Node, Value
+from shardwise.kernels.memory import host_bytes
 
 Histories = dict[Value, tuple[Hashable, bool]]  # how each value was computed, and whether it differs by call
 
@@ -52,16 +52,13 @@ def _histories(nodes: Sequence[Node], known: Histories) -> list[Hashable]:
         varies = is_random(node) or any(each for _, each in operands)
         history = hash((node.signature, *operands))
         known.update({result: ((history, slot), varies) for slot, result in enumerate(node.results)})
-        if varies and node.op._schema.is_mutable:
+        if varies and node.mutates:
             writes.append(history)
     return writes
 
 
 def _constant_histories(constants: Mapping[Value, Tensor]) -> Histories:
-    return {
-        value: (hash(tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()), False)
-        for value, tensor in constants.items()
-    }
+    return {value: (hash(host_bytes(tensor).tobytes()), False) for value, tensor in constants.items()}
 
 
 @contextlib.contextmanager

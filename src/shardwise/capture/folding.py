@@ -16,7 +16,7 @@ def known_contents(nodes: Sequence[Node], sources: Mapping[Value, Tensor]) -> di
     for node in nodes:
         if node.op is aten.rand.default or (node.op is aten.detach.default and node.args[0] in draws):
             draws.add(node.result)
-        elif node.op._schema.is_mutable:
+        elif node.mutates:
             draws.clear()
         if node.op is aten.lt.Scalar and node.args[0] in draws and node.args[1] <= 0:
             known[node.result] = torch.zeros(node.result.shape, dtype=torch.bool, device="cpu")

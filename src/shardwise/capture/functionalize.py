@@ -18,7 +18,7 @@ def functionalize(
 
     `strides` has an entry for every input.
     """
-    if not any(node.op._schema.is_mutable for node in nodes):
+    if not any(node.mutates for node in nodes):
         return list(nodes), list(outputs), {}
     recorder = Recorder()
 
@@ -36,7 +36,7 @@ def functionalize(
     for node in recorder.nodes:
         if node.op is aten.copy_.default and node.operands[0] in strides:
             written[node.operands[0]] = aliases[node.result] = node.operands[1]
-        elif node.op._schema.is_mutable:
+        elif node.mutates:
             raise Error(
                 f"the in-place op {node.op} in {node.module or 'the model'} is not supported; assign a result"
             )

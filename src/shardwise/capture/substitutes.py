@@ -105,10 +105,8 @@ def _layer_norm_backward(
     """The gradients of the weights are sums over the rows, and that of the source is not."""
     if not (wanted[1] or wanted[2]):
         return NotImplemented
-    operands, wide = (
-        (gradient, source, shape, mean, scale, weight, None),
-        torch.promote_types(mean.dtype, torch.float32),
-    )
+    operands = gradient, source, shape, mean, scale, weight, None
+    wide = torch.promote_types(mean.dtype, torch.float32)
 
     def summed(terms: Tensor, like: Any) -> Tensor:
         return (terms.sum(list(range(source.ndim - len(shape)))) if source.ndim > len(shape) else terms).to(

@@ -78,7 +78,7 @@ def generate(
     with shardwise.from_pretrained(model, devices, dtype=dtype, revision=revision, **options) as parallel:
         from transformers import TextStreamer
 
-        from shardwise.generation.loop import context_length
+        from shardwise.lengths import context_length
         from shardwise.pretrained.inputs import encode, open_tokenizer
 
         team = parallel._placed.team

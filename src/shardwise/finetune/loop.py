@@ -15,10 +15,10 @@ import torch
 from shardwise.errors import Damaged, Error
 from shardwise.finetune.data import IGNORED, Position, batches
 from shardwise.finetune.folder import RunFolder
-from shardwise.generation.loop import context_length
 from shardwise.graph.ir import EXACT, FAST
 from shardwise.kernels.exact.functions import FUNCTIONS
 from shardwise.kernels.hashing import uniform
+from shardwise.lengths import context_length
 from shardwise.options import DEFAULT_DIGITS
 from shardwise.pretrained.inputs import open_tokenizer
 from shardwise.training.checkpoint import INDEX

@@ -22,6 +22,7 @@ from shardwise.generation.sampling import Sampler, State
 from shardwise.generation.settings import Settings, read_settings
 from shardwise.generation.steps import MEDIA, Decoder, decoder_kind
 from shardwise.generation.tasks import Step, decoding_task, prefill_task
+from shardwise.lengths import context_length, rounded_up
 from shardwise.placed import PlacedModel
 from shardwise.task import Task
 
@@ -98,9 +99,8 @@ def _generate(
     sampler, numbers = Sampler.of(settings, ids.shape[1])
     shows_logits = hasattr(streamer, "put_logits")
     decoder = decoder_kind(model)(sampler, min(capacity, context or capacity), not mask.all(), shows_logits)
-    parts = _grouped(
-        prompt, numbers, 1 if media else placed.compiler.depth
-    )  # a row may have any count of images
+    depth = 1 if media else placed.compiler.depth  # a row may have any count of images
+    parts = _grouped(prompt, numbers, depth)
     parts[0][0].update({MEDIA + name: each for name, each in media.items()})
     autocast = Autocast.at(place).under(placed.options.numerics)
     prefill = _prefill(model, snapshot, cache, decoder, *parts[0], len(parts), autocast)
@@ -158,17 +158,6 @@ def _outputs(
             placed.plan = placed.compiled(prefill.leader).plan
 
 
-def context_length(config: Any) -> int | None:
-    """The most tokens that the model takes, if its config says."""
-    config = config.get_text_config(decoder=True)
-    length = getattr(config, "max_position_embeddings", None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if length and rope.get("rope_type") in ("linear", "yarn"):
-        original = rope.get("original_max_position_embeddings") or length
-        length = max(length, int(original * (rope.get("factor") or 1)))
-    return length if isinstance(length, int) and length > 0 else None
-
-
 def _read_prompt(ids: Any, mask: Any, settings: Settings) -> tuple[Tensor, Tensor]:
     if ids is None and settings.bos_token_id is not None:
         ids = torch.tensor([[settings.bos_token_id]], device=CPU)
@@ -190,12 +179,6 @@ def _read_prompt(ids: Any, mask: Any, settings: Settings) -> tuple[Tensor, Tenso
         raise Error(f"`attention_mask` must be a tensor of the shape of `input_ids`, {tuple(ids.shape)}")
     copies = settings.num_return_sequences
     return ids.repeat_interleave(copies, 0), (mask != 0).to(CPU, torch.int64).repeat_interleave(copies, 0)
-
-
-def rounded_up(size: int, steps_per_doubling: int) -> int:
-    """Few sizes occur, so few programs are compiled."""
-    unit = max(1, (1 << size.bit_length() - 1) // steps_per_doubling)
-    return size + -size % unit
 
 
 def _widened(ids: Tensor, mask: Tensor, most: int | None) -> State:

@@ -111,10 +111,8 @@ class ShiftingDecoder(Decoder):
         return outputs, state | shifted | {"mask": mask}
 
     def decode(self, model: Any, state: State) -> Step:
-        cache, mask = (
-            shifting_cache(state, "own", model.config, self.capacity),
-            pad(state["mask"][:, 1:], (0, 1), value=1),
-        )
+        cache = shifting_cache(state, "own", model.config, self.capacity)
+        mask = pad(state["mask"][:, 1:], (0, 1), value=1)
         optional = {"position_ids": state["position"], "logits_to_keep": 1}
         logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=mask)
         return self._next(logits, state, _kept(cache) | {"position": state["position"] + 1, "mask": mask})

@@ -1,6 +1,5 @@
 """Let a matmul add its result to a sum itself, which saves writing and reading that result."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from shardwise.graph.builder import Builder, widens
 from shardwise.graph.ir import Node, Op, Value, aten
 from shardwise.kernels.wide_product import add_product, wide_product
-from shardwise.lowering.program import Instruction, reads
+from shardwise.lowering.program import Instruction, count_readers
 
 FEWEST_ROWS = 64  # fewer have kernels of their own, and a small result
 
@@ -35,7 +34,7 @@ class _Sums:
         self.producers = {
             each.result: each for each in instructions if isinstance(each, Node) and each.results
         }
-        self.readers = Counter([*outputs, *(value for each in instructions for value in reads(each))])
+        self.readers = count_readers(instructions, outputs)
 
     def only_for_sum(self, value: Value, *ops: Op) -> Node | None:
         node = self.producers.get(value)

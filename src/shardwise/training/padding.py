@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from shardwise.capture.attributes import CAPTURED_HOOKS
+from shardwise.lengths import context_length, rounded_up
 
 EXACT_SHAPES = 2  # so that batches of one length, and a shorter last one, are never padded
 SHORTEST = 16
@@ -93,8 +94,6 @@ class Padding:
 
     def _room(self) -> int | None:
         """The most tokens that a batch may have."""
-        from shardwise.generation.loop import context_length
-
         config, adapters = self.model.config, getattr(self.model, "peft_config", {}).values()
         taken = max((getattr(each, "num_virtual_tokens", 0) or 0 for each in adapters), default=0)
         if "roberta" in config.model_type:  # its positions start after that of padding
@@ -118,8 +117,6 @@ class Padding:
 
     def _padded(self, batch: Mapping[str, Any], filler: int) -> dict[str, Any] | None:
         """None if no tensor would grow."""
-        from shardwise.generation.loop import rounded_up
-
         padded, ids, context = dict(batch), batch["input_ids"], self._room()
         if batch.get("attention_mask") is None and self._needs_mask(batch):
             padded["attention_mask"] = torch.ones_like(ids)
