@@ -164,6 +164,49 @@ def test_generate(name, devices, strategy):
     assert strategy == "auto" or all(each.flops for each in parallel.plan.devices)
 
 
+EXPERTS = {"moe_intermediate_size": 16, "n_routed_experts": 4, "num_experts_per_tok": 2}
+# Groups, windows and budgets are so small that decoding passes several of each.
+CACHES = {
+    "llama": {"sliding_window": 4},  # its mask has no window, but its cache has
+    "deepseek_v4": {
+        **EXPERTS,
+        **named("index", n_heads=16, head_dim=16, topk=3),
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 5},
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "q_lora_rank": 16,
+        "o_lora_rank": 16,
+        "o_groups": 2,
+        "hc_sinkhorn_iters": 2,
+        "sliding_window": 4,
+    },
+    "qwen4_text": {
+        **named("indexer", n_heads=16, head_dim=16, budget=6, compress_ratio=3),
+        **named("linear", key_head_dim=8, value_head_dim=8, num_key_heads=2, num_value_heads=4),
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "head_dim": 16,
+        "hc_lowrank": 8,
+    },
+}
+
+
+@STRATEGIES
+@pytest.mark.parametrize("kind", CACHES)
+@pytest.mark.quick_cases(0, 5)
+def test_caches_that_forget_or_compress(kind, devices, strategy):
+    if kind != "llama" and not hasattr(tf.cache_utils, "DynamicCompressedLayer"):
+        pytest.skip("this release of transformers has no compressed caches")
+    torch.manual_seed(0)
+    model, logits = randomized(decoder(kind, **CACHES[kind])()), Logits()
+    settings = {**text(ROWS, side="left"), "max_new_tokens": 14, "eos_token_id": None}
+    expected = model.generate(**settings, output_logits=True, return_dict_in_generate=True)
+    with sw.parallelize(model, devices, strategy=strategy, inline=True) as parallel:
+        assert torch.equal(parallel.generate(**settings, streamer=logits), expected.sequences)
+    assert_same(torch.stack(logits), torch.stack(expected.logits), 1e-4)
+    assert strategy == "auto" or all(each.flops for each in parallel.plan.devices)
+
+
 @pytest.mark.parametrize(
     ("name", "more", "message"),
     [

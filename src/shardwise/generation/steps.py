@@ -15,6 +15,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from shardwise.errors import Error
 from shardwise.generation.cache import (
+    common_window,
+    compressions,
     contents,
     empty_cache,
     filled_cache,
@@ -68,18 +70,21 @@ class Decoder:
 
     def decode(self, model: Any, state: State) -> Step:
         cache = fixed_cache(state, "own", model.config, self.capacity)
-        mask = state["mask"] if has_keys(model.config) else None
+        mask = _windowed(state["mask"], state["cursor"], model) if has_keys(model.config) else None
         optional = {"position_ids": state["position"], "logits_to_keep": 1}
         logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=mask)
-        return self._next(logits, state, _kept(cache) | {"position": state["position"] + 1})
+        return self._next(logits, state, self._kept(cache) | {"position": state["position"] + 1})
+
+    def _kept(self, cache: Any) -> State:
+        return contents(cache, "own") | recurrences(cache) | compressions(cache, self.capacity)
 
     def _widened(self, cache: Any) -> State:
-        if not _kept(cache):
+        if not self._kept(cache):
             raise Error(
                 "the model keeps no key-value cache, so `generate` does not support it; call the model"
             )
         cached = contents(cache, "own").items()
-        return recurrences(cache) | {
+        return self._kept(cache) | {
             name: pad(each, (0, 0, 0, self.capacity - each.shape[2])) for name, each in cached
         }
 
@@ -113,9 +118,12 @@ class ShiftingDecoder(Decoder):
     def decode(self, model: Any, state: State) -> Step:
         cache = shifting_cache(state, "own", model.config, self.capacity)
         mask = pad(state["mask"][:, 1:], (0, 1), value=1)
+        shown = _windowed(mask, self.capacity - 1, model)
         optional = {"position_ids": state["position"], "logits_to_keep": 1}
-        logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=mask)
-        return self._next(logits, state, _kept(cache) | {"position": state["position"] + 1, "mask": mask})
+        logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=shown)
+        return self._next(
+            logits, state, self._kept(cache) | {"position": state["position"] + 1, "mask": mask}
+        )
 
 
 class EncoderDecoder(Decoder):
@@ -148,7 +156,7 @@ class EncoderDecoder(Decoder):
             decoder_input_ids=_fed(state),
             decoder_attention_mask=torch.ones(state["mask"].shape[0], self.capacity, dtype=torch.int64),
         )
-        return self._next(logits, state, _kept(own))
+        return self._next(logits, state, self._kept(own))
 
 
 def decoder_kind(model: Any) -> type[Decoder]:
@@ -173,8 +181,12 @@ def parameters_of(model: Any) -> set[str]:
     return set(inspect.signature(base_model(model).forward).parameters)
 
 
-def _kept(cache: Any) -> State:
-    return contents(cache, "own") | recurrences(cache)
+def _windowed(mask: Tensor, latest: Tensor | int, model: Any) -> Tensor:
+    """Some models leave it to the cache to forget what lies outside their window."""
+    window = common_window(model.config)
+    if window is None or window >= mask.shape[1]:
+        return mask
+    return mask.masked_fill(torch.arange(mask.shape[1]) <= latest - window, 0)
 
 
 def _fed(state: State) -> Tensor:
