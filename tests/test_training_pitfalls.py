@@ -312,3 +312,42 @@ def test_a_step_follows_the_callers_autocast():
         ):
             losses.append(float(trainer.step(batch_for("llama"))))
     assert losses[0] != losses[1] == losses[2]
+
+
+@pytest.mark.parametrize("strategy", ["dp", "tp", "dp,zero=3"])
+def test_a_weight_that_has_a_gradient_but_is_never_read(strategy):
+    class Ignoring(torch.autograd.Function):
+        forward = staticmethod(lambda _, x, unread: x.clone())
+        backward = staticmethod(lambda _, gradient: (gradient, 2 * gradient.sum(0)))
+
+    def loss(model, x):
+        return Ignoring.apply(x @ torch.cat([model.full, model.empty]), model.unread).sum()
+
+    model = Weights(full=torch.eye(4), empty=torch.zeros(0, 4), unread=torch.ones(4))
+    _, gradients, _ = stepped(model, loss, torch.ones(6, 4), strategy=strategy)
+    assert gradients["unread"].tolist() == [12] * 4
+    assert gradients["full"].unique().tolist() == [6]
+
+
+@pytest.mark.parametrize("shape", [(), (6,), (1, 6), (1, 1, 6)])
+def test_a_learned_token_assigned_under_a_mask(shape):
+    def loss(model, batch):
+        hidden = batch["x"] @ model.matrix
+        hidden[batch["mask"]] = model.token
+        return (hidden.tanh() * batch["x"]).sum()
+
+    torch.manual_seed(0)
+    model = Weights(matrix=torch.randn(6, 6), token=torch.randn(shape))
+    batches = [{"x": torch.randn(4, 5, 6), "mask": torch.rand(4, 5) < part} for part in (0.3, 0.0, 1.0)]
+    plan = assert_trains_alike(model, batches, "cpu/2", strategy="dp", loss=loss)
+    assert all(each.flops for each in plan.devices)
+
+
+def test_a_gradient_of_unknown_shape_is_refused_by_name():
+    def loss(model, x):
+        hidden = x * 2
+        hidden[:, x[0] > 0] = model.token
+        return hidden.sum()
+
+    with pytest.raises(sw.Error, match="IndexPutBackward"):
+        stepped(Weights(token=torch.ones(())), loss, torch.ones(2, 3))

@@ -1,4 +1,4 @@
-"""Attention and cross-entropy with gradients of our own, which can be divided and stay fused."""
+"""Ops with gradients of our own, which have fixed shapes, can be divided, and stay fused."""
 
 from typing import Any
 
@@ -90,3 +90,19 @@ def cross_entropy(
     if reduction:
         return (losses.sum() / total if reduction == 1 else losses.sum()).to(scores.dtype)
     return losses.view(scores.shape[:1] + scores.shape[2:]).to(scores.dtype)
+
+
+def assign(target: Tensor, index: Any, value: Any) -> None:
+    """`x[mask] = token`, for a learned token. PyTorch's gradient would have a row for each place that is picked."""
+    is_mask = (
+        isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == target.shape[: index.ndim]
+    )
+    if is_mask and isinstance(value, Tensor) and value.requires_grad and value.dtype == target.dtype:
+        inner = target.ndim - index.ndim
+        if all(size == 1 for size in value.shape[: max(0, value.ndim - inner)]):
+            token = value.reshape(value.shape[max(0, value.ndim - inner) :]).expand(
+                target.shape[index.ndim :]
+            )
+            target.copy_(torch.where(index[(..., *[None] * inner)], token, target))
+            return
+    Tensor.__setitem__(target, index, value)

@@ -17,6 +17,7 @@ from shardwise.capture.structure import Structure, flatten
 from shardwise.capture.trace import Capture, capture
 from shardwise.errors import Error
 from shardwise.graph.builder import prune
+from shardwise.graph.ir import Value
 from shardwise.graph.sibling_gradients import with_siblings_summed
 from shardwise.graph.wide_gradients import with_wide_gradients
 
@@ -76,8 +77,13 @@ def capture_loss(
     (value, metrics, gradients), _ = captured.result.build(values)
     if trained is not None and not gradients:
         raise Error("the loss depends on none of the optimizer's parameters; check `loss` and the optimizer")
+    # A weight can have a gradient although nothing reads it, such as an empty one.
+    unread = {name: Value.like(originals[name]) for name in gradients if name not in graph.residents}
     graph = replace(
-        graph, outputs=(value, *metrics.values()), gradients=None if trained is None else gradients
+        graph,
+        residents={**graph.residents, **unread},
+        outputs=(value, *metrics.values()),
+        gradients=None if trained is None else gradients,
     )
     return replace(
         captured,

@@ -181,9 +181,11 @@ class Recorder(TorchDispatchMode):
             if not known.keys() >= set(node.operands):
                 known = known_contents(self.nodes, self.constants | self.buffers)
                 if not known.keys() >= set(node.operands):
+                    step = torch._C._current_autograd_node()  # no line of the model is running then
+                    where = f" for {step.name()} in {self._module() or 'the model'}" if step else ""
                     raise NeedsContents(
                         "data-dependent control flow: Python needs a tensor's contents "
-                        f"({node.op.overloadpacket}); "
+                        f"({node.op.overloadpacket}{where}); "
                         "use `torch.where` or a mask, or pass the value as a Python argument"
                     )
                 self.branched_on_buffers = model_line(traceback.extract_stack())

@@ -4,12 +4,13 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from shardwise.capture.differentiable import Attention, cross_entropy
+from shardwise.capture.differentiable import Attention, assign, cross_entropy
 from shardwise.errors import Error
 from shardwise.graph.ir import Op, aten
 from shardwise.kernels.attention import attention
@@ -209,4 +210,5 @@ def own_composites() -> Iterator[None]:
             library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
             library.impl("cross_entropy_loss", cross_entropy, "AutogradCPU")
             library.impl("embedding_bag.padding_idx", _embedding_bag, "AutogradCPU")
-        yield
+        with mock.patch.object(FakeTensor, "__setitem__", assign):
+            yield
