@@ -205,9 +205,13 @@ def _varying(graph: Graph) -> set[Value]:
     state = (
         each for name, each in graph.residents.items() if name.startswith(STATE) and not name.startswith(SUM)
     )
-    found = {*graph.arguments, *state}
+    found, rows = {*graph.arguments, *state}, batch_size(graph.arguments)
     for node in graph.nodes:
-        if not found.isdisjoint(node.operands):
+        # Such as the zeros that fill up the gradient of a slice.
+        is_filling = not node.operands and any(
+            each.ndim > 2 and each.shape[0] == rows > 1 for each in node.results
+        )
+        if is_filling or not found.isdisjoint(node.operands):
             found.update(node.results)
     summed = {*(graph.gradients or {}).values()}
     summed.update(each for name, each in graph.updates.items() if name.startswith(SUM))
