@@ -195,3 +195,22 @@ def test_refusals_name_their_cause_and_end_the_stream(llama, arguments, message)
 def test_a_model_without_a_language_head_is_refused():
     with on(build("resnet")) as parallel, pytest.raises(sw.Error, match="cannot generate"):
         parallel.generate(**text())
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+def test_a_model_that_remembers_the_prompt_outside_its_cache(is_read):
+    def remember(norm, _, hidden):
+        norm.seen = norm.seen + hidden.sum(1, keepdim=True)
+        return hidden + norm.seen if is_read else hidden
+
+    model, ids = build("llama"), text()["input_ids"]
+    model.model.norm.register_buffer("seen", torch.zeros(3, 1, 72))
+    model.model.norm.register_forward_hook(remember)
+    with on(model) as parallel:
+        if is_read:
+            with pytest.raises(sw.Error, match=r"remembers the prompt in model\.norm\.seen"):
+                parallel.generate(ids, max_new_tokens=3)
+        else:
+            assert torch.equal(
+                parallel.generate(ids, max_new_tokens=3), build("llama").generate(ids, max_new_tokens=3)
+            )

@@ -1,6 +1,6 @@
 """Capture the steps of decoding, and keep their state on the devices."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from shardwise.capture.trace import Capture, Function, capture
 from shardwise.errors import Error
 from shardwise.generation.sampling import State
 from shardwise.graph.builder import prune
-from shardwise.graph.ir import STATE, Graph, Value
+from shardwise.graph.ir import STATE, Graph, Value, ancestors
 from shardwise.planner.assign import Copies
 from shardwise.task import Task
 
@@ -60,11 +60,29 @@ def decoding_task(step: Step, names: list[str], groups: int) -> Task:
 
 def prefill_task(step: Step, decoding: Task) -> Task:
     """Decoding runs far more often, so it is planned first and prefill adopts its layouts."""
+    _refuse_own_state(step.capture.graph, decoding.graph)
     kept = [name for name in step.state if STATE + name in decoding.graph.residents]
     graph = _keeping(step.capture.graph, step, {name: Value.like(step.state[name]) for name in kept})
     return Task(
         graph, decoding, copies=decoding.copies, is_brief=graph.arguments[0].numel < FEWEST_FUSED_TOKENS
     )
+
+
+def _refuse_own_state(prefill: Graph, decoding: Graph) -> None:
+    """The tokens that fill up a prompt would enter it, and a pipeline's groups would share it."""
+
+    def sources(graph: Graph, values: Sequence[Value]) -> set[Value]:
+        return {*values, *(each for node in ancestors(graph.nodes, values) for each in node.operands)}
+
+    read = sources(decoding, decoding.outputs) if prefill.updates else set()
+    for name, value in prefill.updates.items():
+        if decoding.residents.get(name) in read and not sources(prefill, [value]).isdisjoint(
+            prefill.arguments
+        ):
+            raise Error(
+                f"the model remembers the prompt in {name}, and not in its cache, so `generate` does not support it; "
+                "call the model"
+            )
 
 
 def _keeping(graph: Graph, step: Step, state: Mapping[str, Value]) -> Graph:
