@@ -117,12 +117,11 @@ def rewrite(graph: Graph, step: Callable[[Builder, Node], Replacement]) -> Graph
 
 def prune(graph: Graph) -> Graph:
     """Drop the nodes, residents and constants that nothing needs."""
-    nodes = ancestors(graph.nodes, graph.results, checks=True)
-    changed = {*graph.written, *(graph.gradients or ())}
+    nodes, written = ancestors(graph.nodes, graph.results, checks=True), graph.written
     used = {*graph.results, *(operand for node in nodes for operand in node.operands)}
     return replace(
         graph,
         nodes=tuple(nodes),
-        residents={name: each for name, each in graph.residents.items() if each in used or name in changed},
+        residents={name: each for name, each in graph.residents.items() if each in used or name in written},
         constants={value: tensor for value, tensor in graph.constants.items() if value in used},
     )

@@ -155,9 +155,9 @@ class Node:
         """The arguments, with `operands` standing in for the node's own."""
         remaining = iter(operands)
         args = _bound(self.args, remaining)
-        return args, dict(
-            zip(self.kwargs, _bound(self.kwargs.values(), remaining), strict=True)
-        ) if self.kwargs else {}
+        if not self.kwargs:
+            return args, {}
+        return args, dict(zip(self.kwargs, _bound(self.kwargs.values(), remaining), strict=True))
 
     def on(self, operands: Iterable[Value], results: Sequence[Value] | None = None) -> "Node":
         """The same op on other values."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from shardwise.graph.ir import Graph, Value
 from shardwise.graph.recompute import free_when_fused, inside_segments, made_of_weights, passes, recomputing
+from shardwise.hardware.cluster import Cluster
 from shardwise.planner.appraise import Outcome, Tactics, appraise
 from shardwise.planner.assign import Problem
 from shardwise.planner.stages import Staged, Stager, between_stages, postponing
@@ -24,10 +25,9 @@ def attempt(stager: Stager, mesh: Mesh, tactics: Tactics) -> Outcome:
             tried.append(outcome)
             if outcome.excess <= 0:
                 return outcome
-        pairs = zip(tried[-1].plan.seated, problem.cluster.devices, strict=True)
-        fullness = [needs.peak_bytes / (has.memory or math.inf) for needs, has in pairs]
+        parts = fullness(tried[-1], problem.cluster)
         size = mesh.size // mesh.depth
-        steps = [max(fullness[at : at + size]) for at in range(0, mesh.size, size)]
+        steps = [max(parts[at : at + size]) for at in range(0, mesh.size, size)]
         if len(staged.loads) < 2 or staged.cuts == MOST_CUTS or sum(steps) > len(steps):
             return min(tried, key=lambda each: each.excess)
         per_load = sum(staged.loads) / sum(steps)
@@ -36,6 +36,12 @@ def attempt(stager: Stager, mesh: Mesh, tactics: Tactics) -> Outcome:
             for load, full in zip(staged.loads, steps, strict=True)
         ]
         staged = stager.staged(mesh, room)._replace(cuts=staged.cuts + 1)
+
+
+def fullness(outcome: Outcome, cluster: Cluster) -> list[float]:
+    """The part of its memory that each device needs."""
+    pairs = zip(outcome.plan.seated, cluster.devices, strict=True)
+    return [needs.peak_bytes / (has.memory or math.inf) for needs, has in pairs]
 
 
 def _rewritten(problem: Problem, staged: Staged, tactics: Tactics) -> Graph:

@@ -50,11 +50,8 @@ def candidates(summary: Summary, freedom: Freedom, divides_batch: bool) -> list[
     problem, strategy, found = summary.problem, freedom.strategy, list[Candidate]()
     cluster, pins, best, refusal = problem.cluster, problem.pins, math.inf, None
     for count in [freedom.mesh.size] if freedom.mesh else device_counts(strategy, cluster):
-        if (
-            1
-            / sum(1 / (sum(summary.seconds(each.speed, Part())) or 1e-9) for each in cluster.devices[:count])
-            > best
-        ):
+        alone = (sum(summary.seconds(each.speed, Part())) or 1e-9 for each in cluster.devices[:count])
+        if 1 / sum(1 / each for each in alone) > best:
             break
         own = [freedom.mesh] if freedom.mesh else meshes(strategy, summary, cluster, count, bool(pins.homes))
         for mesh in own:

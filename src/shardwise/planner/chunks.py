@@ -121,10 +121,8 @@ def _part(rewriter: Rewriter, node: Node, dim: int, start: int, stop: int) -> Va
     def shortened(value: Value, at: int) -> Value:
         return Value((*value.shape[:at], stop - start, *value.shape[at + 1 :]), value.dtype)
 
-    for slot in {
-        len(operands) - 2 + dim,
-        *range(len(operands) - 2),
-    }:  # the left or the right one, and the bias
+    # The left or the right one, and the bias.
+    for slot in {len(operands) - 2 + dim, *range(len(operands) - 2)}:
         whole, at = operands[slot], operands[slot].ndim - 2 + dim
         if at >= 0 and whole.shape[at] > 1:
             sliced = Node(aten.slice.Tensor, (whole, at, start, stop, 1), {}, (shortened(whole, at),))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardwise.errors import Error
 from shardwise.planner.appraise import Outcome
 from shardwise.planner.assign import Problem
-from shardwise.planner.attempt import attempt
+from shardwise.planner.attempt import attempt, fullness
 from shardwise.planner.candidates import Candidate, Freedom, candidates
 from shardwise.planner.plan import Rival, format_bytes
 from shardwise.planner.seats import seatings
@@ -133,7 +133,7 @@ class _Contest:
                 each for each in candidates(self.summary, self.freedom, False) if each[:2] not in done
             ]
         elif estimate.limit < math.inf and estimate.working:
-            peak = estimate.limit * _fullness(outcome, self.problem)
+            peak = estimate.limit * max(fullness(outcome, self.problem.cluster))
             correction = max(0.1, (peak - estimate.held) / estimate.working)
             self.corrections[mesh] = correction * (self.hope**0.25 if outcome.excess > 0 else self.hope)
             self.corrections[None] = min(correction, 2.0) * self.hope
@@ -190,11 +190,6 @@ class _Contest:
             title = _title(each, format_strategy(_shape(each.mesh), *each.tactics[:2]))
             found.setdefault(title, Rival(title, each.mesh.size, seconds, peak, self.might_fit(each), False))
         return tuple(sorted(found.values(), key=lambda each: each.seconds))
-
-
-def _fullness(outcome: Outcome, problem: Problem) -> float:
-    pairs = zip(outcome.plan.seated, problem.cluster.devices, strict=True)
-    return max(needs.peak_bytes / (has.memory or math.inf) for needs, has in pairs)
 
 
 def _frugality(candidate: Candidate) -> tuple[float, ...]:
