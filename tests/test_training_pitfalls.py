@@ -351,3 +351,24 @@ def test_a_gradient_of_unknown_shape_is_refused_by_name():
 
     with pytest.raises(sw.Error, match="IndexPutBackward"):
         stepped(Weights(token=torch.ones(())), loss, torch.ones(2, 3))
+
+
+def test_a_checkpoint_of_ones_own_that_repeats_dropout_is_refused():
+    class Repeating(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            context.state = torch.get_rng_state()
+            return functional.dropout(x)
+
+        @staticmethod
+        def backward(context, gradient):
+            with torch.enable_grad(), torch.random.fork_rng([]):
+                torch.set_rng_state(context.state)
+                x = context.saved_tensors[0].detach().requires_grad_()
+                return torch.autograd.grad(functional.dropout(x), x, gradient)
+
+    with pytest.raises(sw.Error, match="repeats a part that draws random numbers"):
+        stepped(
+            Weights(w=torch.ones(8)), lambda model, x: Repeating.apply(x * model.w).sum(), torch.ones(2, 8)
+        )

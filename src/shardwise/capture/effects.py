@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from shardwise.capture.attributes import Attributes, items_of
-from shardwise.capture.randomness import is_random
 from shardwise.capture.recorder import Recorder
 from shardwise.errors import Error
 from shardwise.graph.ir import Node, Value
@@ -49,7 +48,7 @@ def _histories(nodes: Sequence[Node], known: Histories) -> list[Hashable]:
     writes: list[Hashable] = []
     for node in nodes:
         operands = [known.get(operand, ("an earlier call", True)) for operand in node.operands]
-        varies = is_random(node) or any(each for _, each in operands)
+        varies = node.is_random or any(each for _, each in operands)
         history = hash((node.signature, *operands))
         known.update({result: ((history, slot), varies) for slot, result in enumerate(node.results)})
         if varies and node.mutates:

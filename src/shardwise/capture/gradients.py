@@ -129,6 +129,7 @@ def _keeping_activations() -> Iterator[None]:
         )
 
     reentrant, other = checkpoint.CheckpointFunction, "_checkpoint_without_reentrant_generator"
+    other += "_impl" * hasattr(checkpoint, f"{other}_impl")  # from PyTorch 2.14 on
     with (
         mock.patch.object(reentrant, "apply", here(lambda run, _, *args: run(*args), reentrant.apply)),
         mock.patch.object(checkpoint, other, here(lambda *_, **__: iter([None]), getattr(checkpoint, other))),

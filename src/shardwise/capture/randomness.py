@@ -74,18 +74,12 @@ _FORMS: dict[Any, Callable[[_Draws], Any]] = {
 }
 
 
-def is_random(node: Node) -> bool:
-    # Attention and recurrent kernels carry the tag for their dropout, even when it is off.
-    dropout_is_off = node.arg("dropout_p") == 0 or node.arg("dropout") == 0 or node.arg("train") is False
-    return torch.Tag.nondeterministic_seeded in node.op.tags and not dropout_is_off and not node.is_custom
-
-
 def hash_randomness(graph: Graph) -> Graph:
     """The graph with a seed as its last argument."""
     seed, streams = Value((), torch.int64), itertools.count()
 
     def step(builder: Builder, node: Node) -> Replacement:
-        if not is_random(node):
+        if not node.is_random:
             return None
         form = _FORMS.get(node.op.overloadpacket)
         if form is None or node.arg("generator") is not None:

@@ -144,6 +144,11 @@ class Recorder(TorchDispatchMode):
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
         if tensors or result is None:
             node = Node(op, *symbolic, tuple(map(Value.like, tensors)), self._module())
+            if torch._C._current_autograd_node() and torch.is_grad_enabled() and node.is_random:
+                raise Error(
+                    "the backward pass repeats a part that draws random numbers, and would get other ones; "
+                    "use `torch.utils.checkpoint` for it, or the strategy `recompute=1`"
+                )
             self._values.update(
                 {
                     id(each): (value, each, _memory(each))

@@ -18,7 +18,7 @@ from shardwise.capture.functionalize import functionalize
 from shardwise.capture.modes import Autocast
 from shardwise.capture.modules import named_tensors, own_tensors, stand_in
 from shardwise.capture.outside import Outside
-from shardwise.capture.randomness import hash_randomness, is_random
+from shardwise.capture.randomness import hash_randomness
 from shardwise.capture.recorder import Recorder, model_line
 from shardwise.capture.snapshot import revision
 from shardwise.capture.structure import Structure, flatten
@@ -150,7 +150,7 @@ def capture(
     outputs = [*outputs[: len(computed)], *(written[inputs[index]] for index in mutated)]
     graph = Graph(inputs, residents, recorder.constants, tuple(nodes), tuple(outputs), updates)
     graph = replace(graph, numerics=autocast.numerics)
-    needs_seed = any(map(is_random, nodes))
+    needs_seed = any(node.is_random for node in nodes)
     baked = [
         *recorder.borrowed.values(),
         *(recorder.buffers.values() if recorder.branched_on_buffers else ()),

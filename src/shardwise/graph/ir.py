@@ -136,6 +136,12 @@ class Node:
         """Whether the op is a user's, of which nothing may be assumed."""
         return self.op.namespace not in ("aten", "prims", "shardwise")
 
+    @property
+    def is_random(self) -> bool:
+        # Attention and recurrent kernels carry the tag for their dropout, even when it is off.
+        dropout_is_off = self.arg("dropout_p") == 0 or self.arg("dropout") == 0 or self.arg("train") is False
+        return torch.Tag.nondeterministic_seeded in self.op.tags and not dropout_is_off and not self.is_custom
+
     def arg(self, name: str) -> Any:
         """The argument of this name in the op's schema; its default, or None, if it was not given."""
         index, default = _parameters(self.op).get(name, (len(self.args), None))
