@@ -197,3 +197,16 @@ def test_ctrl_c_waits_for_an_import(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         import_whole("interrupted")
     assert sys.modules.pop("interrupted").last == 1
+
+
+def test_noise_from_a_fixed_seed_is_refused():
+    def projected(x):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            return x @ torch.randn(4, 4)
+
+    with (
+        sw.parallelize(Apply(projected), "cpu") as parallel,
+        pytest.raises(sw.Error, match="seeds the generator"),
+    ):
+        parallel(torch.ones(2, 4))

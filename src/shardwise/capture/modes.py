@@ -134,3 +134,20 @@ def import_whole(name: str) -> Any:
     """Ctrl-C in the midst of a large import would leave it broken for the life of a notebook's kernel."""
     with deferring_interrupts([]):
         return importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def noting_seeds(seeds: list[int]) -> Iterator[None]:
+    """Add each seed that this thread gives PyTorch."""
+    usual, thread = torch.manual_seed, threading.current_thread()
+
+    def manual_seed(seed: int) -> torch.Generator:
+        if threading.current_thread() is thread:
+            seeds.append(seed)
+        return usual(seed)
+
+    with (
+        mock.patch.object(torch, "manual_seed", manual_seed),
+        mock.patch.object(torch.random, "manual_seed", manual_seed),
+    ):
+        yield

@@ -54,6 +54,7 @@ class Recorder(TorchDispatchMode):
         self.branched_on_buffers = ""  # the source line that did
         self.borrowed: dict[Value, Tensor] = {}  # tensors found in globals and closures
         self.modules = [""]
+        self.seeds: list[int] = []  # that the model has given PyTorch
         self._forward_modules: dict[int, str] = {}  # by the number of an autograd node
         self._fake_mode = FakeTensorMode(allow_fallback_kernels=False)
         self._interrupts: list[bool] = []
@@ -144,11 +145,8 @@ class Recorder(TorchDispatchMode):
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
         if tensors or result is None:
             node = Node(op, *symbolic, tuple(map(Value.like, tensors)), self._module())
-            if torch._C._current_autograd_node() and torch.is_grad_enabled() and node.is_random:
-                raise Error(
-                    "the backward pass repeats a part that draws random numbers, and would get other ones; "
-                    "use `torch.utils.checkpoint` for it, or the strategy `recompute=1`"
-                )
+            if node.is_random:
+                self._refuse_repeated_draws()
             self._values.update(
                 {
                     id(each): (value, each, _memory(each))
@@ -161,6 +159,16 @@ class Recorder(TorchDispatchMode):
         elif op.namespace != "aten":
             return self._folded(Node(op, *symbolic, ()))
         return result
+
+    def _refuse_repeated_draws(self) -> None:
+        """Each random op of the graph has a stream of its own, which is new in every call."""
+        if self.seeds:
+            raise Error("the model seeds the generator before this draw; pass the noise as an argument")
+        if torch._C._current_autograd_node() and torch.is_grad_enabled():
+            raise Error(
+                "the backward pass repeats a part that draws random numbers, and would get other ones; "
+                "use `torch.utils.checkpoint` for it, or the strategy `recompute=1`"
+            )
 
     def _module(self) -> str:
         """An op of the backward pass belongs to the module whose op it differentiates."""

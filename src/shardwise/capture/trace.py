@@ -15,7 +15,7 @@ from shardwise.capture.attributes import Attributes
 from shardwise.capture.decompose import decompose
 from shardwise.capture.effects import keeping_fakes_out, refuse_overlap, repeats
 from shardwise.capture.functionalize import functionalize
-from shardwise.capture.modes import Autocast
+from shardwise.capture.modes import Autocast, noting_seeds
 from shardwise.capture.modules import named_tensors, own_tensors, stand_in
 from shardwise.capture.outside import Outside
 from shardwise.capture.randomness import hash_randomness
@@ -224,6 +224,7 @@ def _tracing(recorder: Recorder, autocast: Autocast) -> Iterator[None]:
                 own_composites(),
                 plain_layers(),
                 deferring_checks(),
+                noting_seeds(recorder.seeds),
                 autocast.applied(),
                 recorder.recording(),
             ):
