@@ -17,6 +17,9 @@ MOST_NODES = 50
 RELATIVE_GAP = 2e-3
 # For a small graph, proving the last few percent would take longer than all the calls that gain from it.
 NEGLIGIBLE_SECONDS, LOOSEST_GAP = 1e-4, 0.15
+# A program with more variables is seldom improved in time, once its answer is this near to the relaxation's.
+LARGE, NEAR = 30_000, 0.05
+
 Price = Callable[[AxisLayout, AxisLayout], float]
 
 
@@ -119,6 +122,13 @@ def _minimize(program: _Program, integers: int, is_timed: bool) -> np.ndarray | 
     gap = max(RELATIVE_GAP, min(LOOSEST_GAP, NEGLIGIBLE_SECONDS * 1e6 / max(1.0, costs @ relaxed)))
     seconds = min(MOST_SECONDS, max(FEWEST_SECONDS, 1000 * (costs @ relaxed) / 1e6))
     limits = {"mip_rel_gap": gap} | ({"time_limit": seconds} if is_timed else {"node_limit": MOST_NODES})
-    found = milp(**problem, integrality=integrality, options=limits)
+    # Among the options that the relaxation uses, a good answer is found much sooner than among all.
+    used = Bounds(0, (relaxed > 1e-6) | ~integrality)
+    first = milp(**problem | {"bounds": used}, integrality=integrality, options=dict(limits)).x
+    enough = max(gap, NEAR * (len(costs) > LARGE))
+    if first is not None and costs @ first <= (1 + enough) * (costs @ relaxed):
+        return first
+    full = milp(**problem, integrality=integrality, options=limits)
     # Any choice of options is a correct plan, and the caller checks that it fits.
-    return relaxed if found.x is None and found.status != 2 else found.x
+    found = [each for each in (full.x, first) if each is not None]
+    return min(found, key=lambda each: costs @ each, default=None if full.status == 2 else relaxed)
