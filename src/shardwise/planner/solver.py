@@ -115,7 +115,7 @@ def _minimize(program: _Program, integers: int, is_timed: bool) -> np.ndarray | 
         "bounds": Bounds(0, 1),
         "constraints": LinearConstraint(matrix, *zip(*program.limits, strict=True)),
     }
-    relaxed = milp(**problem).x
+    relaxed = milp(**problem, options={"presolve": len(costs) <= LARGE}).x
     if relaxed is None or np.allclose(relaxed[:integers], relaxed[:integers].round(), atol=1e-6):
         return relaxed
     integrality = np.arange(len(costs)) < integers
