@@ -71,6 +71,10 @@ class Pool:
     def is_intact(self) -> bool:
         return self.workers.end.alive
 
+    def expect_training(self) -> None:
+        """The workers get ready for an optimizer while the caller captures."""
+        self.workers.send([("expect_training",)] * self.count, self.patience)
+
     def place(self, residents: Sequence[Resident]) -> None:
         pending = [each for each in residents if not each.shards.keys().isdisjoint(self.local)]
         while pending:

@@ -1,6 +1,8 @@
 """A worker process: one device, which does what its caller's messages say. It never runs the user's script."""
 
 import contextlib
+import gc
+import importlib
 import os
 import pickle
 import select
@@ -18,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.errors import DeviceLost, Error, Survived, describe
+from shardwise.garbage import collecting_rarely
 from shardwise.graph.ir import Value
 from shardwise.hardware.cluster import Device
 from shardwise.kernels.portable import dumps
@@ -100,6 +103,12 @@ class Worker:
             return allocator.EXACT
         return allocator.STEPS if self.has_stepped else allocator.CALLS
 
+    @collecting_rarely()
+    def expect_training(self) -> None:
+        importlib.import_module("torch._dynamo")  # PyTorch's optimizers would, and it takes over a second
+        gc.freeze()  # or a full collection would visit all that was imported, within some step
+
+    @collecting_rarely()
     def load(self, key: int, pickled: bytes, fuse: bool, is_short: bool, settings: Settings) -> None:
         self.is_short |= is_short
         settings.apply()

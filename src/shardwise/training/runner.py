@@ -24,6 +24,7 @@ from shardwise.placed import PlacedModel
 from shardwise.ranks.fingerprints import digest
 from shardwise.ranks.team import Disagreement
 from shardwise.runtime.optimizer import Group
+from shardwise.runtime.pool import Pool
 from shardwise.task import Task
 from shardwise.training.optimizers import PlacedOptimizer, named_groups, needs_of, trained_names
 from shardwise.training.padding import Padding
@@ -55,6 +56,8 @@ class Runner:
         self.placed, self.progress, self.plan = placed, Progress(seed), placed.options.plan
         self.optimizer, self.weights = PlacedOptimizer(optimizer, placed), Weights(placed, guard)
         self.background = Background()
+        if isinstance(placed.engine, Pool):
+            placed.engine.expect_training()
         self._dtype = dtype
         self._steps = Steps(placed, loss or default_loss)
         # Whether a batch is padded depends on earlier ones, and padding would change the bits.
