@@ -27,7 +27,7 @@ def named(prefix, **sizes):
 def llava():
     sizes = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 3}
     vision = tf.CLIPVisionConfig(**sizes, image_size=16, patch_size=8)
-    config = tf.LlavaConfig(vision_config=vision, text_config=SIZES, image_token_id=IMAGE_TOKEN)
+    config = tf.LlavaConfig(vision_config=vision, text_config=dict(SIZES), image_token_id=IMAGE_TOKEN)
     return tf.LlavaForConditionalGeneration(config)
 
 
