@@ -99,10 +99,9 @@ def assign(target: Tensor, index: Any, value: Any) -> None:
     )
     if is_mask and isinstance(value, Tensor) and value.requires_grad and value.dtype == target.dtype:
         inner = target.ndim - index.ndim
-        if all(size == 1 for size in value.shape[: max(0, value.ndim - inner)]):
-            token = value.reshape(value.shape[max(0, value.ndim - inner) :]).expand(
-                target.shape[index.ndim :]
-            )
+        leading = max(0, value.ndim - inner)
+        if all(size == 1 for size in value.shape[:leading]):
+            token = value.reshape(value.shape[leading:]).expand(target.shape[index.ndim :])
             target.copy_(torch.where(index[(..., *[None] * inner)], token, target))
             return
     Tensor.__setitem__(target, index, value)

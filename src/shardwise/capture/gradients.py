@@ -1,7 +1,6 @@
 """Capture a loss and its gradients as one graph."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from shardwise.capture.modes import Autocast
+from shardwise.capture.modes import Autocast, in_this_thread
 from shardwise.capture.modules import named_tensors
 from shardwise.capture.structure import Structure, flatten
 from shardwise.capture.trace import Capture, capture
@@ -121,17 +120,14 @@ def _copy_hooks(name: str, original: Tensor, fake: Tensor) -> None:
 @contextlib.contextmanager
 def _keeping_activations() -> Iterator[None]:
     """Switch gradient checkpointing off. It would draw other dropout masks, and the planner has its own."""
-    thread = threading.current_thread()
-
-    def here(plain: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (plain if threading.current_thread() is thread else usual)(
-            *args, **kwargs
-        )
-
     reentrant, other = checkpoint.CheckpointFunction, "_checkpoint_without_reentrant_generator"
     other += "_impl" * hasattr(checkpoint, f"{other}_impl")  # from PyTorch 2.14 on
     with (
-        mock.patch.object(reentrant, "apply", here(lambda run, _, *args: run(*args), reentrant.apply)),
-        mock.patch.object(checkpoint, other, here(lambda *_, **__: iter([None]), getattr(checkpoint, other))),
+        mock.patch.object(
+            reentrant, "apply", in_this_thread(lambda run, _, *args: run(*args), reentrant.apply)
+        ),
+        mock.patch.object(
+            checkpoint, other, in_this_thread(lambda *_, **__: iter([None]), getattr(checkpoint, other))
+        ),
     ):
         yield

@@ -136,16 +136,22 @@ def import_whole(name: str) -> Any:
         return importlib.import_module(name)
 
 
+def in_this_thread(own: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    """A replacement for `usual` that other threads do not notice."""
+    thread = threading.current_thread()
+    return lambda *args, **kwargs: (own if threading.current_thread() is thread else usual)(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def noting_seeds(seeds: list[int]) -> Iterator[None]:
     """Add each seed that this thread gives PyTorch."""
-    usual, thread = torch.manual_seed, threading.current_thread()
+    usual = torch.manual_seed
 
-    def manual_seed(seed: int) -> torch.Generator:
-        if threading.current_thread() is thread:
-            seeds.append(seed)
+    def noting(seed: int) -> torch.Generator:
+        seeds.append(seed)
         return usual(seed)
 
+    manual_seed = in_this_thread(noting, usual)
     with (
         mock.patch.object(torch, "manual_seed", manual_seed),
         mock.patch.object(torch.random, "manual_seed", manual_seed),

@@ -29,7 +29,7 @@ from shardwise.garbage import collecting_rarely
 from shardwise.graph.attention import simplify_attention
 from shardwise.graph.canonicalize import canonicalize
 from shardwise.graph.check import check_graph
-from shardwise.graph.ir import Graph, Value, ancestors
+from shardwise.graph.ir import Graph, Value, lineage
 
 Function = Callable[..., Any]  # takes the model and then the call's arguments
 LARGEST_INSPECTED_BUFFER = 2**24
@@ -138,8 +138,7 @@ def capture(
     updates = {name: written[value] for name, value in residents.items() if value in written}
     refuse_overlap({name: originals[name] for name in updates}, originals)
     for name, new in zip(reassigned, outputs[len(computed) :], strict=True):
-        sources = {new, *(operand for node in ancestors(nodes, [new]) for operand in node.operands)}
-        if residents[name] in read or not sources.isdisjoint(inputs):
+        if residents[name] in read or not lineage(nodes, [new]).isdisjoint(inputs):
             updates[name] = new
     if updates and recorder.branched_on_buffers:
         raise Error(

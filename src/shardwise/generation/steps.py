@@ -79,14 +79,12 @@ class Decoder:
         return contents(cache, "own") | recurrences(cache) | compressions(cache, self.capacity)
 
     def _widened(self, cache: Any) -> State:
-        if not self._kept(cache):
+        if not (kept := self._kept(cache)):
             raise Error(
                 "the model keeps no key-value cache, so `generate` does not support it; call the model"
             )
         cached = contents(cache, "own").items()
-        return self._kept(cache) | {
-            name: pad(each, (0, 0, 0, self.capacity - each.shape[2])) for name, each in cached
-        }
+        return kept | {name: pad(each, (0, 0, 0, self.capacity - each.shape[2])) for name, each in cached}
 
     def _first(self, logits: Tensor, prompt: Tensor, state: State) -> Step:
         state = state | self.sampler.first_state(prompt, logits.shape[2])

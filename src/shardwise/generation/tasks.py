@@ -1,6 +1,6 @@
 """Capture the steps of decoding, and keep their state on the devices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from shardwise.capture.trace import Capture, Function, capture
 from shardwise.errors import Error
 from shardwise.generation.sampling import State
 from shardwise.graph.builder import prune
-from shardwise.graph.ir import STATE, Graph, Value, ancestors
+from shardwise.graph.ir import STATE, Graph, Value, lineage
 from shardwise.planner.assign import Copies
 from shardwise.task import Task
 
@@ -70,15 +70,9 @@ def prefill_task(step: Step, decoding: Task) -> Task:
 
 def _refuse_own_state(prefill: Graph, decoding: Graph) -> None:
     """The tokens that fill up a prompt would enter it, and a pipeline's groups would share it."""
-
-    def sources(graph: Graph, values: Sequence[Value]) -> set[Value]:
-        return {*values, *(each for node in ancestors(graph.nodes, values) for each in node.operands)}
-
-    read = sources(decoding, decoding.outputs) if prefill.updates else set()
+    read = lineage(decoding.nodes, decoding.outputs) if prefill.updates else set()
     for name, value in prefill.updates.items():
-        if decoding.residents.get(name) in read and not sources(prefill, [value]).isdisjoint(
-            prefill.arguments
-        ):
+        if decoding.residents.get(name) in read and lineage(prefill.nodes, [value]) & {*prefill.arguments}:
             raise Error(
                 f"the model remembers the prompt in {name}, and not in its cache, so `generate` does not support it; "
                 "call the model"

@@ -138,9 +138,10 @@ class Node:
 
     @property
     def is_random(self) -> bool:
+        if torch.Tag.nondeterministic_seeded not in self.op.tags or self.is_custom:
+            return False
         # Attention and recurrent kernels carry the tag for their dropout, even when it is off.
-        dropout_is_off = self.arg("dropout_p") == 0 or self.arg("dropout") == 0 or self.arg("train") is False
-        return torch.Tag.nondeterministic_seeded in self.op.tags and not dropout_is_off and not self.is_custom
+        return not (self.arg("dropout_p") == 0 or self.arg("dropout") == 0 or self.arg("train") is False)
 
     def arg(self, name: str) -> Any:
         """The argument of this name in the op's schema; its default, or None, if it was not given."""
@@ -230,3 +231,8 @@ def ancestors(nodes: Sequence[Node], wanted: Iterable[Value], *, checks: bool = 
             live.update(node.operands)
             kept.append(node)
     return kept[::-1]
+
+
+def lineage(nodes: Sequence[Node], wanted: Sequence[Value]) -> set[Value]:
+    """The values, and all that they are computed from."""
+    return {*wanted, *(operand for node in ancestors(nodes, wanted) for operand in node.operands)}
