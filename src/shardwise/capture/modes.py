@@ -93,17 +93,11 @@ def _widened(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    thread = threading.current_thread()
-
     def redirected(*args: Any) -> Any:
         means_cuda = not args or args[0] == "cuda"
-        return (
-            function("cpu", *args[1:])
-            if means_cuda and threading.current_thread() is thread
-            else function(*args)
-        )
+        return function("cpu", *args[1:]) if means_cuda else function(*args)
 
-    return redirected
+    return in_this_thread(redirected, function)
 
 
 @contextlib.contextmanager

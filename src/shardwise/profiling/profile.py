@@ -149,8 +149,8 @@ def _cached(cluster: Cluster, names: Collection[str]) -> tuple[Cluster, Measured
     have = {"fresh.float32" * (basis.devices[0].place.type == "cuda")}.union(*known.curves)
     if missing := [each for each in useful if each in names and each not in have]:
         # Starting the processes takes longer than a backward curve, which a later graph may need.
-        wanted = [each for each in useful if each.replace("_backward", "") in missing or each in missing]
-        wanted = [each for each in useful if each in wanted or each.replace(".", "_backward.") in wanted]
+        forward = {each.replace("_backward", "") for each in missing}
+        wanted = [each for each in useful if each.replace("_backward", "") in forward]
         new = measure(basis, wanted, not known.links, False)
         curves = [{**old, **own} for old, own in zip(known.curves, new.curves, strict=True)]
         known = Measured(curves, known.links or new.links)
