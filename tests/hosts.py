@@ -2,12 +2,16 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import io
 import itertools
 import os
+import signal
 import sys
+import time
 import traceback
 
+import psutil
 import pytest
 import torch
 
@@ -25,6 +29,7 @@ def _rank(namespace, variables, pipe, function, arguments):
     if namespace:
         assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), 0) == 0
     os.environ.update(variables)
+    faulthandler.register(signal.SIGUSR2, sys.__stderr__)  # forked workers inherit it
     torch.set_num_threads(1)
     if not torch.cuda.device_count():
         processes.subprocess = starting(ForkedWorker)
@@ -67,10 +72,27 @@ class Ranks:
         """The first failure is raised with those of the others, one of which may be its cause."""
         replies = []
         for rank in range(len(self.pipes)) if ranks is None else ranks:
-            assert self.pipes[rank].poll(seconds), f"rank {rank} hangs"
+            assert self.pipes[rank].poll(seconds), f"rank {rank} hangs\n{self._whereabouts()}"
             replies.append(self.pipes[rank].recv())
         assert not any(fault for _, fault in replies), "\n".join(fault for _, fault in replies if fault)
         return [result for result, _ in replies]
+
+    def _whereabouts(self):
+        """The replies that are waiting. Ranks and workers that live write their stacks to stderr."""
+        for rank, own in enumerate(self.processes):
+            with contextlib.suppress(psutil.Error):
+                family = [psutil.Process(own.pid)] if own.is_alive() else []
+                for each in family and family + family[0].children():
+                    print(f"rank {rank}, process {each.pid}, {each.status()}:", file=sys.stderr, flush=True)
+                    each.send_signal(signal.SIGUSR2)
+                    time.sleep(0.2)
+        replies = {}
+        for rank, pipe in enumerate(self.pipes):
+            with contextlib.suppress(EOFError):
+                replies |= {rank: pipe.recv()} if pipe.poll() else {}
+        return "\n".join(
+            f"rank {rank} has ended: {fault or result}" for rank, (result, fault) in replies.items()
+        )
 
     def __enter__(self):
         return self
