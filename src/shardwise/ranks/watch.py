@@ -1,7 +1,9 @@
 """Each rank's signs of life, which it keeps in the launcher's store. They are read only while a rank waits."""
 
 import atexit
+import contextlib
 import json
+import queue
 import threading
 import time
 from typing import Any
@@ -31,7 +33,8 @@ class Watch:
         self._store, self._keys, self._key = store, [f"beat/{each}" for each in range(size)], f"beat/{rank}"
         self._changed: dict[int, float] = {}
         self._read = self._wanted_from = self._wanted_until = 0.0
-        self._wake, self._is_over = threading.Event(), False
+        # A finalizer may call `tell` amid any other call. An `Event` would then wait for its own lock.
+        self._wake, self._is_over = queue.SimpleQueue[None](), False
         self._post()
         self._thread = threading.Thread(target=self._beat, name="shardwise-watch", daemon=True)
         self._thread.start()
@@ -39,13 +42,13 @@ class Watch:
 
     def tell(self, kind: str, team: str, item: Any) -> None:
         self.own[kind][team] = item
-        self._wake.set()
+        self._wake.put(None)
 
     def end(self, reason: str = "") -> None:
         """A thread that came back from the store while Python shuts down would abort the process."""
         self.own["ended"] = self.own["ended"] or "has ended" + f" ({reason})" * bool(reason)
         self._is_over = True
-        self._wake.set()
+        self._wake.put(None)
         self._thread.join(1)
 
     def look(self) -> None:
@@ -53,7 +56,7 @@ class Watch:
         now = time.monotonic()
         if now > self._wanted_until:
             self._wanted_from = now
-            self._wake.set()
+            self._wake.put(None)
         self._wanted_until = now + 4 * self.interval
 
     @property
@@ -72,8 +75,10 @@ class Watch:
     def _beat(self) -> None:
         try:
             while not self._is_over:
-                self._wake.wait(self.interval)
-                self._wake.clear()
+                with contextlib.suppress(queue.Empty):
+                    self._wake.get(timeout=self.interval)
+                    while True:
+                        self._wake.get_nowait()
                 self._post()
                 if time.monotonic() < self._wanted_until and not self._is_over:
                     self._take(dict(enumerate(map(json.loads, self._store.multi_get(self._keys)))))
