@@ -144,7 +144,9 @@ def test_bad_data_on_one_host_stops_all_after_a_save(training):
     assert (training.out / "step-3" / "checkpoint.json").exists()
 
 
-def test_twenty_kills_and_a_sigterm_lose_nothing(training):
+@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("kills", [4, 20])
+def test_kills_and_a_sigterm_lose_nothing(training, kills):
     chance, out = random.Random(0), training.out
     arguments = training.arguments(
         10**6, "--resume", "--save-every", "1", "--strategy", "dp", "--timeout", "60"
@@ -154,7 +156,7 @@ def test_twenty_kills_and_a_sigterm_lose_nothing(training):
         return max((int(each.name[5:]) for each in out.glob("step-*")), default=0)
 
     with Network(2) as network:
-        for kill in range(20):
+        for kill in range(kills):
             saved, victim, drafts = latest(), chance.randrange(2), set(out.glob(".step-*draft*"))
             with Ranks(network, (1, 1), command, *arguments) as ranks:
                 process = psutil.Process(ranks.processes[victim].pid)
@@ -175,12 +177,13 @@ def test_twenty_kills_and_a_sigterm_lose_nothing(training):
             until(lambda: len(rows_of(out)) > saved + 2)
             os.kill(ranks.processes[1].pid, signal.SIGTERM)
             assert [each[0] for each in ranks.results()] == [128 + signal.SIGTERM] * 2
-        assert latest() == len(rows_of(out)) > saved >= 10
+        assert latest() == len(rows_of(out)) > saved >= kills // 2
         ended = on_ranks(network, (1, 1), command, *training.arguments(latest() + 2, "--resume"))
     assert [each[0] for each in ended] == [0, 0]
     training.assert_unbroken()
 
 
+@pytest.mark.quick_cases()
 def test_torchrun_shrinks_three_hosts_to_two(training, tmp_path):
     settings = "last_call_timeout=3,keep_alive_interval=2,keep_alive_max_attempt=5"
     arguments = training.arguments(24, "--save-every", "2", "--strategy", "zero=1", "--timeout", "15")

@@ -52,6 +52,7 @@ def infer(rank, strategy, devices="auto"):
 
 
 @pytest.mark.parametrize(("layout", "strategy"), [((2, 1), "tp"), ((1, 1), "pp")])
+@pytest.mark.quick_cases(0)
 def test_inference_and_generation(network, layout, strategy):
     names, *_ = alike(on_ranks(network, layout, infer, strategy))
     assert (

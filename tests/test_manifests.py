@@ -162,6 +162,7 @@ def on_pods(container, work):
 
 
 @ON_HOSTS[0]
+@pytest.mark.quick_cases()
 def test_the_container_trains_on_two_hosts(run, folder, tmp_path):
     (tmp_path / HOSTILE[1]).write_text("\n".join(LINES))
     train = [

@@ -78,6 +78,7 @@ def test_an_unknown_op_is_timed():
 
 
 @pytest.mark.parametrize("disturbed", [False, True])
+@pytest.mark.quick_cases(1)
 def test_a_disturbed_profile_is_not_kept_for_long(monkeypatch, tmp_path, disturbed):
     curves, calls = speed("cpu").named, []
 
