@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from forking import CONTEXT, ForkedWorker, starting
-from namespaces import end_tree, lacking
+from namespaces import end_tree, lacking, tree
 from shardwise.cli import main
 from shardwise.ranks.team import leave
 from shardwise.runtime import processes
@@ -80,9 +80,8 @@ class Ranks:
     def _whereabouts(self):
         """The replies that are waiting. Ranks and workers that live write their stacks to stderr."""
         for rank, own in enumerate(self.processes):
-            with contextlib.suppress(psutil.Error):
-                family = [psutil.Process(own.pid)] if own.is_alive() else []
-                for each in family and family + family[0].children():
+            for each in tree(own.pid) if own.is_alive() else ():
+                with contextlib.suppress(psutil.Error):
                     print(f"rank {rank}, process {each.pid}, {each.status()}:", file=sys.stderr, flush=True)
                     each.send_signal(signal.SIGUSR2)
                     time.sleep(0.2)

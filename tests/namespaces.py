@@ -28,12 +28,17 @@ def sent_bytes():
     return next(int(line.split(":")[1].split()[8]) for line in lines if "eth0:" in line)
 
 
-def end_tree(pid):
+def tree(pid):
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)
-        for each in [root, *root.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
-                each.kill()
+        return [root, *root.children(recursive=True)]
+    return []
+
+
+def end_tree(pid):
+    for each in tree(pid):
+        with contextlib.suppress(psutil.Error):
+            each.kill()
 
 
 class Network:
