@@ -15,7 +15,7 @@ from forking import ServedWorker, starting
 from models import VOCABULARY, build
 from shardwise import program_cache
 from shardwise.cli import main
-from shardwise.runtime import processes
+from shardwise.runtime import engine, processes
 
 # Tests run side by side, and spinning threads would slow them all.
 torch.set_num_threads(1)
@@ -50,6 +50,28 @@ def pytest_collection_modifyitems(config, items):
             left_out.append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = [each for each in items if each not in left_out]
+
+
+@pytest.fixture
+def full_precision():
+    """cuDNN's convolutions round to TF32 by default."""
+    settings = torch.backends.cudnn.conv
+    before, settings.fp32_precision = settings.fp32_precision, "ieee"
+    yield
+    settings.fp32_precision = before
+
+
+@pytest.fixture
+def bodies(monkeypatch):
+    """Those that the first device was given."""
+    found, generate = [], engine.generate
+
+    def watched(body, *args, **kwargs):
+        found.extend([body] * (body.device == 0))
+        return generate(body, *args, **kwargs)
+
+    monkeypatch.setattr(engine, "generate", watched)
+    return found
 
 
 @pytest.fixture(autouse=True)

@@ -21,12 +21,10 @@ from shardwise.runtime.pool import Pool
 from test_processes import are_gone, fails_within, rows, troubled_model, workers
 from test_random_plans import RANDOM_MESHES, check_random_graph
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture(autouse=True)
-def full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("full_precision"),
+]
 
 
 def ranks(count):

@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
+import transformers as tf
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 import shardwise as sw
 from models import BUILDERS, build, text
+from shardwise.graph.work import FLOPS
 from shardwise.kernels.attention_gradient import attention_backward, attention_forward
 from steps import (
     assert_same_weights,
@@ -21,12 +23,10 @@ from steps import (
     trainable,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture(autouse=True)
-def full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("full_precision"),
+]
 
 
 def on_gpu(batch):
@@ -217,3 +217,16 @@ def test_nccl_ranks_outlive_a_failed_step():
         with pytest.raises(sw.Error, match="negative"):
             float(trainer.step(good * torch.tensor([[1], [-1]])))
         assert float(trainer.step(good)) == expected
+
+
+@pytest.mark.parametrize(("devices", "fuses"), [("cuda:0/2", True), ("cuda:0,cuda:0", False)])
+def test_joined_queries_keys_and_values(bodies, devices, fuses):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = tf.Qwen2ForCausalLM(tf.Qwen2Config(**sizes, head_dim=32, num_hidden_layers=1, vocab_size=64))
+    ids, pin = torch.randint(64, (4, 128)), {f"*.{name}_proj.weight": "split(0)" for name in "qkv"}
+    options = {"strategy": "tp", "pin": pin, "autocast": torch.bfloat16, "compile": fuses, "inline": fuses}
+    batches = [on_gpu({"input_ids": ids, "labels": ids})] * 4
+    assert_trains_alike(model.cuda(), batches, devices, tolerance=0.1, **options)
+    joined = {node.result.shape for body in bodies for node in body.nodes if node.op in FLOPS}
+    assert not fuses or {(512, 128), (128, 256)} <= joined

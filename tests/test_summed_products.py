@@ -11,23 +11,9 @@ from parity import Apply, assert_same, eager
 from shardwise.graph.ir import aten
 from shardwise.kernels.wide_product import add_product
 from shardwise.lowering.summed_products import FEWEST_ROWS
-from shardwise.runtime import engine
 from steps import assert_trains_alike, eager_step
 
 NARROW = torch.bfloat16
-
-
-@pytest.fixture
-def bodies(monkeypatch):
-    """Those that the first device was given."""
-    found, generate = [], engine.generate
-
-    def watched(body, *args, **kwargs):
-        found.extend([body] * (body.device == 0))
-        return generate(body, *args, **kwargs)
-
-    monkeypatch.setattr(engine, "generate", watched)
-    return found
 
 
 def count(bodies, op, dtype):

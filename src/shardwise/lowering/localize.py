@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from shardwise.graph.builder import Builder
-from shardwise.graph.ir import Node, Shape, Value
+from shardwise.graph.ir import EXACT, Node, Shape, Value
+from shardwise.graph.work import FLOPS
 from shardwise.lowering.buckets import Bucket, kind_of
+from shardwise.lowering.joined_products import joining_products
 from shardwise.lowering.local_ops import on_shards
 from shardwise.lowering.narrowing import narrowed
 from shardwise.lowering.program import (
@@ -107,6 +109,8 @@ class _Device:
         )
         live = {each.value for each in outputs}
         needed = _needed(scaling_products(adding_products(adding_rows(instructions, live), live), live), live)
+        if graph.numerics != EXACT:
+            needed = tuple(joining_products(needed, self.repeated(order)))
         constants = {
             self.local[value]: each for value, each in graph.constants.items()
         } | self.builder.constants
@@ -123,6 +127,17 @@ class _Device:
             outputs=outputs,
             numerics=graph.numerics,
         )
+
+    def repeated(self, order: Sequence[Step | Begin | End]) -> set[Value]:
+        """The operands of the matmuls that have replicas."""
+        axes = [at for at, axis in enumerate(self.lowered.mesh.axes) if axis.size > 1]
+        products = (step for step in order if isinstance(step, Node) and step.op in FLOPS)
+        return {
+            value
+            for step in products
+            if any(self.lowered.layouts[step.result][at] == REPLICATED for at in axes)
+            for value in self.held(step.operands)
+        }
 
     def between_stages(self, step: Send | Receive) -> Start | Wait:
         own, peer = self.first + self.device, step.stage * self.lowered.mesh.size + self.device

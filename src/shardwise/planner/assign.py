@@ -3,13 +3,13 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
-from shardwise.graph.ir import REPEATABLE, SUM, Graph, Value
+from shardwise.graph.ir import REPEATABLE, SUM, Graph, Node, Value
 from shardwise.hardware.cluster import Cluster
 from shardwise.planner.constraints import batch_splits, follow_batch, splitting, weights_to_split
-from shardwise.planner.costs import AxisCosts
+from shardwise.planner.costs import AxisCosts, shared_traffic
 from shardwise.planner.pins import Pins
 from shardwise.planner.sequence import follow_sequence
 from shardwise.planner.solver import Choice, solve
@@ -137,6 +137,10 @@ class _Axis:
         self.names = {value: name for name, value in problem.graph.residents.items()}
         speeds = [problem.cluster.devices[device].speed for device in mesh.group(0, index)]
         self.costs = AxisCosts(speeds, problem.cluster.link(mesh.group(0, index)))
+
+    @cached_property
+    def traffic(self) -> Mapping[Node, list[float]]:
+        return shared_traffic(self.problem.graph)
 
     def given(self, unit: Unit) -> Option | None:
         """The only option of a unit that has no choice."""
@@ -285,7 +289,8 @@ class _Axis:
         )
         byte_price = FRUGAL_SECONDS_PER_BYTE if frugal else 0.0
         if unit.node:
-            seconds = count * self.costs.compute(unit.node, option, self.earlier[index])
+            moved = self.traffic.get(unit.node, ())
+            seconds = count * self.costs.compute(unit.node, option, self.earlier[index], moved)
             return Choice(option, seconds + (0 if unit.node.is_view else held * byte_price))
         if not unit.results or unit.results[0] not in self.names:
             return Choice(option, held * byte_price)

@@ -1,13 +1,16 @@
 """The prices, in seconds, by which the integer program compares layouts."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import mul
 
-from shardwise.graph.ir import Node
+from shardwise.graph.ir import Graph, Node, Shape, Value, aten
 from shardwise.graph.work import flops, traffic
 from shardwise.hardware.speed import Link, Speed
+from shardwise.lowering.joined_products import MOST_JOINED
+from shardwise.lowering.program import roots_of
 from shardwise.planner.work import arithmetic, is_unknown, peak_rate, timed_name, work_of, work_seconds
 from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Partial, Split, largest_fraction
 from shardwise.sharding.rule import Option, Placement, operand_layout, result_layout
@@ -27,6 +30,33 @@ def op_seconds(node: Node, speed: Speed, work: float, bytes_moved: float) -> flo
     return max(work * (whole / flops(node)) / peak_rate(speed, dtype), bytes_moved / speed.bandwidth)
 
 
+def shared_traffic(graph: Graph) -> dict[Node, list[float]]:
+    """Sibling matmuls are joined, so they pass once over the activation that they read or the sum that they make."""
+    roots, found = roots_of(graph.nodes), dict[Node, list[float]]()
+    weights = set(graph.residents.values())
+    readers = defaultdict[tuple[Value, int, Shape], list[Node]](list)
+    terms: dict[Value, list[Node]] = {}
+    for node in graph.nodes:
+        operands = [roots.get(each, each) for each in node.operands]
+        if node.op is aten._to_copy.default and operands[0] in weights:
+            weights.add(node.result)
+        elif node.op in (aten.mm.default, aten.addmm.default):
+            found[node], terms[node.result] = [*traffic(node)], [node]
+            for slot in (len(operands) - 2, len(operands) - 1):
+                if operands[slot] not in weights:
+                    readers[operands[slot], slot, node.operands[slot].shape].append(node)
+        elif node.op is aten.add.Tensor and len(terms.keys() & operands) == 2:
+            found[node] = [0] * 3
+            terms[node.result] = terms.pop(operands[0]) + terms.pop(operands[1])
+    for (_, slot, _), nodes in readers.items():
+        for node in nodes:
+            found[node][slot] /= min(len(nodes), MOST_JOINED)
+    for nodes in terms.values():
+        for node in nodes:
+            found[node][-1] /= min(len(nodes), MOST_JOINED)
+    return found
+
+
 def _fraction(layout: AxisLayout, index: int) -> float:
     return layout.fractions[index] if isinstance(layout, Split) else 1.0
 
@@ -38,11 +68,14 @@ class AxisCosts:
     speeds: Sequence[Speed]
     link: Link
 
-    def compute(self, node: Node, option: Option, earlier: Placement) -> float:
-        """The time of the slowest device, given the placement along the axes that are already solved."""
+    def compute(self, node: Node, option: Option, earlier: Placement, moved: Sequence[float] = ()) -> float:
+        """The time of the slowest device, given the placement along the axes that are already solved.
+
+        `moved` stands in for the node's traffic.
+        """
         held = [largest_fraction(operand_layout(earlier, slot)) for slot in range(len(node.operands))]
         held += [largest_fraction(result_layout(earlier, slot)) for slot in range(len(node.results))]
-        sizes = [size * part for size, part in zip(traffic(node), held, strict=True)]
+        sizes = [size * part for size, part in zip(moved or traffic(node), held, strict=True)]
         work = flops(node) * math.prod(_share_of_work(each) for each in earlier)
         layouts = (*option.operands, *option.results)
         devices = {
