@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from shardwise.graph.ir import Value
+from shardwise.kernels.copying import copy_by_kernel
 from shardwise.lowering.program import START, Event, Move, Program, Transfer
 from shardwise.runtime.shared_memory import SharedMemory, file_size, make_file
 from shardwise.sharding.shards import overlap, shard_of
@@ -24,3 +25,14 @@ def test_a_small_sum_has_the_parts_of_its_group_however_that_is_spaced(group):
         channels[-1].start(parts[device])
     for each in channels:
         torch.testing.assert_close(each.wait(), parts[list(group)].sum(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.complex64])
+def test_a_copy_by_kernel_keeps_every_bit_and_nothing_beside_it_changes(dtype):
+    bits = torch.randint(2 if dtype == torch.bool else 256, (6, 24 * dtype.itemsize), dtype=torch.uint8)
+    cuts = [(slice(None), slice(*each)) for each in [(0, 24), (8, 16), (1, 9), (2, 5), (0, 24, 2), (3, 3)]]
+    for cut in [*cuts, (2, 3), (slice(None), 5)]:
+        found, expected = (torch.zeros_like(bits) for _ in range(2))
+        copy_by_kernel(bits.view(dtype)[cut], found.view(dtype)[cut])
+        expected.view(6, 24, -1)[cut] = bits.view(6, 24, -1)[cut]
+        assert torch.equal(found, expected), cut

@@ -12,8 +12,7 @@ from shardwise.graph.ir import Node, Value
 from shardwise.lowering.check import Key, next_for_all
 from shardwise.lowering.program import Body, Optimize, Program, Start, Transfer, Wait, roots_of
 from shardwise.runtime.streams import Lane
-from shardwise.runtime.transport import Channel, assemble
-from shardwise.sharding.shards import copy_pieces
+from shardwise.runtime.transport import Channel, assemble, deliver
 
 
 @dataclass
@@ -153,5 +152,5 @@ class _SharedGather(_Channel):
         with torch.cuda.stream(self.lane.transfer):
             for move in self.transfer.receives:
                 if move.peer == self.device:
-                    copy_pieces(source, result, move.pieces)
+                    deliver(move, source, result)
         exchange.results[self.device], exchange.done[self.device] = result, self.lane.transfer.record_event()

@@ -20,7 +20,7 @@ class Lane(NamedTuple):
     compute: torch.cuda.Stream
     transfer: torch.cuda.Stream
     multiprocessors: int = 0  # of a slice
-    # A slice's third stream runs nothing, and owns the memory that slices share.
+    # One more stream for all slices, which runs nothing and owns the memory that they share.
     keeper: torch.cuda.Stream | None = None
 
 
@@ -35,7 +35,7 @@ def lanes(place: torch.device, shares: tuple[float, ...]) -> tuple[Lane, ...]:
     with torch.cuda.device(place):
         torch.zeros(1, device=place)  # makes the primary context
         (device,) = _call(driver.cuDeviceGet, place.index)
-        found = []
+        found = list[Lane]()
         for groups in _partition(driver, device, place, shares):
             (description,) = _call(driver.cuDevResourceGenerateDesc, groups, len(groups))
             flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
@@ -43,7 +43,8 @@ def lanes(place: torch.device, shares: tuple[float, ...]) -> tuple[Lane, ...]:
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             handles = [_call(driver.cuGreenCtxStreamCreate, context, flags, rank)[0] for rank in (0, -1, 0)]
             compute, transfer, keeper = (torch.cuda.ExternalStream(int(handle), place) for handle in handles)
-            found.append(Lane(compute, transfer, sum(group.sm.smCount for group in groups), keeper))
+            size = sum(group.sm.smCount for group in groups)
+            found.append(Lane(compute, transfer, size, found[0].keeper if found else keeper))
     return tuple(found)
 
 

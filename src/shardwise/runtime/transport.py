@@ -5,9 +5,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from shardwise.kernels.copying import copy_by_kernel
 from shardwise.kernels.summation import add_up
-from shardwise.lowering.program import Program, Transfer
-from shardwise.sharding.shards import view
+from shardwise.lowering.program import Move, Program, Transfer
+from shardwise.sharding.shards import copy_pieces, view
 
 
 class Channel(Protocol):
@@ -30,12 +31,19 @@ class Transport(Protocol):
         """Called when a run's last instruction has been issued."""
 
 
+def deliver(move: Move, source: Tensor, result: Tensor) -> None:
+    if source.is_cuda and source.device == result.device:
+        for piece in move.pieces:
+            copy_by_kernel(view(source, piece.source), view(result, piece.target))
+    else:
+        copy_pieces(source, result, move.pieces)
+
+
 def assemble(transfer: Transfer, sources: Mapping[int, Tensor], result: Tensor) -> Tensor:
     """Fill `result` from the senders' shards."""
     if not transfer.sums:
         for move in transfer.receives:
-            for piece in move.pieces:
-                view(result, piece.target).copy_(view(sources[move.peer], piece.source))
+            deliver(move, sources[move.peer], result)
     elif peers := [move.peer for move in transfer.receives]:
         for piece in transfer.receives[0].pieces:
             parts = [view(sources[peer], piece.source).to(result.device) for peer in peers]
