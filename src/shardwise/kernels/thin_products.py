@@ -12,15 +12,17 @@ MOST_ROWS, FEWEST_TERMS = 16, 256
 FEWEST_COLUMNS = 2048  # of all siblings. With fewer and several rows, cuBLAS fills the chip better
 
 
+def has_kernel(dtype: torch.dtype, rows: int, terms: int, columns: int) -> bool:
+    most = {torch.bfloat16: MOST_ROWS, torch.float16: MOST_ROWS, torch.float32: 1}.get(dtype, 0)
+    return 0 < rows <= most and terms >= FEWEST_TERMS and columns > 1
+
+
 def suits(rows: int, right: Tensor) -> bool:
-    if not (right.is_cuda and 0 < rows <= MOST_ROWS and len(right) >= FEWEST_TERMS and right.shape[1] > 1):
+    if not (right.is_cuda and has_kernel(right.dtype, rows, *right.shape)):
         return False
-    has_kernel = right.dtype in (torch.bfloat16, torch.float16) or (
-        right.dtype == torch.float32 and rows == 1
-    )
     chip: Any = torch.cuda.get_device_properties(right.device)
     has_room = rows == 1 or chip.shared_memory_per_block_optin >= 2**17  # several rows take 120 KiB
-    return has_kernel and has_room and right.stride(0) == 1 and has_triton()
+    return has_room and right.stride(0) == 1 and has_triton()
 
 
 def _run(left: Tensor, rights: Sequence[Tensor], biases: Sequence[Tensor]) -> list[Tensor]:

@@ -13,7 +13,14 @@ from shardwise.lowering.fusing import fused_away, is_fusible
 from shardwise.lowering.native_ops import is_native
 from shardwise.lowering.order import Turn, turns_of
 from shardwise.lowering.program import Body, Instruction, Optimize, Start, Store, Transfer, reads, roots_of
-from shardwise.planner.work import native_seconds, node_seconds, optimizer_seconds, streaming_seconds
+from shardwise.planner.work import (
+    native_seconds,
+    node_seconds,
+    optimizer_seconds,
+    streaming_seconds,
+    work_of,
+    work_seconds,
+)
 
 # The caller's Python for one call, and for each tensor of the model that it checks for changes.
 CALL_SECONDS, SECONDS_PER_RESIDENT = 4e-4, 3e-6
@@ -157,6 +164,7 @@ class _Clock:
         kept = (each.value for each in body.outputs)
         self.unwritten = fused_away(body.instructions, kept, self.place) if self.is_fused else set()
         self.roots, self.read = roots_of(body.instructions), set[Value]()
+        self.moved = self.computing = 0.0  # bytes and seconds, of the kernel that is being fused
         self.is_native, self.is_in_segment = device.is_native and not conditions.optimizer_state, False
         self.keeps_memory = bool(conditions.optimizer_state) and len(conditions.cluster.devices) > 1
 
@@ -197,11 +205,15 @@ class _Clock:
         return seconds + sum(map(self.fresh, made))
 
     def fused_seconds(self, node: Node) -> float:
-        """A kernel reads each operand once, and ends where a result is written."""
+        """A kernel reads each operand once, and ends where a result is written. Its bytes or its functions bound it."""
         read = {self.roots.get(each, each) for each in node.operands} - self.unwritten - self.read
-        size = sum(min(each.nbytes, max(one.nbytes for one in node.operands)) for each in read)
+        self.moved += sum(min(each.nbytes, max(one.nbytes for one in node.operands)) for each in read)
         written = [each for each in node.results if each not in self.unwritten]
         self.read |= {*read, *written}
-        if written:
-            return streaming_seconds(self.speed, size + sum(each.nbytes for each in written))
-        return size / self.speed.bandwidth
+        if (work := work_of(node)).kernel != "stream":
+            self.computing += work_seconds(work, self.speed) - self.speed.overhead
+        if not written:
+            return 0.0
+        size, computing = self.moved + sum(each.nbytes for each in written), self.computing
+        self.moved = self.computing = 0.0
+        return max(streaming_seconds(self.speed, size), self.speed.overhead + computing)

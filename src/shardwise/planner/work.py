@@ -84,6 +84,12 @@ def work_of(node: Node) -> Work:
     kernel, size = _kernel(node.op), sum(traffic(node))
     if node.op not in FLOPS:
         name = timed_name(node) if is_unknown(node) else kernel
+        if kernel in (
+            "function",
+            "pooling",
+        ):  # 16-bit numbers are computed as float32, on which the probes run
+            pairs = zip(traffic(node), (*node.operands, *node.results), strict=True)
+            size = sum(own * (1 + (each.dtype.itemsize == 2)) for own, each in pairs)
         return Work(name, node.result.dtype if node.results else torch.float32, 0, size)
     if kernel == "matmul":
         side = min(sides(node))

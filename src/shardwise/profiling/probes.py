@@ -11,6 +11,8 @@ from shardwise.graph.work import flops, traffic
 from shardwise.hardware.cluster import Device
 from shardwise.kernels.attention import attention
 from shardwise.kernels.attention_gradient import attention_backward, attention_forward
+from shardwise.kernels.library import has_triton
+from shardwise.kernels.thin_products import has_kernel, thin_products
 from shardwise.planner.work import node_seconds
 
 FLOAT = torch.float32
@@ -140,8 +142,16 @@ def _thin(name: str, dtype: torch.dtype, device: Device, longest: float) -> Iter
     for rows in (1, 16, 256, 1024) if name.startswith("lone") else (1, 2, 4, 16, 64, 256, 1024, 4096):
         left = Value((rows, shape[0]), dtype)
         products = [_node(aten.mm.default, left, each.result) for each in turned]
-        if used := min(count, int(longest / node_seconds(products[0], device.speed)) or rows == 1):
+        seconds = node_seconds(products[0], device.speed)
+        amount = flops(products[0])
+        if on_gpu and rows == 1 and has_kernel(dtype, rows, *shape) and has_triton():  # as in a fused program
+            products = [
+                Node(thin_products, (left, each.operands[1:], ()), {}, each.results) for each in products
+            ]
+        # A GPU reads all of them once in less time than a clock on the host can tell.
+        wanted = max(count, min(MOST_REPEATS, math.ceil(LASTING[0] / seconds)) * on_gpu)
+        if used := min(wanted, int(longest / seconds) or rows == 1):
             own = [(start + at) % count for at in range(used)]
-            nodes = (*(turned[at] for at in own), *(products[at] for at in own))
-            yield Probe(name, rows, nodes, used * flops(products[0]))
+            nodes = (*(turned[at] for at in own[:count]), *(_again([products[at]])[0] for at in own))
+            yield Probe(name, rows, nodes, used * amount)
             start += used
