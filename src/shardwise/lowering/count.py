@@ -14,7 +14,7 @@ from shardwise.lowering.program import COMPUTE, START, Body, Move, Program, Tran
 
 
 def peak_bytes(program: Program, place: torch.device, is_fused: bool) -> int:
-    """The most bytes of tensors that are alive at once, with the copies that a CPU's kernels make."""
+    """The most bytes of tensors that are alive at once, with the copies that kernels make."""
     residents = {name: value for body in program.bodies for name, value in body.residents.items()}
     constants = (value for body in program.bodies for value in body.constants)
     alive = peak = sum(
@@ -52,7 +52,7 @@ def _changes(body: Body, place: torch.device, is_fused: bool) -> list[tuple[int,
     freed = [0] * len(body.instructions)
     for value, index in last_use.items():
         freed[index] += value.nbytes
-    changes, released, scratch = [], iter(freed), _scratch_bytes(body) if place.type == "cpu" else {}
+    changes, released, scratch = [], iter(freed), _scratch_bytes(body, place, is_fused)
     for block in body.blocks:
         rise = net = 0
         for each in block:
@@ -64,20 +64,34 @@ def _changes(body: Body, place: torch.device, is_fused: bool) -> list[tuple[int,
     return changes
 
 
-def _scratch_bytes(body: Body) -> dict[int, int]:
-    """By the id of a node. oneDNN copies a convolution's tensors, and a matmul's left operand if that is transposed."""
+def _scratch_bytes(body: Body, place: torch.device, is_fused: bool) -> dict[int, int]:
+    """By the id of a node. oneDNN and cuDNN copy a convolution's tensors, unless Inductor has laid them out.
+
+    oneDNN also copies a matmul's left operand if that is transposed.
+    """
     turned, found = set[Value](), {}
     for node in body.nodes:
         if node.op is aten.permute.default:
             turned.add(node.result)
         elif node.op in (aten.convolution.default, aten.convolution_backward.default):
-            found[id(node)] = sum(traffic(node))
-        elif node.op in (aten.mm.default, add_product):
+            found[id(node)] = sum(traffic(node)) * (place.type == "cpu" or not is_fused)
+        elif node.op in (aten.mm.default, add_product) and place.type == "cpu":
             left, right = node.operands[-2:]
             if cpu_product.suits(left.dtype, left.shape[0], right.shape[0], right.shape[1]):
                 copied = [left] * (left in turned) + [node.result] * (node.op is add_product)
                 found[id(node)] = sum(min(each.nbytes, cpu_product.BLOCK_BYTES) for each in copied)
     return found
+
+
+def written_bytes(program: Program) -> int:
+    """What a CPU worker uses of its buffer in shared memory, which is as large as the fullest stage's."""
+    ends = (
+        event.offset + transfer.source.nbytes
+        for part in program.parts
+        for event, transfer in part.starts
+        if transfer.sends
+    )
+    return max(ends, default=0)
 
 
 def delivered_bytes(body: Body) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from shardwise.graph.ir import STATE, Graph, Value
 from shardwise.graph.work import FLOPS, flops
-from shardwise.lowering.count import delivered_bytes, moved_bytes, peak_bytes
+from shardwise.lowering.count import delivered_bytes, moved_bytes, peak_bytes, written_bytes
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Optimize, Program, Run, Window
 from shardwise.lowering.ring import with_rings
@@ -225,8 +225,8 @@ def _count(program: Program, problem: Problem) -> tuple[int, ...]:
     peak = peak_bytes(program, place, problem.is_fused)
     if place.type == "cpu":
         peak += int(GAPS * (peak - sum(value.nbytes for value in program.bodies[-1].residents.values())))
-    if problem.cluster.is_cpu:  # a worker's part of the shared memory
-        peak += max(each.buffer_bytes for each in program.parts)
+    if problem.cluster.is_cpu:
+        peak += written_bytes(program)
     if not problem.cluster.is_several_gpus:  # the caller's copy of the results
         peak += sum(delivered_bytes(program.bodies[run.body]) for run in program.runs)
     return work, held, peak + state, sent, state
