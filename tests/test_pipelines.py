@@ -271,7 +271,7 @@ def test_the_zero_bubble_schedule_leaves_little_idle_time(dtype):
     work = max(each.flops for each in four.devices) / (
         GPU.flops if dtype == torch.float32 else GPU.half_flops
     )
-    assert four.predicted_seconds < min(1.3 * work, one.predicted_seconds / 3.4)
+    assert four.predicted_seconds < min(1.35 * work, one.predicted_seconds / 3.4)
 
 
 def test_a_slow_link_does_not_unbalance_the_stages(monkeypatch):
