@@ -6,6 +6,7 @@ import gc
 import os
 import statistics
 import tempfile
+from collections import Counter
 from contextlib import ExitStack
 from unittest import mock
 
@@ -16,16 +17,20 @@ from shardwise.hardware.parse import parse_cluster
 from shardwise.profiling.profile import profile
 from workloads import Running, calibration, workloads
 
+# A size that no tensor has, so that cuBLAS's workspaces can be told from tensors.
+WORKSPACE_KIB = 32772
 
-def idle_bytes(devices, gpu):
-    """What the devices hold with a model of almost no size, in inference and in training."""
+
+def idle_bytes(devices):
+    """What a worker holds with a model of almost no size, in inference and in training."""
     model = llama("tiny", hidden_size=64, intermediate_size=64, num_hidden_layers=1, vocab_size=64)
     ids, found = tokens(8, 16) % 64, []
     for inputs in ({"input_ids": ids}, {"input_ids": ids, "labels": ids}):
         with ExitStack() as stack:
             running = started(stack, model, inputs, devices, "dp")
-            found.append([gpu_peak(running)[1]] if gpu else running() and running.resident_peaks())
-    return list(map(max, found))
+            running()
+            found.append(max(running.resident_peaks()))
+    return found
 
 
 def started(stack, model, inputs, devices, strategy):
@@ -35,20 +40,27 @@ def started(stack, model, inputs, devices, strategy):
 
 
 def gpu_peak(running):
-    """The first result, the peak of the tensors in the call that is recorded, and what stays reserved for it."""
+    """The first result, the peak of the tensors in the call that is recorded, and what stays reserved for it.
+
+    The host records one slice after another, but they run at once. So each stream's own peak counts.
+    """
 
     def held():
+        torch._C._cuda_clearCublasWorkspaces()
         gc.collect()
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        return torch.cuda.memory_stats().get("requested_bytes.all.current", 0), torch.cuda.memory_reserved()
 
-    torch._C._cuda_clearCublasWorkspaces()
-    (allocated, reserved), first = held(), running()
-    torch._C._cuda_clearCublasWorkspaces()
-    held()
+    (before, reserved), first, (residents, _) = held(), running(), held()
+    torch.cuda.memory._record_memory_history(context=None, clear_history=True)
     running(), running()
-    return first, torch.cuda.max_memory_allocated() - allocated, held()[1] - reserved
+    events = torch.cuda.memory._snapshot()["device_traces"][0]
+    torch.cuda.memory._record_memory_history(None)
+    alive, peaks = Counter(), Counter()
+    for each in (each for each in events if each["size"] != WORKSPACE_KIB * 1024):
+        alive[each["stream"]] += each["size"] * {"alloc": 1, "free_requested": -1}.get(each["action"], 0)
+        peaks[each["stream"]] = max(peaks[each["stream"]], alive[each["stream"]])
+    return first, residents - before + peaks.total(), held()[1] - reserved
 
 
 def in_turns(runs, model, repeats, rounds):
@@ -74,9 +86,10 @@ def main():
     parser.add_argument("--cached", action="store_true", help="keep what `shardwise profile` has measured")
     given = parser.parse_args()
     gpu, count = given.devices.startswith("cuda"), int(given.devices.split("/")[1])
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = f":{WORKSPACE_KIB}:1"
     if not given.cached:
         profile(parse_cluster(given.devices), is_thorough=True)
-    idle, errors, ratios = idle_bytes(given.devices, gpu), {"time": [], "memory": []}, []
+    idle, errors, ratios = None if gpu else idle_bytes(given.devices), {"time": [], "memory": []}, []
     print_machine()
     print(f"{'':<46}{'predicted':>10}{'measured':>10}{'error':>7}{'planned':>10}{'measured':>10}{'error':>7}")
     chosen = (calibration if given.calibration else workloads)(gpu, count)
@@ -101,7 +114,7 @@ def main():
             for key, running in runs.items():
                 plan = running.object.plan
                 planned = (sum if gpu else max)(each.peak_bytes for each in plan.devices)
-                held = (firsts[key][1] if gpu else max(running.resident_peaks())) - idle["labels" in inputs]
+                held = firsts[key][1] if gpu else max(running.resident_peaks()) - idle["labels" in inputs]
                 errors["time"].append(predicted[key] / times[key] - 1)
                 errors["memory"].append(planned / held - 1)
                 print(

@@ -26,7 +26,7 @@ class Towers(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.towers = nn.ModuleList(
-            nn.Sequential(*(each for _ in range(6) for each in (nn.Linear(width, width), nn.Tanh())))
+            nn.Sequential(*(each for _ in range(8) for each in (nn.Linear(width, width), nn.GELU())))
             for _ in range(2)
         )
 
@@ -45,68 +45,80 @@ def _labelled(ids):
 def workloads(gpu, scale):
     """`scale` is the number of devices, with which the work grows."""
     dtype, wide = (torch.bfloat16, 2) if gpu else (torch.float32, 1)
-    rows, length = (2 * scale, 1024) if gpu else (scale, 128)
-    layers = {"num_hidden_layers": 6}
-    gpt = transformers.GPT2Config(n_embd=512 * wide, n_layer=6, n_head=8 * wide, use_cache=False)
-    gpt.vocab_size = 32000
-    gpt.resid_pdrop = gpt.attn_pdrop = gpt.embd_pdrop = gpt.bos_token_id = gpt.eos_token_id = 0
-    bert = transformers.BertConfig(hidden_size=768 * wide, intermediate_size=3072 * wide, **layers)
-    bert.vocab_size, bert.max_position_embeddings = 32000, 1024
-    qwen = transformers.Qwen2Config(
-        hidden_size=896 * wide,
-        intermediate_size=2432 * wide,
-        num_attention_heads=14,
-        num_key_value_heads=2,
-        vocab_size=32000,
-        **layers,
+    rows, length = (2 * scale, 768) if gpu else (scale, 128)
+    common = {"num_hidden_layers": 6, "vocab_size": 32000}
+    sizes = {"hidden_size": 768 * wide, "intermediate_size": 2048 * wide, **common}
+    mistral = transformers.MistralConfig(
+        hidden_size=1024 * wide,
+        intermediate_size=3584 * wide,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        **common,
+    )
+    gemma = transformers.GemmaConfig(
+        **sizes, num_attention_heads=12, num_key_value_heads=4, head_dim=64 * wide
+    )
+    electra = transformers.ElectraConfig(**sizes, num_attention_heads=12, max_position_embeddings=length)
+    opt = transformers.OPTConfig(
+        hidden_size=512 * wide,
+        ffn_dim=2048 * wide,
+        num_attention_heads=8,
+        dropout=0.0,
+        use_cache=False,
+        **common,
     )
     causal, plain = transformers.AutoModelForCausalLM, transformers.AutoModel
-    images = noise(8 * rows if gpu else rows, 3, 224, 224).to(dtype)
+    images = {"pixel_values": noise(8 * rows if gpu else rows, 3, 224, 224).to(dtype)}
     last = {"logits_to_keep": 1, "use_cache": False}
     return [
         Workload(
-            "Llama, 1 token",
-            lambda: (
-                llama("llama-3.2-1b" if gpu else "small", dtype, **layers),
-                {"input_ids": tokens(1), **last},
-            ),
+            "Mistral, 1 token",
+            lambda: (_built(causal, mistral, dtype).eval(), {"input_ids": tokens(1), **last}),
             ("tp", "pp"),
         ),
         Workload(
-            "Qwen2, prefill",
-            lambda: (_built(causal, qwen, dtype).eval(), {"input_ids": tokens(rows * length), **last}),
+            "Gemma, prefill",
+            lambda: (_built(causal, gemma, dtype).eval(), {"input_ids": tokens(rows * length), **last}),
             ("tp", "cp"),
         ),
         Workload(
-            "BERT, a batch",
-            lambda: (_built(plain, bert, dtype).eval(), {"input_ids": tokens(length, 2 * rows)}),
+            "ELECTRA, a batch",
+            lambda: (_built(plain, electra, dtype).eval(), {"input_ids": tokens(length, 2 * rows)}),
             ("tp", "dp", "pp"),
         ),
         Workload(
-            "ResNet-50, a batch",
-            lambda: (_built(plain, transformers.ResNetConfig(), dtype).eval(), {"pixel_values": images}),
+            "ConvNeXt, a batch",
+            lambda: (_built(plain, transformers.ConvNextConfig(), dtype).eval(), images),
             ("dp", "pp"),
         ),
         Workload(
             "two towers",
-            lambda: (Towers(2048 * wide).to(dtype), {"x": noise(rows * length // 2, 2048 * wide).to(dtype)}),
+            lambda: (Towers(1536 * wide).to(dtype), {"x": noise(rows * length, 1536 * wide).to(dtype)}),
             ("tp", "dp", "branch"),
         ),
         Workload(
-            "GPT-2, training",
-            lambda: (_built(causal, gpt, dtype).train(), _labelled(tokens(length, 2 * rows))),
+            "OPT, training",
+            lambda: (_built(causal, opt, dtype).train(), _labelled(tokens(length, 2 * rows))),
             ("tp", "dp", "dp,zero=1", "dp,zero=3", "pp"),
         ),
     ]
 
 
 def calibration(gpu, scale):
-    """The models by which the cost model's constants are set. None of `workloads` serves for that."""
+    """The models by which the cost model is set and corrected. None of `workloads` serves for that."""
     dtype, wide = (torch.bfloat16, 2) if gpu else (torch.float32, 1)
     rows, length = (2 * scale, 512) if gpu else (scale, 96)
     sizes = {"hidden_size": 768 * wide, "intermediate_size": 3072 * wide, "num_attention_heads": 12}
     neox = transformers.GPTNeoXConfig(**sizes, num_hidden_layers=4, vocab_size=32000)
     vit = transformers.ViTConfig(**sizes, num_hidden_layers=4)
+    qwen = transformers.Qwen2Config(
+        hidden_size=896 * wide,
+        intermediate_size=2432 * wide,
+        num_attention_heads=14,
+        num_key_value_heads=2,
+        vocab_size=32000,
+        num_hidden_layers=6,
+    )
     resnet = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
     shape = {"hidden_size": 512 * wide, "intermediate_size": 1408 * wide, "num_hidden_layers": 4}
     causal, plain = transformers.AutoModelForCausalLM, transformers.AutoModel
@@ -123,6 +135,11 @@ def calibration(gpu, scale):
         Workload(
             "Llama, long",
             lambda: (llama("tiny", dtype, **shape), {"input_ids": tokens(4 * rows * length), **last}),
+            ("tp", "cp"),
+        ),
+        Workload(
+            "Qwen2, 14 heads",
+            lambda: (_built(causal, qwen, dtype).eval(), {"input_ids": tokens(2 * rows * length), **last}),
             ("tp", "cp"),
         ),
         Workload(
