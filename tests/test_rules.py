@@ -20,10 +20,14 @@ from shardwise.capture.modules import named_tensors
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import capture
 from shardwise.exact.rewrite import exact
+from shardwise.graph.builder import Builder
+from shardwise.graph.evaluate import evaluate
 from shardwise.graph.ir import Graph, Node, Value, aten
+from shardwise.lowering.local_ops import on_shards
 from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import PARTIAL, REPLICATED
 from shardwise.sharding.rule import Cut
+from shardwise.sharding.shards import shard_of
 from shardwise.sharding.table import RULES, rule_for
 from steps import batch_for, loss_for, trainable
 
@@ -136,24 +140,24 @@ def divided(node, option, operands, count):
     )
 
 
+def assert_close(found, expected, operands, message):
+    room = 200 if any(each.dtype == torch.bfloat16 for each in operands) else 1
+    torch.testing.assert_close(
+        list(found), expected, rtol=1e-4 * room, atol=1e-3 * room, equal_nan=True, msg=message
+    )
+
+
 def check_all_options(nodes):
     rng, tried = random.Random(0), 0
     nodes = sorted(nodes, key=lambda each: (not rule_for(each[0]).factors, rng.random()))
     for node, operands, results in nodes[:NODES_OF_A_RULE]:
-        rule, room = rule_for(node), 200 if any(each.dtype == torch.bfloat16 for each in operands) else 1
+        rule = rule_for(node)
         for count in (2, 3):
             options = [rule.divided(each, random_cut(each.size, count, rng)) for each in rule.factors]
             for option in [*options, *rule.on_partial_sums()]:
                 tried += 1
-                for found, expected in zip(divided(node, option, operands, count), results, strict=True):
-                    torch.testing.assert_close(
-                        found,
-                        expected,
-                        rtol=1e-4 * room,
-                        atol=1e-3 * room,
-                        equal_nan=True,
-                        msg=f"{node} under {option}",
-                    )
+                found = divided(node, option, operands, count)
+                assert_close(found, results, operands, f"{node} under {option}")
     return tried
 
 
@@ -161,6 +165,28 @@ def check_all_options(nodes):
 def test_rule(examples, op):
     assert examples[op], "no example runs this op; add one to `example_graphs`"
     assert check_all_options(examples[op].values()) or op.overloadpacket is aten.arange
+
+
+def with_gaps(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def turned(tensor):
+    backwards = [*reversed(range(tensor.ndim))]
+    return tensor.permute(backwards).contiguous().permute(backwards)
+
+
+@pytest.mark.parametrize("laid_out", [with_gaps, turned])
+def test_ops_with_a_rule_take_any_strides(examples, laid_out):
+    """Shards and the parts of joined matmuls are views, and capture drops the model's own `contiguous`."""
+    for op in RULES:
+        for node, operands, results in list(examples[op].values())[:NODES_OF_A_RULE]:
+            builder, inputs = Builder(), [Value.like(each) for each in operands]
+            shards = [shard_of(each.shape) for each in (*inputs, *node.results)]
+            made = on_shards(builder, node.on(inputs), inputs, shards)
+            given = dict(zip(inputs, map(laid_out, operands), strict=True))
+            known = evaluate(builder.nodes, given | builder.constants)
+            assert_close([known[each] for each in made], results, operands, str(node))
 
 
 def test_ops_that_aten_calls_pointwise(examples):

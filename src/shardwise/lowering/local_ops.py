@@ -132,8 +132,8 @@ def _dense(builder: Builder, value: Value) -> Value:
 
 def _group_norm(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
     # The kernel takes only dense inputs, which `torch.nn.functional` sees to.
-    dense, groups, shard = _dense(builder, local.args[0]), local.results[1].shape[1], shards[0]
-    return builder.add(local.with_args(input=dense, N=shard.shape[0], C=shard.shape[1], group=groups))
+    dense, (rows, channels, *_) = local.on(_dense(builder, each) for each in local.operands), shards[0].shape
+    return builder.add(dense.with_args(N=rows, C=channels, group=local.results[1].shape[1]))
 
 
 def _layer_norm_backward(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:

@@ -24,6 +24,7 @@ from shardwise.runtime.fusion import Fused, segmented
 from shardwise.runtime.native import Native, Scratch
 from shardwise.runtime.segments import Segment, in_segments
 from shardwise.runtime.siblings import with_siblings_merged
+from shardwise.sharding.table import has_rule
 
 LARGEST_FOLDED_CONSTANT = 2**16
 _FILE_NAME = "<shardwise program>"
@@ -225,8 +226,7 @@ class _Writer:
             # PyTorch would wrap and convert the number at every call. Narrow types keep it unrounded.
             number = torch.tensor(node.args[1], dtype=node.result.dtype, device="cpu")
             node = node.with_args(other=number) if node.operands[0].dtype == number.dtype else node
-        # A user's kernel may take for granted the dense strides that it met in eager.
-        suffix = ".contiguous()" if node.is_custom else ""
+        suffix = ".contiguous()" if _may_ignore_strides(node) else ""
         args, kwargs = map_leaves(
             self.literal, node.bind(Code(self.names[each] + suffix) for each in node.operands)
         )
@@ -234,6 +234,13 @@ class _Writer:
             function = functools.partial(deterministically, function)
         keywords = [f"**{kwargs!r}"] if kwargs else []
         return f"{self.literal(function)}({', '.join([*map(repr, args), *keywords])})"
+
+
+def _may_ignore_strides(node: Node) -> bool:
+    """A kernel may take for granted the dense strides that it met in eager. Those with a rule are tested on others."""
+    if node.op.namespace == "aten":
+        return not (has_rule(node.op) or node.is_view or node.mutates or node.op is aten.clone.default)
+    return node.is_custom
 
 
 def _may_vary(node: Node, numerics: str) -> bool:
