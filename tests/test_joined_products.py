@@ -62,6 +62,39 @@ def test_a_training_step_has_three(bodies, strategy, autocast):
     assert len(products(bodies)) in ({3} if strategy == "tp" else {3, 4, 5})
 
 
+def test_kernels_that_ignore_strides_get_dense_parts(bodies):
+    class Normed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            norm = nn.utils.parametrizations.weight_norm
+            self.left, self.right = (norm(nn.Linear(16, 256, bias=False)) for _ in range(2))
+
+        def forward(self, x):
+            return [self.left(x[:, :16]) + self.right(x[:, 16:])]
+
+    assert_trains_alike(Normed(), [torch.randn(64, 32)] * 2, "cpu", loss=loss)
+    assert len(products(bodies)) == 2
+
+    class Distances(Projections):
+        def forward(self, x):
+            return [nn.functional.pdist(each) for each in super().forward(x)]
+
+    model, x = Distances(), torch.randn(ROWS, WIDTH)
+    with sw.parallelize(model, "cpu", inline=True) as parallel:
+        assert_same(parallel(x), eager(model, x))
+
+
+def test_saved_values_do_not_keep_their_siblings(monkeypatch):
+    sizes = {"hidden_size": 512, "intermediate_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2}
+    model = tf.LlamaForCausalLM(tf.LlamaConfig(**sizes, num_hidden_layers=3, vocab_size=64, use_cache=False))
+    batch, peaks = dict.fromkeys(["input_ids", "labels"], torch.randint(64, (4, 1024))), []
+    for widest in (joined_products.WIDEST, 0):
+        monkeypatch.setattr(joined_products, "WIDEST", widest)
+        peaks.append(sw.plan(model.train(), batch, "cpu/2", strategy="tp", train=True).devices[0].peak_bytes)
+    assert peaks[0] < 1.02 * peaks[1]
+
+
 def test_one_that_needs_its_sibling_stays_apart(bodies):
     class Chained(Projections):
         def forward(self, x):

@@ -4,15 +4,17 @@ Apart, each passes over that tensor and leaves the chip half idle. Joined, they 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+
+import torch
 
 from shardwise.graph.builder import Builder
 from shardwise.graph.ir import Node, Value, aten
 from shardwise.graph.work import FLOPS, LOOKUPS
 from shardwise.kernels.wide_product import add_product, wide_product
-from shardwise.lowering.program import Instruction, Start, Wait, roots_of, writes
+from shardwise.lowering.program import Instruction, Start, Wait, reads, roots_of, writes
 
 # The side along which a matmul is joined is at most this long, and what is shared is this many times as large as
 # what is copied.
@@ -20,6 +22,7 @@ WIDEST, LEAST_RATIO = 512, 4
 SHORTEST_SHARED_SIDE = 256
 ALIGNMENT = 8  # elements. A GPU's fast kernels need it of each part's address and of the whole's rows
 MOST_JOINED, MOST_MOVED = 4, 64  # matmuls, and cheap nodes that make a later one's operands
+LONGEST_STAY = 100  # instructions for which one part may keep the whole in memory; about a layer
 ROWS, COLUMNS, TERMS = range(3)
 Families = Mapping[Node, tuple[int, Sequence[Node]]]  # along what a matmul is joined, and its later siblings
 
@@ -81,6 +84,10 @@ class _Joiner:
     def __init__(self, instructions: Sequence[Instruction], families: Families) -> None:
         self.instructions, self.families = instructions, families
         self.places = {value: index for index, each in enumerate(instructions) for value in writes(each)}
+        roots = roots_of(instructions)
+        self.last_reads = {
+            roots.get(value, value): index for index, each in enumerate(instructions) for value in reads(each)
+        }
         self.done: set[Node] = set()
         # What the forward pass has joined serves the backward pass, whose siblings come in another order.
         self.ranks: dict[Value, int] = {}
@@ -120,11 +127,22 @@ class _Joiner:
             return [*moved, *builder.nodes, first.on(operands, last.results)]
         whole = Value((operands[-2].shape[0], operands[-1].shape[1]), first.result.dtype)
         edges = pairwise(accumulate((each.result.shape[along] for each in members), initial=0))
-        parts = (
+        parts = [
             replace(each, op=aten.slice.Tensor, args=(whole, along, *edge, 1))
             for each, edge in zip(members, edges, strict=True)
-        )
-        return [*moved, *builder.nodes, first.on(operands, [whole]), *parts]
+        ]
+        kept = self.with_copies(parts, index) if along == COLUMNS else parts
+        return [*moved, *builder.nodes, first.on(operands, [whole]), *kept]
+
+    def with_copies(self, parts: Sequence[Node], index: int) -> Iterator[Node]:
+        """A part that outlives its siblings, as values do until the backward pass, would keep the whole."""
+        lives = [self.last_reads.get(each.result, len(self.instructions)) - index for each in parts]
+        for each, life in zip(parts, lives, strict=True):
+            if life > min(lives) + LONGEST_STAY:
+                yield (view := each.on(each.operands, [Value.like(each.result)]))
+                dense = {"memory_format": torch.contiguous_format}
+                each = replace(each, op=aten.clone.default, args=view.results, kwargs=dense)
+            yield each
 
     def needed_for(self, values: Sequence[Value], index: int) -> list[Node] | None:
         """The nodes from `index` on that must run for these values, if they are few and cheap."""
