@@ -14,6 +14,9 @@ from shardwise.graph.builder import prune, widens
 from shardwise.graph.ir import Graph, Node, Value, aten
 from shardwise.graph.work import FLOPS
 
+# Other kernels make their operands the second time, and a last bit could send a token to another expert.
+_CHOICES = (aten.topk, aten.sort, aten.argmax, aten.argmin, aten.max, aten.min)
+
 
 def passes(graph: Graph) -> tuple[Sequence[Node], Sequence[Node]]:
     """The forward and the backward nodes."""
@@ -115,7 +118,8 @@ def inside_segments(graph: Graph) -> set[Value]:
     cuts = _cheapest_cuts(list(accumulate(changes))[:-1], saved)
     crossing = {each for each, index in born.items() if any(index <= cut < dies.get(each, 0) for cut in cuts)}
     nodes = forward[: cuts[-1] + 1] if cuts else ()
-    return {each for node in nodes if not node.is_custom for each in node.results if each not in crossing}
+    repeatable = (node for node in nodes if not node.is_custom and node.op.overloadpacket not in _CHOICES)
+    return {each for node in repeatable for each in node.results if each not in crossing}
 
 
 def _cheapest_cuts(alive: Sequence[int], saved: Sequence[int]) -> list[int]:
