@@ -11,6 +11,7 @@ from models import BUILDERS, build, inputs_for
 from parity import Apply, assert_divided, assert_same, eager
 from shardwise.graph import masks
 from shardwise.graph.attention import ATTENTIONS
+from shardwise.planner.appraise import MOST_PACKED
 from steps import assert_step_divided, assert_trains_alike, batch_for, loss_for, sgd, trainable
 
 SEQUENCES = [name for name in BUILDERS if name != "resnet"]
@@ -99,15 +100,15 @@ def test_causal_work_is_balanced(length):
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("masked", [False, True])
 def test_memory_falls_with_the_device_count(train, masked):
-    model, ids = trainable("llama"), torch.zeros(1, 16384, dtype=torch.int64)
+    model, ids = trainable("llama"), torch.zeros(1, 2**17, dtype=torch.int64)
     batch = {"input_ids": ids, "labels": ids, "use_cache": False} | (
         {"attention_mask": ids} if masked else {}
     )
     one, *many = (sw.plan(model, batch, f"cpu/{count}", strategy="cp", train=train) for count in (1, 4, 8))
+    whole = one.devices[0].peak_bytes - MOST_PACKED
     for plan in many:
-        assert max(each.peak_bytes - each.parameter_bytes for each in plan.devices) < 1.5 * one.devices[
-            0
-        ].peak_bytes / len(plan.devices)
+        part = max(each.peak_bytes - each.parameter_bytes for each in plan.devices) - MOST_PACKED
+        assert 0 < part < 1.5 * whole / len(plan.devices)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +173,7 @@ def test_a_next_token_loss_has_all_targets_and_gathers_no_logits():
     one, four = (
         sw.plan(
             model,
-            torch.zeros(1, 4096, dtype=torch.int64),
+            torch.zeros(1, 16384, dtype=torch.int64),
             devices,
             train=True,
             loss=next_token_loss,

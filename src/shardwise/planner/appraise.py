@@ -33,6 +33,8 @@ Item = TypeVar("Item")
 # The first device of an axis also adds biases and delivers results. In a larger mesh its counts stand for the others'.
 MOST_TOLD_APART = 16
 GAPS = 0.2  # that glibc's heap has between a call's tensors, as a part of those
+# A matmul library packs large operands into buffers that it keeps. They grow with the tensors, up to a limit.
+LEAST_PACKED, MOST_PACKED = 2**20, 12 * 2**20
 
 
 class Tactics(NamedTuple):
@@ -224,7 +226,8 @@ def _count(program: Program, problem: Problem) -> tuple[int, ...]:
     place = problem.cluster.devices[program.device].place
     peak = peak_bytes(program, place, problem.is_fused)
     if place.type == "cpu":
-        peak += int(GAPS * (peak - sum(value.nbytes for value in program.bodies[-1].residents.values())))
+        passing = peak - sum(value.nbytes for value in program.bodies[-1].residents.values())
+        peak += int(GAPS * passing) + min(max(0, passing - LEAST_PACKED), MOST_PACKED)
     if problem.cluster.is_cpu:
         peak += written_bytes(program)
     if not problem.cluster.is_several_gpus:  # the caller's copy of the results

@@ -29,6 +29,7 @@ SECONDS_PER_GPU_DEVICE = 1e-4
 # Matmuls push a CPU's code and operands out of its caches: the launches that an op then takes in addition, and the
 # part of a small op's bytes that it moves at the speed of memory.
 COLD_LAUNCHES, COLD_PART = 2.0, 0.3
+UNTHROTTLED = 0.92  # takes back most of SLOWER_THAN_PROBES: a CPU's probes are long, and its clock holds
 SEGMENT_LAUNCHES = 8.0  # that a call of the native kernels takes
 # glibc gives a tensor of this size new pages each time, unless a training worker has told it not to.
 LEAST_FRESH_BYTES = 2**25
@@ -200,6 +201,7 @@ class _Clock:
         )
         seconds = node_seconds(each, self.speed)
         if self.place.type == "cpu" and self.speed.curves:
+            seconds *= UNTHROTTLED
             cached = max(0, sum(traffic(each)) / self.speed.bandwidth - seconds)
             seconds += COLD_LAUNCHES * self.speed.overhead + COLD_PART * cached
         return seconds + sum(map(self.fresh, made))

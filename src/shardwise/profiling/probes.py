@@ -17,7 +17,7 @@ from shardwise.planner.work import node_seconds
 
 FLOAT = torch.float32
 # Seconds on a GPU and on a CPU that a probe should last, and that one op may be expected to take in a quick profile.
-LASTING, LONGEST = (1.5e-3, 3e-3), (4e-3, 0.04)
+LASTING, LONGEST = (1.5e-3, 0.012), (4e-3, 0.04)
 MOST_REPEATS = 200
 COLD_BYTES = (2**28, 2**26)  # the weights of thin matmuls, which no cache should hold
 
