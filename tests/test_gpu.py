@@ -138,9 +138,10 @@ def test_a_replay_survives_the_graphs_of_torch_compile():
         assert torch.equal(parallel(x), expected)
 
 
-def test_random_plans_on_slices():
+@pytest.mark.parametrize("devices", ["cuda:0/4", "cuda:0/5"], ids=["all", "one is left out"])
+def test_random_plans_on_slices(devices):
     cluster = parse_cluster("cuda:0/4")
-    with contextlib.closing(Engine(dict(enumerate(cluster.devices)))) as engine:
+    with contextlib.closing(Engine(dict(enumerate(parse_cluster(devices).devices)))) as engine:
         for seed in range(20):
             check_random_graph(seed, *RANDOM_MESHES[seed % 4], engine=engine, cluster=cluster)
 

@@ -146,7 +146,8 @@ class CudaJob(Job):
 
     def execute(self, inputs: Shards) -> Shards:
         caller = torch.cuda.current_stream()
-        streams = [self.lanes[player.index].compute for player in self.players]
+        # Also those of devices that the plan leaves out: a recording may wait only for streams that are in it.
+        streams = [lane.compute for lane in self.lanes.values()]
         for stream in streams:
             stream.wait_stream(caller)
         try:
