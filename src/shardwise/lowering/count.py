@@ -1,6 +1,7 @@
 """What a program takes of memory and of its links."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import torch
 
@@ -10,10 +11,21 @@ from shardwise.hardware.cluster import Cluster
 from shardwise.kernels import cpu_product
 from shardwise.kernels.wide_product import add_product
 from shardwise.lowering.fusing import fused_away
-from shardwise.lowering.program import COMPUTE, START, Body, Move, Program, Transfer, reads, roots_of, writes
+from shardwise.lowering.program import (
+    COMPUTE,
+    START,
+    Body,
+    Move,
+    Program,
+    Transfer,
+    Wait,
+    reads,
+    roots_of,
+    writes,
+)
 
 
-def peak_bytes(program: Program, place: torch.device, is_fused: bool) -> int:
+def peak_bytes(program: Program, place: torch.device, is_fused: bool, is_slice: bool) -> int:
     """The most bytes of tensors that are alive at once, with the copies that kernels make."""
     residents = {name: value for body in program.bodies for name, value in body.residents.items()}
     constants = (value for body in program.bodies for value in body.constants)
@@ -21,17 +33,17 @@ def peak_bytes(program: Program, place: torch.device, is_fused: bool) -> int:
         value.nbytes
         for value in (*(each.value for each in program.arguments), *residents.values(), *constants)
     )
-    changes = [_changes(body, place, is_fused) for body in program.bodies]
+    changes = [_changes(body, place, is_fused, is_slice) for body in program.bodies]
     for event in program.order:
         if event.kind == COMPUTE:
             rise, net = changes[program.runs[event.run].body][event.number]
             peak, alive = max(peak, alive + rise), alive + net
         elif (transfer := program.transfer(event)).is_send:  # the transport holds it until the wait
             alive += transfer.source.nbytes * (1 if event.kind == START else -1)
-    return max(peak, peak_bytes(program.ending, place, is_fused) if program.ending else 0)
+    return max(peak, peak_bytes(program.ending, place, is_fused, is_slice) if program.ending else 0)
 
 
-def _changes(body: Body, place: torch.device, is_fused: bool) -> list[tuple[int, int]]:
+def _changes(body: Body, place: torch.device, is_fused: bool, is_slice: bool) -> list[tuple[int, int]]:
     """For each block, the most bytes that it adds to those alive, and what it has added at its end."""
     roots, last_use = roots_of(body.instructions), dict[Value, int]()
     unwritten = (
@@ -44,6 +56,11 @@ def _changes(body: Body, place: torch.device, is_fused: bool) -> list[tuple[int,
         if ends_at := [last_use[one] for one in writes(each) if one in unwritten and one not in roots]:
             for value in (roots.get(one, one) for one in reads(each)):
                 last_use[value] = max(last_use[value], *ends_at)
+    waits = [(index, each) for index, each in enumerate(body.instructions) if isinstance(each, Wait)]
+    for (_, wait), (following, _) in pairwise(waits if is_slice else ()):
+        # Its peers read a transfer's source where it lies, so a slice keeps that until its next wait.
+        for value in (roots.get(one, one) for one in reads(wait)):
+            last_use[value] = max(last_use[value], following)
     ends = [*(each.value for each in body.arguments), *(each.value for each in body.outputs)]
     for value in (*ends, *body.residents.values(), *body.constants):
         last_use.pop(roots.get(value, value), None)

@@ -223,9 +223,10 @@ def _count(program: Program, problem: Problem) -> tuple[int, ...]:
     held = sum(
         value.nbytes for name, value in program.bodies[-1].residents.items() if name in problem.parameters
     )
-    place = problem.cluster.devices[program.device].place
-    peak = peak_bytes(program, place, problem.is_fused)
-    if place.type == "cpu":
+    device = problem.cluster.devices[program.device]
+    is_slice = device.place.type == "cuda" and device.share < 1
+    peak = peak_bytes(program, device.place, problem.is_fused, is_slice)
+    if device.place.type == "cpu":
         passing = peak - sum(value.nbytes for value in program.bodies[-1].residents.values())
         peak += int(GAPS * passing) + min(max(0, passing - LEAST_PACKED), MOST_PACKED)
     if problem.cluster.is_cpu:
