@@ -50,6 +50,14 @@ def test_the_curves_that_another_model_needs_change_no_plan():
     assert speed() == before
 
 
+def test_a_depthwise_convolution_is_priced_by_its_own_curve():
+    plan = sw.plan(nn.Conv2d(64, 64, 7, padding=3, groups=64), (torch.empty(8, 64, 128, 128),), "cpu")
+    (device,) = plan.forecast.cluster.devices
+    rate = dict(device.speed.named["depthwise_convolution.float32"])[49]
+    assert "convolution.float32" not in device.speed.named
+    assert plan.predicted_seconds > plan.devices[0].flops / rate
+
+
 def test_a_damaged_cache_and_a_failed_profile_leave_nominal_speeds(monkeypatch, tmp_path):
     def fail(*_):
         raise sw.Error("no memory")

@@ -22,6 +22,7 @@ KERNELS = {
         for kind in ("", "pointwise_")
         for direction in ("", "_backward")
     },
+    **{f"depthwise_convolution{direction}": "the elements of the window" for direction in ("", "_backward")},
     "stream": "the bytes that an addition reads and writes",
     "function": "the bytes that a function such as an exponential reads and writes",
     "pooling": "the bytes that max pooling reads and writes",

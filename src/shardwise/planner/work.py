@@ -98,7 +98,11 @@ def work_of(node: Node) -> Work:
         kernel = ("causal_" if node.args[4] else "" if node.args[3] is None else "masked_") + kernel
     else:
         weight = node.args[1 + (kernel != "convolution")].shape
-        kernel, side = "pointwise_" * (math.prod(weight[2:]) == 1) + kernel, min(weight[:2])
+        window = math.prod(weight[2:])
+        if weight[1] == 1 < node.arg("groups"):
+            kernel, side = f"depthwise_{kernel}", window
+        else:
+            kernel, side = "pointwise_" * (window == 1) + kernel, min(weight[:2])
     return Work(kernel, *arithmetic(node), size, side)
 
 

@@ -57,12 +57,17 @@ def _attention(kernel: str, length: int, dtype: torch.dtype, device: Device) -> 
     return [forward, _node(attention_backward, *operands, *forward.results, Value(shape, dtype))]
 
 
-def _convolution(kernel: str, channels: int, dtype: torch.dtype, device: Device) -> list[Node]:
+def _convolution(kernel: str, size: int, dtype: torch.dtype, device: Device) -> list[Node]:
     """As in a residual network: more channels have a smaller image, and a pointwise one widens them."""
+    if kernel.startswith("depthwise"):
+        channels, made, groups, window = 192, 192, 192, math.isqrt(size)
+    else:
+        channels, groups = size, 1
+        made, window = (4 * size, 1) if kernel.startswith("pointwise") else (size, 3)
     side, rows = min(56, 3584 // channels), 32 if device.place.type == "cuda" else 2
-    made, window = (4 * channels, 1) if kernel.startswith("pointwise") else (channels, 3)
-    image, weight = Value((rows, channels, side, side), dtype), Value((made, channels, window, window), dtype)
-    settings = ((1, 1), (window // 2,) * 2, (1, 1), False, (0, 0), 1)
+    image = Value((rows, channels, side, side), dtype)
+    weight = Value((made, channels // groups, window, window), dtype)
+    settings = ((1, 1), (window // 2,) * 2, (1, 1), False, (0, 0), groups)
     if not kernel.endswith("backward"):
         return [_node(aten.convolution.default, image, weight, None, *settings)]
     operands = (Value((rows, made, side, side), dtype), image, weight, None, *settings)
@@ -96,6 +101,7 @@ def probes(name: str, device: Device, is_thorough: bool) -> Iterator[Probe]:
     ladders: dict[str, tuple[tuple[int, ...], Callable[[int], list[Node]]]] = {
         "square": ((16, 64, 128, 256, 512, 1024, 2048, 4096, 8192), lambda side: _square(side, dtype)),
         "attention": ((32, 128, 512, 2048, 8192), lambda size: _attention(kernel, size, dtype, device)),
+        "depthwise": ((9, 25, 49), lambda size: _convolution(kernel, size, dtype, device)),
         "convolution": ((16, 64, 256, 512), lambda size: _convolution(kernel, size, dtype, device)),
         "stream": (
             (2**10, 2**16, 2**20, 2**23, large),
