@@ -57,7 +57,9 @@ def ranks(make, cores=(), devices=None):
     `devices` are named as for Shardwise. Without them, each of the cores has a rank.
     """
     devices = parse_cluster(devices or f"cpu/{len(cores)}", cores=cores).devices
-    context = mp.get_context("spawn")
+    # Ranks on cores share one import of the script. A process that may have touched CUDA cannot fork.
+    context = mp.get_context("forkserver" if cores else "spawn")
+    context.set_forkserver_preload(["__main__", "transformers.models.llama.modeling_llama"])
     pipes = [context.Pipe() for _ in devices]
 
     def run(*arguments):
