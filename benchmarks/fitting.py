@@ -15,7 +15,7 @@ DEVICES = "cpu/2"
 def main():
     """The cap is what `auto` takes without one, and then 70% of that, if a plan fits."""
     print_machine()
-    idle = idle_bytes(DEVICES, False)
+    idle = idle_bytes(DEVICES)
     print(f"{'MiB':<56}{'cap':>6}{'planned':>9}{'measured':>10}")
     for name, make, _ in workloads(False, 2):
         torch.manual_seed(0)
