@@ -172,11 +172,15 @@ def node_seconds(node: Node, speed: Speed) -> float:
 
 
 def native_seconds(node: Node, speed: Speed) -> float:
-    """In kernels/native.c. A matmul reads its matrix at the rate that one row does, and further rows add a little."""
+    """In kernels/native.c. A matmul reads its matrix as fast as any probe reads memory, and further rows add a little.
+
+    PyTorch's own matmul of one row does not reach that rate on every processor.
+    """
     work = work_of(node)
     if work.kernel == "matmul":
-        size, thin = node.operands[-1].nbytes, _curve(speed, "thin", torch.float32)
-        return size / (2 * thin[0][1] if thin else speed.bandwidth) * (1 + FURTHER_ROW * (sides(node)[0] - 1))
+        thin = _curve(speed, "thin", torch.float32)
+        rate = max(speed.bandwidth, 2 * thin[0][1] if thin else 0)
+        return node.operands[-1].nbytes / rate * (1 + FURTHER_ROW * (sides(node)[0] - 1))
     if work.flops:
         return work.flops / NATIVE_FLOPS
     return 0.0 if node.is_view else NATIVE_START + node.operands[-1].numel * NATIVE_SECONDS_PER_ELEMENT
