@@ -178,8 +178,8 @@ def native_seconds(node: Node, speed: Speed) -> float:
     """
     work = work_of(node)
     if work.kernel == "matmul":
-        thin = _curve(speed, "thin", torch.float32)
-        rate = max(speed.bandwidth, 2 * thin[0][1] if thin else 0)
+        thin, stream = (_curve(speed, kernel, torch.float32) for kernel in ("thin", "stream"))
+        rate = max(2 * thin[0][1] if thin else speed.bandwidth, stream[-1][1] if stream else 0)
         return node.operands[-1].nbytes / rate * (1 + FURTHER_ROW * (sides(node)[0] - 1))
     if work.flops:
         return work.flops / NATIVE_FLOPS
