@@ -127,7 +127,7 @@ def run(assignment, arguments, weights=None, engine=None, cluster=None):
         ]
     )
     engine.load(0, programs, False)
-    for _ in range(3 if engine.gpu else 1):  # op by op, recorded, and replayed
+    for _ in range(1 if cluster.is_cpu else 3):  # op by op, recorded, and replayed
         outputs = engine.run(0, arguments, graph.outputs, torch.device("cpu"))
     engine.unload([0], list(graph.residents))
     return outputs
