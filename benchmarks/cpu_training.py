@@ -51,6 +51,11 @@ def peer(kind, rows):
     return stepper(wrapped(kind, llama("tiny").train()), ids)
 
 
+def threaded(rows):
+    """It runs as a rank, so that it keeps freed memory as the others do."""
+    return stepper(llama("tiny").train(), tokens(LENGTH, rows))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=len(usable_cores()))
@@ -60,9 +65,9 @@ def main():
     cores, rows = pin_to_cores(given.workers), 4 * given.workers
     print_machine()
     ids, model = tokens(LENGTH, rows), llama("tiny").train()
-    batch, plain = {"input_ids": ids, "labels": ids, "use_cache": False}, stepper(llama("tiny").train(), ids)
-    torch.set_num_threads(len(cores))
+    batch = {"input_ids": ids, "labels": ids, "use_cache": False}
     with (
+        ranks(partial(threaded, rows), cores, "cpu/1") as plain,
         ranks(partial(peer, "DDP", rows), cores) as ddp,
         ranks(partial(peer, "FSDP2", rows), cores) as fsdp,
         sw.Trainer(model, adamw(model), f"cpu/{len(cores)}", strategy=given.strategy) as trainer,
@@ -71,7 +76,7 @@ def main():
             "Shardwise": lambda: float(trainer.step(batch)),
             "DDP": lambda: statistics.mean(ddp()),
             "FSDP2": lambda: statistics.mean(fsdp()),
-            f"PyTorch, {len(cores)} threads": plain,
+            f"PyTorch, {len(cores)} threads": lambda: plain()[0],
         }
         for _ in range(2):
             # Shardwise is last, since it measures the cores, which are busy until the ranks have started.
