@@ -48,11 +48,12 @@ def workloads(gpu, scale):
     rows, length = (2 * scale, 768) if gpu else (scale, 128)
     common = {"num_hidden_layers": 6, "vocab_size": 32000}
     sizes = {"hidden_size": 768 * wide, "intermediate_size": 2048 * wide, **common}
-    mistral = transformers.MistralConfig(
-        hidden_size=1024 * wide,
-        intermediate_size=3584 * wide,
+    qwen = transformers.Qwen3Config(
+        hidden_size=1280 * wide,
+        intermediate_size=3840 * wide,
         num_attention_heads=16,
-        num_key_value_heads=4,
+        num_key_value_heads=8,
+        head_dim=64 * wide,
         **common,
     )
     gemma = transformers.GemmaConfig(
@@ -67,13 +68,18 @@ def workloads(gpu, scale):
         use_cache=False,
         **common,
     )
+    tower = {**sizes, "num_attention_heads": 12}
+    clip = transformers.CLIPConfig(
+        text_config={**tower, "bos_token_id": 1, "eos_token_id": 2}, vision_config=tower
+    )
     causal, plain = transformers.AutoModelForCausalLM, transformers.AutoModel
     images = {"pixel_values": noise(8 * rows if gpu else rows, 3, 224, 224).to(dtype)}
+    captions = tokens(64, len(images["pixel_values"]))
     last = {"logits_to_keep": 1, "use_cache": False}
     return [
         Workload(
-            "Mistral, 1 token",
-            lambda: (_built(causal, mistral, dtype).eval(), {"input_ids": tokens(1), **last}),
+            "Qwen3, 1 token",
+            lambda: (_built(causal, qwen, dtype).eval(), {"input_ids": tokens(1), **last}),
             ("tp", "pp"),
         ),
         Workload(
@@ -87,13 +93,13 @@ def workloads(gpu, scale):
             ("tp", "dp", "pp"),
         ),
         Workload(
-            "ConvNeXt, a batch",
-            lambda: (_built(plain, transformers.ConvNextConfig(), dtype).eval(), images),
+            "RegNet, a batch",
+            lambda: (_built(plain, transformers.RegNetConfig(), dtype).eval(), images),
             ("dp", "pp"),
         ),
         Workload(
-            "two towers",
-            lambda: (Towers(1536 * wide).to(dtype), {"x": noise(rows * length, 1536 * wide).to(dtype)}),
+            "CLIP, two towers",
+            lambda: (_built(plain, clip, dtype).eval(), {**images, "input_ids": captions}),
             ("tp", "dp", "branch"),
         ),
         Workload(
@@ -119,6 +125,14 @@ def calibration(gpu, scale):
         vocab_size=32000,
         num_hidden_layers=6,
     )
+    mistral = transformers.MistralConfig(
+        hidden_size=1024 * wide,
+        intermediate_size=3584 * wide,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        vocab_size=32000,
+        num_hidden_layers=6,
+    )
     resnet = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
     shape = {"hidden_size": 512 * wide, "intermediate_size": 1408 * wide, "num_hidden_layers": 4}
     causal, plain = transformers.AutoModelForCausalLM, transformers.AutoModel
@@ -130,8 +144,23 @@ def calibration(gpu, scale):
             lambda: (_built(causal, neox, dtype).eval(), {"input_ids": tokens(2), **last}),
             ("tp", "pp"),
         ),
+        Workload(
+            "Mistral, 1 token",
+            lambda: (_built(causal, mistral, dtype).eval(), {"input_ids": tokens(1), **last}),
+            ("tp", "pp"),
+        ),
         Workload("ViT, a batch", lambda: (_built(plain, vit, dtype).eval(), images), ("tp", "dp", "pp")),
         Workload("ResNet-18, a batch", lambda: (_built(plain, resnet, dtype).eval(), images), ("dp",)),
+        Workload(
+            "ConvNeXt, a batch",
+            lambda: (_built(plain, transformers.ConvNextConfig(), dtype).eval(), images),
+            ("dp", "pp"),
+        ),
+        Workload(
+            "two towers",
+            lambda: (Towers(1536 * wide).to(dtype), {"x": noise(rows * length, 1536 * wide).to(dtype)}),
+            ("tp", "dp", "branch"),
+        ),
         Workload(
             "Llama, long",
             lambda: (llama("tiny", dtype, **shape), {"input_ids": tokens(4 * rows * length), **last}),
