@@ -16,18 +16,16 @@ from shardwise.hardware.parse import parse_cluster
 from shardwise.hardware.speed import Curve, Link, rate_at
 from shardwise.lowering.count import moved_bytes
 from shardwise.lowering.program import Start
-from shardwise.planner.durations import copied_bytes
+from shardwise.planner.durations import SKEW, copied_bytes
 from shardwise.planner.work import timed_name
 from shardwise.profiling.probes import Probe, probes
-from shardwise.profiling.timer import Timer, summing
+from shardwise.profiling.timer import Timer, decoding, summing
 from shardwise.runtime.engine import Engine
 from shardwise.runtime.pool import Pool, needs_workers
 
 Item = TypeVar("Item")
 ROUNDS, THOROUGH_ROUNDS = 3, 9
 SECONDS_TO_MEASURE = 300.0
-# In a model, matmuls push a transfer's code out of a CPU's caches, and it takes this many times as long as in a loop.
-COLD_LATENCY = 3.0
 MOST_PAIRED = 8  # devices of which a thorough profile measures each pair
 
 
@@ -127,11 +125,10 @@ def _link(timer: Timer, group: tuple[int, ...], rounds: int) -> Link:
         for each in transfers
     )
     latency = short / 32
-    return replace(
-        nominal,
-        latency=rounded(latency * (COLD_LATENCY if timer.cluster.is_cpu else 1)),
-        bandwidth=rounded(size / max(long / 2, long - len(transfers) * latency)),
-    )
+    bandwidth = size / max(long / 2, long - len(transfers) * latency)
+    if timer.cluster.is_cpu:
+        latency = timer.transfer_seconds(decoding(group, 16), 2 * rounds + 1) / (1 + SKEW)
+    return replace(nominal, latency=rounded(latency), bandwidth=rounded(bandwidth))
 
 
 def _timed_ops(cluster: Cluster, nodes: Sequence[Node]) -> Sequence[Mapping[str, Curve]]:

@@ -26,7 +26,7 @@ from shardwise.planner.work import is_unknown, work_of
 from shardwise.profiling.measure import Measured, measure, rounded, time_ops
 from shardwise.runtime.worker import Settings
 
-VERSION = 5  # of the probes
+VERSION = 6  # of the probes
 SECONDS_VALID, SECONDS_VALID_IF_DISTURBED = 7 * 24 * 3600, 600
 MATMULS = ("square", "thin", "lone_thin")
 BY_BYTES = ("stream", "function", "pooling", "fresh", "optimizer")

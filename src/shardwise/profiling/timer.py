@@ -1,5 +1,6 @@
 """Time small programs on an engine, with the kernels, transports and recordings that real ones have."""
 
+import contextlib
 import statistics
 import time
 from collections import defaultdict
@@ -13,6 +14,7 @@ from shardwise.graph.ir import Node, Value, aten
 from shardwise.hardware.cluster import Cluster
 from shardwise.lowering.order import Taken, in_order, turns_of
 from shardwise.lowering.program import (
+    COMPUTE,
     Body,
     Instruction,
     Move,
@@ -51,8 +53,28 @@ class Timer:
 
         It is the lower quartile, since other work slows a device now and then.
         """
+        with self._loaded(({}, *works)) as keys:
+            times = list(zip(*self._rounds(keys, rounds), strict=True))[1:]
+            empty = statistics.median(self._timed(keys[0]) for _ in range(9))
+        self.was_disturbed |= statistics.median(max(each) / min(each) for each in times) > MOST_SPREAD
+        return [max(each - empty, each / 10) for each in map(_lower_quartile, times)]
+
+    def transfer_seconds(self, work: Work, rounds: int) -> float:
+        """What a device spends on starting one of the work's transfers and on waiting for it."""
+        found = []
+        with self._loaded([work]) as (key,):
+            self._timed(key)
+            for _ in range(rounds):
+                self.engine.start_recording()
+                self._timed(key)
+                spans = [each for each in self.engine.stop_recording() if each.kind != COMPUTE]
+                found.append(2 * statistics.fmean(each.stop - each.start for each in spans))
+        return _lower_quartile(found)
+
+    @contextlib.contextmanager
+    def _loaded(self, works: Sequence[Work]) -> Iterator[list[int]]:
         names: dict[Value, str] = {}
-        programs = [self._programs(each, names) for each in ({}, *works)]
+        programs = [self._programs(each, names) for each in works]
         holders = defaultdict[str, set[int]](set)
         for program in (one for each in programs for one in each):
             for name in program.bodies[0].residents:
@@ -67,12 +89,8 @@ class Timer:
         keys = [next(self.keys) for _ in programs]
         for key, each in zip(keys, programs, strict=True):
             self.engine.load(key, each, False)
-        times = list(zip(*self._rounds(keys, rounds), strict=True))[1:]
-        empty = statistics.median(self._timed(keys[0]) for _ in range(9))
+        yield keys
         self.engine.unload(keys, list(names.values()))
-        self.was_disturbed |= statistics.median(max(each) / min(each) for each in times) > MOST_SPREAD
-        usual = (sorted(each)[len(each) // 4] for each in times)
-        return [max(each - empty, each / 10) for each in usual]
 
     def _rounds(self, keys: Sequence[int], rounds: int) -> Iterator[list[float]]:
         for key in [*keys] * (1 if self.cluster.is_cpu else 2):  # a GPU records its second run
@@ -127,6 +145,24 @@ class Timer:
             replace(order.program(0, [body]), groups=groups, buffer_bytes=size)
             for order, body in zip(orders, bodies, strict=True)
         ]
+
+
+def _lower_quartile(times: Sequence[float]) -> float:
+    return sorted(times)[len(times) // 4]
+
+
+def decoding(group: Collection[int], repeats: int) -> Work:
+    """Small sums, each after reading a layer's worth of weights, which push a transfer's code out of the caches."""
+    members, source = tuple(sorted(group)), Value((1024,), torch.float32)
+    moves = tuple(
+        Move(peer, source.shape, overlap(shard_of(source.shape), shard_of(source.shape))) for peer in members
+    )
+    found = list[Instruction]()
+    for number in range(repeats):
+        reading = Node(aten.sum.default, (Value((2**20,), torch.float32),), {}, (Value((), torch.float32),))
+        transfer = Transfer(number, "all_reduce", members, source, Value.like(source), True, moves, moves)
+        found += [reading, Start(transfer), Wait(transfer)]
+    return dict.fromkeys(members, found)
 
 
 def summing(group: Collection[int], numel: int, repeats: int) -> Work:
