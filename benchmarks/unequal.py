@@ -24,34 +24,36 @@ def as_if_equal(folder, kind):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", action="store_true", help="slices in place of workers")
-    gpu = parser.parse_args().gpu
+    parser.add_argument("--train", action="store_true", help="a training step in place of a prefill")
+    given = parser.parse_args()
+    gpu = given.gpu
     print_machine()
     if gpu:
         model, ids = llama("llama-3.2-1b", torch.bfloat16, num_hidden_layers=4), tokens(2048, 8).cuda()
     else:
         model, ids = llama("small", num_hidden_layers=4), tokens(256, 8)
     devices = "cuda:0/3+1" if gpu else "cpu/3+1"
-    for title, inputs in (("prefill", {"logits_to_keep": 1}), ("training", {"labels": ids})):
-        with ExitStack() as stack:
-            equal = as_if_equal(stack.enter_context(tempfile.TemporaryDirectory()), devices[:4].strip("/"))
-            settings = {
-                "auto": (devices, {}),
-                "even dp": (equal, {"strategy": "dp"}),
-                "even tp": (equal, {"strategy": "tp"}),
-                "the large part alone": (devices, {"pin": {"*": 0}}),
-            }
-            inputs = {"input_ids": ids, "use_cache": False, **inputs}
-            runs = {
-                name: Running(stack, copy.deepcopy(model), inputs, where, **options)
-                for name, (where, options) in settings.items()
-            }
-            results = [each() for each in runs.values()]
-            assert max(results) / min(results) < (1.02 if gpu else 1.001), results
-            times = medians(runs, 5 if gpu else 1, warm_up=2 if gpu else 1)
-            plans = {name: each.object.plan for name, each in runs.items()}
-        work = {name: [each.flops for each in plan.devices] for name, plan in plans.items()}
-        parts = ", ".join(f"{each[0] / sum(each):.0%}" for each in work.values())
-        print_times(f"{title}, {plans['auto'].strategy}; the large part's work: {parts}", times, "auto")
+    title, inputs = ("training", {"labels": ids}) if given.train else ("prefill", {"logits_to_keep": 1})
+    with ExitStack() as stack:
+        equal = as_if_equal(stack.enter_context(tempfile.TemporaryDirectory()), devices[:4].strip("/"))
+        settings = {
+            "auto": (devices, {}),
+            "even dp": (equal, {"strategy": "dp"}),
+            "even tp": (equal, {"strategy": "tp"}),
+            "the large part alone": (devices, {"pin": {"*": 0}}),
+        }
+        inputs = {"input_ids": ids, "use_cache": False, **inputs}
+        runs = {
+            name: Running(stack, copy.deepcopy(model), inputs, where, **options)
+            for name, (where, options) in settings.items()
+        }
+        results = [each() for each in runs.values()]
+        assert max(results) / min(results) < (1.02 if gpu else 1.001), results
+        times = medians(runs, 5 if gpu else 1, warm_up=2 if gpu else 1)
+        plans = {name: each.object.plan for name, each in runs.items()}
+    work = {name: [each.flops for each in plan.devices] for name, plan in plans.items()}
+    parts = ", ".join(f"{each[0] / sum(each):.0%}" for each in work.values())
+    print_times(f"{title}, {plans['auto'].strategy}; the large part's work: {parts}", times, "auto")
 
 
 if __name__ == "__main__":
