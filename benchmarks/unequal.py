@@ -49,7 +49,7 @@ def main():
         }
         results = [each() for each in runs.values()]
         assert max(results) / min(results) < (1.02 if gpu else 1.001), results
-        times = medians(runs, 5 if gpu else 1, warm_up=2 if gpu else 1)
+        times = medians(runs, 5 if gpu else 2, rounds=5, warm_up=2 if gpu else 1)
         plans = {name: each.object.plan for name, each in runs.items()}
     work = {name: [each.flops for each in plan.devices] for name, plan in plans.items()}
     parts = ", ".join(f"{each[0] / sum(each):.0%}" for each in work.values())
