@@ -21,6 +21,9 @@ LASTING, LONGEST = (1.5e-3, 0.012), (4e-3, 0.04)
 MOST_REPEATS = 200
 COLD_BYTES = (2**28, 2**26)  # the weights of thin matmuls, which no cache should hold
 
+# From these rows on a GPU's matrices are wider, or the rate would show how their few tiles happen to fill the chip.
+LEAST_WIDE_ROWS = 256
+
 
 class Probe(NamedTuple):
     """A point of the curve `name`. `amount` is what its nodes do in all: operations or bytes."""
@@ -146,6 +149,9 @@ def _thin(name: str, dtype: torch.dtype, device: Device, longest: float) -> Iter
     count = COLD_BYTES[not on_gpu] // Value(shape, dtype).nbytes
     turned, start = [_node(aten.permute.default, Value(shape, dtype), (1, 0)) for _ in range(count)], 0
     for rows in (1, 16, 256, 1024) if name.startswith("lone") else (1, 2, 4, 16, 64, 256, 1024, 4096):
+        if on_gpu and rows == LEAST_WIDE_ROWS:
+            count, wide = 2, (count // 2 * shape[0], shape[1])
+            turned = [_node(aten.permute.default, Value(wide, dtype), (1, 0)) for _ in range(count)]
         left = Value((rows, shape[0]), dtype)
         products = [_node(aten.mm.default, left, each.result) for each in turned]
         seconds = node_seconds(products[0], device.speed)
