@@ -58,6 +58,17 @@ def test_a_depthwise_convolution_is_priced_by_its_own_curve():
     assert plan.predicted_seconds > plan.devices[0].flops / rate
 
 
+def test_a_calls_fixed_cost_follows_the_hosts_python(tmp_path):
+    def predicted(rate):
+        path = tmp_path / "host.toml"
+        device = f'[[hosts.devices]]\nkind = "cpu"\nrates = {{ "python.float32" = [[1, {rate}]] }}\n'
+        path.write_text(f"[[hosts]]\n{device}")
+        return sw.plan(nn.Linear(4, 4), (torch.empty(1, 4),), path).predicted_seconds
+
+    ((_, rate),) = speed().named["python.float32"]
+    assert predicted(rate / 20) == pytest.approx(2 * predicted(rate / 10), rel=0.05)
+
+
 def test_a_damaged_cache_and_a_failed_profile_leave_nominal_speeds(monkeypatch, tmp_path):
     def fail(*_):
         raise sw.Error("no memory")

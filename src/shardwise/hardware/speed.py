@@ -28,6 +28,7 @@ KERNELS = {
     "pooling": "the bytes that max pooling reads and writes",
     "fresh": "the bytes of new memory that are written for the first time",
     "optimizer": "the bytes that AdamW reads and writes",
+    "python": "the turns of a plain loop in the host's Python",
 }
 TYPES = ("float32", "bfloat16", "float16", "float64")
 

@@ -26,6 +26,7 @@ from shardwise.planner.work import (
 CALL_SECONDS, SECONDS_PER_RESIDENT = 4e-4, 3e-6
 # On a GPU the host also launches a recording, and copies each device's arguments and results one by one.
 SECONDS_PER_GPU_DEVICE = 1e-4
+PYTHON, USUAL_PYTHON_RATE = "python.float32", 5e6  # the curve that scales those three, and where they hold
 # Matmuls push a CPU's code and operands out of its caches: the launches that an op then takes in addition, and the
 # part of a small op's bytes that it moves at the speed of memory.
 COLD_LAUNCHES, COLD_PART = 2.0, 0.3
@@ -73,7 +74,9 @@ class _Travel(NamedTuple):
 def call_seconds(cluster: Cluster, residents: int) -> float:
     # Each whole GPU has a process of its own.
     launches = 1 if cluster.is_whole_gpus else sum(each.place.type == "cuda" for each in cluster.devices)
-    return CALL_SECONDS + SECONDS_PER_RESIDENT * residents + SECONDS_PER_GPU_DEVICE * launches
+    curve = cluster.devices[0].speed.named.get(PYTHON)
+    slowness = USUAL_PYTHON_RATE / curve[0][1] if curve else 1
+    return slowness * (CALL_SECONDS + SECONDS_PER_RESIDENT * residents + SECONDS_PER_GPU_DEVICE * launches)
 
 
 def timed_turns(

@@ -1,6 +1,7 @@
 """Take the measurements, in processes of their own, so that the caller's memory and workers stay as they are."""
 
 import contextlib
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from shardwise.hardware.parse import parse_cluster
 from shardwise.hardware.speed import Curve, Link, rate_at
 from shardwise.lowering.count import moved_bytes
 from shardwise.lowering.program import Start
-from shardwise.planner.durations import SKEW, copied_bytes
+from shardwise.planner.durations import PYTHON, SKEW, copied_bytes
 from shardwise.planner.work import timed_name
 from shardwise.profiling.probes import Probe, probes
 from shardwise.profiling.timer import Timer, decoding, summing
@@ -75,10 +76,12 @@ def _measured_here(cluster: Cluster, *arguments: Any) -> Measured:
 
 def _measured(timer: Timer, names: Sequence[str], with_links: bool, is_thorough: bool) -> Measured:
     cluster, rounds = timer.cluster, THOROUGH_ROUNDS if is_thorough else ROUNDS
-    curves = [dict[str, Curve]() for _ in cluster.devices]
+    of_host = {PYTHON: _python_curve()} if PYTHON in names else {}
+    curves = [dict(of_host) for _ in cluster.devices]
     for kind in _kinds(cluster):
         device = cluster.devices[kind[0]]
         own = [each for each in names if device.place.type == "cpu" or not each.startswith("fresh")]
+        own = [each for each in own if each not in of_host]
         for dtype in dict.fromkeys(each.split(".")[1] for each in own):
             batch = [
                 one for name in own if name.endswith(f".{dtype}") for one in probes(name, device, is_thorough)
@@ -98,6 +101,15 @@ def _measured(timer: Timer, names: Sequence[str], with_links: bool, is_thorough:
         groups += combinations(everyone, 2)
     was_disturbed = timer.was_disturbed  # a link's short times vary on a quiet machine too
     return Measured(curves, {group: _link(timer, group, rounds) for group in groups}, was_disturbed)
+
+
+def _python_curve(turns: int = 5000) -> Curve:
+    def loop() -> None:
+        table = {}
+        for at in range(turns):
+            table[at & 255] = at, str(at)
+
+    return ((turns, rounded(turns / min(timeit.repeat(loop, number=1, repeat=9)))),)
 
 
 def _curves(batch: Sequence[Probe], times: Sequence[float]) -> dict[str, Curve]:

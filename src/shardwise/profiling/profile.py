@@ -29,7 +29,7 @@ from shardwise.runtime.worker import Settings
 VERSION = 6  # of the probes
 SECONDS_VALID, SECONDS_VALID_IF_DISTURBED = 7 * 24 * 3600, 600
 MATMULS = ("square", "thin", "lone_thin")
-BY_BYTES = ("stream", "function", "pooling", "fresh", "optimizer")
+OF_ANY_TYPE = ("stream", "function", "pooling", "fresh", "optimizer", "python")
 # PyTorch's own ops are timed from this many bytes on, and nobody's beyond the other size.
 LEAST_TIMED, MOST_TIMED = 2**18, 2**30
 SECONDS_FOR_OPS = 20.0
@@ -94,7 +94,7 @@ def exists(cluster: Cluster) -> bool:
 
 def _is_measured(kernel: str, dtype: str, cluster: Cluster) -> bool:
     """A CPU without kernels for a narrow type would take minutes over the backward ones."""
-    if kernel in BY_BYTES:
+    if kernel in OF_ANY_TYPE:
         return dtype == "float32"
     if kernel == "lone_thin" and len({(each.place, each.share) for each in cluster.devices}) == len(
         cluster.devices
@@ -109,7 +109,7 @@ def _is_measured(kernel: str, dtype: str, cluster: Cluster) -> bool:
 
 def _needed(graph: Graph) -> set[str]:
     works = {work_of(each)[:2] for each in graph.nodes if each.op in FLOPS}
-    names = {f"{kernel}.float32" for kernel in BY_BYTES}
+    names = {f"{kernel}.float32" for kernel in OF_ANY_TYPE}
     for kernel, dtype in works:
         # These types have no curves of their own, and are priced by another's.
         stand_ins = {torch.int8: torch.float32} if kernel == "matmul" else {torch.float16: torch.bfloat16}
