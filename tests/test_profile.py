@@ -12,7 +12,8 @@ from torch import nn
 import shardwise as sw
 from parity import Apply
 from shardwise.hardware.parse import parse_cluster
-from shardwise.profiling import profile
+from shardwise.profiling import measure as measuring
+from shardwise.profiling import probes, profile, timer
 
 pytestmark = pytest.mark.usefixtures("profiled")
 
@@ -112,3 +113,17 @@ def test_a_disturbed_profile_is_not_kept_for_long(monkeypatch, tmp_path, disturb
     monkeypatch.setattr(time, "time", lambda: later)
     speed("cpu")
     assert len(calls) == 1 + disturbed
+
+
+def test_a_busy_cpu_is_measured_with_few_ops(monkeypatch):
+    sizes, seconds = [], timer.Timer.seconds
+
+    def counted(self, works, *rest):
+        sizes.append(max(len(each[0]) for each in works))
+        return seconds(self, works, *rest)
+
+    monkeypatch.setattr(timer.Timer, "seconds", counted)
+    monkeypatch.setattr(timer, "SECONDS_A_ROUND", 0)
+    found = measuring._measured_here(parse_cluster("cpu"), ["stream.float32"], False, False)
+    assert sizes == [probes.MOST_REPEATS, probes.FEW_REPEATS]
+    assert found.was_disturbed and all(rate > 0 for _, rate in found.curves[0]["stream.float32"])

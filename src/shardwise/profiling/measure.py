@@ -19,8 +19,8 @@ from shardwise.lowering.count import moved_bytes
 from shardwise.lowering.program import Start
 from shardwise.planner.durations import PYTHON, SKEW, copied_bytes
 from shardwise.planner.work import timed_name
-from shardwise.profiling.probes import Probe, probes
-from shardwise.profiling.timer import Timer, decoding, summing
+from shardwise.profiling.probes import FEW_REPEATS, MOST_REPEATS, Probe, probes
+from shardwise.profiling.timer import Busy, Timer, decoding, summing
 from shardwise.runtime.engine import Engine
 from shardwise.runtime.pool import Pool, needs_workers
 
@@ -79,17 +79,11 @@ def _measured(timer: Timer, names: Sequence[str], with_links: bool, is_thorough:
     of_host = {PYTHON: _python_curve()} if PYTHON in names else {}
     curves = [dict(of_host) for _ in cluster.devices]
     for kind in _kinds(cluster):
-        device = cluster.devices[kind[0]]
-        own = [each for each in names if device.place.type == "cpu" or not each.startswith("fresh")]
-        own = [each for each in own if each not in of_host]
-        for dtype in dict.fromkeys(each.split(".")[1] for each in own):
-            batch = [
-                one for name in own if name.endswith(f".{dtype}") for one in probes(name, device, is_thorough)
-            ]
-            works = [dict.fromkeys(kind[:1] if "lone" in each.name else kind, each.nodes) for each in batch]
-            times = timer.seconds(works, rounds)
-            for at in kind:
-                curves[at] |= _curves(batch, times)
+        on_cpu = cluster.devices[kind[0]].place.type == "cpu"
+        own = [each for each in names if each not in of_host and (on_cpu or not each.startswith("fresh"))]
+        found = _curves_of(timer, kind, own, is_thorough)
+        for at in kind:
+            curves[at] |= found
     everyone = tuple(range(len(cluster.devices)))
     groups = [everyone] * (with_links and len(everyone) > 1)
     if (
@@ -101,6 +95,28 @@ def _measured(timer: Timer, names: Sequence[str], with_links: bool, is_thorough:
         groups += combinations(everyone, 2)
     was_disturbed = timer.was_disturbed  # a link's short times vary on a quiet machine too
     return Measured(curves, {group: _link(timer, group, rounds) for group in groups}, was_disturbed)
+
+
+def _curves_of(
+    timer: Timer, kind: Sequence[int], names: Sequence[str], is_thorough: bool
+) -> dict[str, Curve]:
+    """On a busy machine each op waits until all its threads have a core, so there the small ones are few."""
+    device, repeats, found = timer.cluster.devices[kind[0]], MOST_REPEATS, dict[str, Curve]()
+
+    def measured(dtype: str) -> dict[str, Curve]:
+        of_type = [name for name in names if name.endswith(f".{dtype}")]
+        batch = [one for name in of_type for one in probes(name, device, is_thorough, repeats)]
+        works = [dict.fromkeys(kind[:1] if "lone" in each.name else kind, each.nodes) for each in batch]
+        may_give_up = device.place.type == "cpu" and repeats > FEW_REPEATS
+        return _curves(batch, timer.seconds(works, THOROUGH_ROUNDS if is_thorough else ROUNDS, may_give_up))
+
+    for dtype in dict.fromkeys(each.split(".")[1] for each in names):
+        try:
+            found |= measured(dtype)
+        except Busy:
+            repeats = FEW_REPEATS
+            found |= measured(dtype)
+    return found
 
 
 def _python_curve(turns: int = 5000) -> Curve:

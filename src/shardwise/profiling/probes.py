@@ -18,7 +18,7 @@ from shardwise.planner.work import node_seconds
 FLOAT = torch.float32
 # Seconds on a GPU and on a CPU that a probe should last, and that one op may be expected to take in a quick profile.
 LASTING, LONGEST = (1.5e-3, 0.012), (4e-3, 0.04)
-MOST_REPEATS = 200
+MOST_REPEATS, FEW_REPEATS = 200, 3
 COLD_BYTES = (2**28, 2**26)  # the weights of thin matmuls, which no cache should hold
 
 # From these rows on a GPU's matrices are wider, or the rate would show how their few tiles happen to fill the chip.
@@ -92,7 +92,7 @@ def _adamw(count: int) -> list[Node]:
     return [Node(aten._fused_adamw_.default, (*tensors, (), (Value((), FLOAT),)), numbers | flags, ())]
 
 
-def probes(name: str, device: Device, is_thorough: bool) -> Iterator[Probe]:
+def probes(name: str, device: Device, is_thorough: bool, most_repeats: int) -> Iterator[Probe]:
     """For a curve such as `square.float32`."""
     kernel, dtype = name.split(".")[0], getattr(torch, name.split(".")[1])
     on_gpu = device.place.type == "cuda"
@@ -124,7 +124,7 @@ def probes(name: str, device: Device, is_thorough: bool) -> Iterator[Probe]:
         setup, timed = (nodes[:-1], nodes[-1:]) if kernel == "square" else ([], nodes)
         seconds = sum(node_seconds(each, device.speed) for each in timed)
         if size == sizes[0] or seconds <= longest:
-            repeats = min(MOST_REPEATS, math.ceil(lasting / seconds))
+            repeats = min(most_repeats, math.ceil(lasting / seconds))
             again = [_again(timed) for _ in range(repeats)]
             counted = [each for each in timed if each.op is not attention_forward]
             amount = sum(map(flops, counted)) or (

@@ -39,6 +39,10 @@ SECONDS_A_ROUND, MOST_SPREAD = 3.0, 1.6
 Work = Mapping[int, Sequence[Instruction]]  # by device; the others stay idle
 
 
+class Busy(Exception):
+    """One round has taken the time of all."""
+
+
 class Timer:
     def __init__(self, engine: Engine | Pool | Hosts, cluster: Cluster, needs_noise: bool = False) -> None:
         # A GPU draws more power for random numbers than for zeros, and so runs slower.
@@ -48,13 +52,13 @@ class Timer:
         self.flag = Value((1,), torch.float32)  # reading it makes the host wait for a GPU
         self.was_disturbed = False
 
-    def seconds(self, works: Sequence[Work], rounds: int) -> list[float]:
+    def seconds(self, works: Sequence[Work], rounds: int, may_give_up: bool = False) -> list[float]:
         """The time of each, less that of an empty program. They take turns, so that a drift hits all.
 
         It is the lower quartile, since other work slows a device now and then.
         """
         with self._loaded(({}, *works)) as keys:
-            times = list(zip(*self._rounds(keys, rounds), strict=True))[1:]
+            times = list(zip(*self._rounds(keys, rounds, may_give_up), strict=True))[1:]
             empty = statistics.median(self._timed(keys[0]) for _ in range(9))
         self.was_disturbed |= statistics.median(max(each) / min(each) for each in times) > MOST_SPREAD
         return [max(each - empty, each / 10) for each in map(_lower_quartile, times)]
@@ -89,18 +93,31 @@ class Timer:
         keys = [next(self.keys) for _ in programs]
         for key, each in zip(keys, programs, strict=True):
             self.engine.load(key, each, False)
-        yield keys
+        try:
+            yield keys
+        except Busy:  # after any other error the engine may not answer
+            self.engine.unload(keys, list(names.values()))
+            raise
         self.engine.unload(keys, list(names.values()))
 
-    def _rounds(self, keys: Sequence[int], rounds: int) -> Iterator[list[float]]:
-        for key in [*keys] * (1 if self.cluster.is_cpu else 2):  # a GPU records its second run
-            self._timed(key)
+    def _rounds(self, keys: Sequence[int], rounds: int, may_give_up: bool) -> Iterator[list[float]]:
+        def one_round() -> list[float]:
+            times = []
+            for key in keys:
+                times.append(self._timed(key))
+                if may_give_up and sum(times) > rounds * SECONDS_A_ROUND:
+                    self.was_disturbed = True
+                    raise Busy
+            return times
+
+        for _ in range(1 if self.cluster.is_cpu else 2):  # a GPU records its second run
+            one_round()
         spent = 0.0
         for _ in range(rounds):
             if spent > rounds * SECONDS_A_ROUND:
                 self.was_disturbed = True
                 return
-            yield (times := list(map(self._timed, keys)))
+            yield (times := one_round())
             spent += sum(times)
 
     def _timed(self, key: int) -> float:
