@@ -25,25 +25,34 @@ def dtensor(shape):
     return partial(generate, tensor_parallel(llama(shape)))
 
 
+def threaded(shape):
+    """It runs as a rank, so that it has large pages and keeps freed memory as the others do."""
+    model = llama(shape)
+
+    @torch.inference_mode()
+    def run(threads, count):
+        torch.set_num_threads(threads)
+        return generate(model, count)
+
+    return run
+
+
 def compare(shape, cores, rounds):
     model, workers, peers = llama(shape), len(cores), most_ranks(shape, len(cores))
     if peers < workers:
         print(f"\n{shape} does not divide by {workers}, so DTensor's ranks share out the cores as threads")
 
-    def plain(threads, count):
-        torch.set_num_threads(threads)
-        with torch.inference_mode():
-            return generate(model, count)
-
     with (
+        ranks(partial(threaded, shape), cores, "cpu/1") as plain,
         ranks(partial(dtensor, shape), cores, f"cpu/{peers}") as peer,
         sw.parallelize(model, f"cpu/{workers}") as parallel,
     ):
         runs = {"Shardwise": (partial(generate, parallel), COUNTS)}
         for threads in (workers, max(1, workers // 2)):
-            runs[f"transformers, {threads} thread{'s' * (threads > 1)}"] = partial(plain, threads), COUNTS
+            name = f"transformers, {threads} thread{'s' * (threads > 1)}"
+            runs[name] = (lambda count, threads=threads: plain(threads, count)[0]), COUNTS
         runs[f"DTensor, {peers} rank{'s' * (peers > 1)}"] = (lambda count: peer(count)[0]), DTENSOR_COUNTS
-        expected = plain(workers, COUNTS[1])
+        expected = plain(workers, COUNTS[1])[0]
         # Shardwise is last, since it measures the cores, which are busy until the ranks have started.
         for name, (run, (_, many)) in reversed(runs.items()):
             assert run(many) == expected[: PROMPT_LENGTH + many], f"{name} gives other tokens"

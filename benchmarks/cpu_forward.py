@@ -43,30 +43,40 @@ def dtensor():
     return run
 
 
+def threaded():
+    """It runs as a rank, so that it has large pages and keeps freed memory as the others do."""
+    model = llama("small")
+
+    @torch.inference_mode()
+    def run(length, threads, wants_logits=False):
+        torch.set_num_threads(threads)
+        logits = model(tokens(length), use_cache=False).logits
+        return logits.numpy() if wants_logits else None
+
+    return run
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=min(8, len(usable_cores())))
     count = parser.parse_args().workers
     cores = pin_to_cores(count)
     print_machine()
-    model = llama("small")
-
-    def plain(ids, threads):
-        torch.set_num_threads(threads)
-        with torch.inference_mode():
-            return model(ids, use_cache=False).logits
-
-    with ranks(dtensor, cores) as peer, sw.parallelize(model, f"cpu/{count}", strategy="tp") as parallel:
+    with (
+        ranks(threaded, cores, "cpu/1") as plain,
+        ranks(dtensor, cores) as peer,
+        sw.parallelize(llama("small"), f"cpu/{count}", strategy="tp") as parallel,
+    ):
         for length, repeats in ((1, 15), (256, 3)):
             ids = tokens(length)
-            expected = plain(ids, count)
-            for logits in (parallel(ids, use_cache=False).logits, torch.from_numpy(peer(length, True)[0])):
+            expected = torch.from_numpy(plain(length, count, True)[0])
+            for logits in (torch.from_numpy(peer(length, True)[0]), parallel(ids, use_cache=False).logits):
                 assert difference(logits, expected) < 1e-5
             contenders = {
                 "Shardwise": lambda ids=ids: parallel(ids, use_cache=False),
                 "DTensor": lambda length=length: peer(length),
-                "PyTorch, 1 thread": lambda ids=ids: plain(ids, 1),
-                f"PyTorch, {count} threads": lambda ids=ids: plain(ids, count),
+                "PyTorch, 1 thread": lambda length=length: plain(length, 1),
+                f"PyTorch, {count} threads": lambda length=length: plain(length, count),
             }
             print_times(f"{length} tokens, {count} workers", medians(contenders, repeats), "Shardwise")
 
