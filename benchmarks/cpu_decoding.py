@@ -3,11 +3,9 @@
 import argparse
 from functools import partial
 
-import torch
-
 import shardwise as sw
 from common import SHAPES, llama, medians, pin_to_cores, print_machine, print_times, tokens
-from cpu_forward import most_ranks, tensor_parallel
+from cpu_forward import dtensor, most_ranks, threaded
 from ranks import ranks
 from shardwise.hardware.cores import usable_cores
 
@@ -21,30 +19,14 @@ def generate(model, count):
     return model.generate(ids, max_new_tokens=count, do_sample=False)[0].tolist()
 
 
-def dtensor(shape):
-    return partial(generate, tensor_parallel(llama(shape)))
-
-
-def threaded(shape):
-    """It runs as a rank, so that it has large pages and keeps freed memory as the others do."""
-    model = llama(shape)
-
-    @torch.inference_mode()
-    def run(threads, count):
-        torch.set_num_threads(threads)
-        return generate(model, count)
-
-    return run
-
-
 def compare(shape, cores, rounds):
     model, workers, peers = llama(shape), len(cores), most_ranks(shape, len(cores))
     if peers < workers:
         print(f"\n{shape} does not divide by {workers}, so DTensor's ranks share out the cores as threads")
 
     with (
-        ranks(partial(threaded, shape), cores, "cpu/1") as plain,
-        ranks(partial(dtensor, shape), cores, f"cpu/{peers}") as peer,
+        ranks(partial(threaded, generate, shape), cores, "cpu/1") as plain,
+        ranks(partial(dtensor, generate, shape), cores, f"cpu/{peers}") as peer,
         sw.parallelize(model, f"cpu/{workers}") as parallel,
     ):
         runs = {"Shardwise": (partial(generate, parallel), COUNTS)}

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -31,27 +32,25 @@ def tensor_parallel(model):
     return parallelize_module(model, mesh, plan, src_data_rank=None)
 
 
-def dtensor():
-    model = tensor_parallel(llama("small"))
-
-    def run(length, wants_logits=False):
-        with torch.no_grad():
-            logits = model(tokens(length), use_cache=False).logits
-            logits = logits.wait() if hasattr(logits, "wait") else logits
-        return logits.numpy() if wants_logits and dist.get_rank() == 0 else None
-
-    return run
+@torch.no_grad()
+def forward(model, length, wants_logits=False):
+    logits = model(tokens(length), use_cache=False).logits
+    logits = logits.wait() if hasattr(logits, "wait") else logits
+    return logits.numpy() if wants_logits and dist.get_rank() == 0 else None
 
 
-def threaded():
+def dtensor(work, shape):
+    return partial(work, tensor_parallel(llama(shape)))
+
+
+def threaded(work, shape):
     """It runs as a rank, so that it has large pages and keeps freed memory as the others do."""
-    model = llama("small")
+    model = llama(shape)
 
     @torch.inference_mode()
-    def run(length, threads, wants_logits=False):
+    def run(threads, *arguments):
         torch.set_num_threads(threads)
-        logits = model(tokens(length), use_cache=False).logits
-        return logits.numpy() if wants_logits else None
+        return work(model, *arguments)
 
     return run
 
@@ -63,20 +62,20 @@ def main():
     cores = pin_to_cores(count)
     print_machine()
     with (
-        ranks(threaded, cores, "cpu/1") as plain,
-        ranks(dtensor, cores) as peer,
+        ranks(partial(threaded, forward, "small"), cores, "cpu/1") as plain,
+        ranks(partial(dtensor, forward, "small"), cores) as peer,
         sw.parallelize(llama("small"), f"cpu/{count}", strategy="tp") as parallel,
     ):
         for length, repeats in ((1, 15), (256, 3)):
             ids = tokens(length)
-            expected = torch.from_numpy(plain(length, count, True)[0])
+            expected = torch.from_numpy(plain(count, length, True)[0])
             for logits in (torch.from_numpy(peer(length, True)[0]), parallel(ids, use_cache=False).logits):
                 assert difference(logits, expected) < 1e-5
             contenders = {
                 "Shardwise": lambda ids=ids: parallel(ids, use_cache=False),
                 "DTensor": lambda length=length: peer(length),
-                "PyTorch, 1 thread": lambda length=length: plain(length, 1),
-                f"PyTorch, {count} threads": lambda length=length: plain(length, count),
+                "PyTorch, 1 thread": lambda length=length: plain(1, length),
+                f"PyTorch, {count} threads": lambda length=length: plain(count, length),
             }
             print_times(f"{length} tokens, {count} workers", medians(contenders, repeats), "Shardwise")
 
