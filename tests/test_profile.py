@@ -13,7 +13,7 @@ import shardwise as sw
 from parity import Apply
 from shardwise.hardware.parse import parse_cluster
 from shardwise.profiling import measure as measuring
-from shardwise.profiling import probes, profile, timer
+from shardwise.profiling import ops, probes, profile, timer
 
 pytestmark = pytest.mark.usefixtures("profiled")
 
@@ -95,6 +95,38 @@ slow_copy.register_fake(torch.empty_like)
 
 def test_an_unknown_op_is_timed():
     assert sw.plan(Apply(slow_copy), (torch.empty(4),), "cpu", inline=True).predicted_seconds > 0.15
+
+
+def test_an_op_is_timed_again_only_at_a_new_size_after_a_week_or_on_request(monkeypatch, tmp_path):
+    timed = []
+
+    def time_ops(_, nodes, __):
+        """The nth op that is timed takes n seconds."""
+        timed.extend(each.result.numel for each in nodes)
+        if timed[-1] == 3:
+            raise sw.Error("too slow")
+        return [[8.0 * each.result.numel / len(timed) for each in nodes]]
+
+    def predicted(*sizes):
+        model = Apply(lambda x: [slow_copy(x[:each]) for each in sizes])
+        return sw.plan(model, (torch.empty(8),), "cpu", inline=True).predicted_seconds
+
+    def seconds(*sizes):
+        return round(predicted(*sizes) / unit)
+
+    monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path))
+    monkeypatch.setattr(ops, "time_ops", time_ops)
+    unit = predicted(4)
+    assert [seconds(4), seconds(4, 5), seconds(4), seconds(3), seconds(3)] == [1, 3, 1, 0, 0]
+    assert timed == [4, 5, 3]
+    ops.forget_ops()
+    assert seconds(4) == 4
+    later = time.time() + 8 * 24 * 3600
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert seconds(4) == seconds(4) == 5
+    for count, damaged in enumerate(["", "[]", '{"a": 1}', '{"a": [1, "b", 2]}'], 6):
+        (tmp_path / "profiles" / "ops.json").write_text(damaged)
+        assert seconds(4) == count
 
 
 @pytest.mark.parametrize("disturbed", [False, True])

@@ -53,6 +53,15 @@ def check(model, **options):
         torch.testing.assert_close(parallel(x), model(x), atol=1e-4, rtol=1e-4)
 
 
+def test_an_op_that_had_to_be_timed_starts_no_second_search(searches):
+    model, x = Varied(lambda a, b: torch.fft.fft(a).real + b), torch.randn(8192, 8)
+    for _ in range(2):
+        with sw.parallelize(model, "cpu/2", inline=True) as parallel:
+            torch.testing.assert_close(parallel(x), model(x), atol=1e-4, rtol=1e-4)
+            assert any("fft" in name for name, _ in parallel.plan.forecast.cluster.devices[0].speed.curves)
+    assert len(searches) == 1
+
+
 def test_only_the_same_graph_and_options_share_programs(searches):
     functions = [
         lambda a, b: a - b,

@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import re
+from functools import cache
 from pathlib import Path
 
 
@@ -19,6 +20,7 @@ def usable_cores() -> list[tuple[int, ...]]:
     return list(cores.values())[:limit]
 
 
+@cache
 def processor_name() -> str:
     names = re.findall(r"model name\s*: (.*)", _read("/proc/cpuinfo"))
     return names[0] if names else platform.machine()

@@ -18,7 +18,6 @@ from shardwise.hardware.speed import Curve, Link, rate_at
 from shardwise.lowering.count import moved_bytes
 from shardwise.lowering.program import Start
 from shardwise.planner.durations import PYTHON, SKEW, copied_bytes
-from shardwise.planner.work import timed_name
 from shardwise.profiling.probes import FEW_REPEATS, MOST_REPEATS, Probe, probes
 from shardwise.profiling.timer import Busy, Timer, decoding, summing
 from shardwise.runtime.engine import Engine
@@ -27,6 +26,7 @@ from shardwise.runtime.pool import Pool, needs_workers
 Item = TypeVar("Item")
 ROUNDS, THOROUGH_ROUNDS = 3, 9
 SECONDS_TO_MEASURE = 300.0
+SECONDS_VALID, SECONDS_VALID_IF_DISTURBED = 7 * 24 * 3600, 600
 MOST_PAIRED = 8  # devices of which a thorough profile measures each pair
 
 
@@ -45,8 +45,8 @@ def measure(cluster: Cluster, names: Sequence[str], with_links: bool, is_thoroug
     return _elsewhere(SECONDS_TO_MEASURE, _measured_here, cluster, names, with_links, is_thorough)
 
 
-def time_ops(cluster: Cluster, nodes: Sequence[Node], limit: float | None) -> Sequence[Mapping[str, Curve]]:
-    """The curves of ops that the planner does not know, by device. Without a `limit` they run in this process."""
+def time_ops(cluster: Cluster, nodes: Sequence[Node], limit: float | None) -> list[list[float]]:
+    """Bytes a second by device and node; 0 for one that fails on made-up operands. Without a `limit` they run here."""
     return _timed_ops(cluster, nodes) if limit is None else _elsewhere(limit, _timed_ops, cluster, nodes)
 
 
@@ -159,21 +159,18 @@ def _link(timer: Timer, group: tuple[int, ...], rounds: int) -> Link:
     return replace(nominal, latency=rounded(latency), bandwidth=rounded(bandwidth))
 
 
-def _timed_ops(cluster: Cluster, nodes: Sequence[Node]) -> Sequence[Mapping[str, Curve]]:
-    """An op that fails on made-up operands gets no curve."""
-    curves = [dict[str, Curve]() for _ in cluster.devices]
+def _timed_ops(cluster: Cluster, nodes: Sequence[Node]) -> list[list[float]]:
+    rates = [[0.0] * len(nodes) for _ in cluster.devices]
     for kind in _kinds(cluster):
-        device, points = cluster.devices[kind[0]], defaultdict[str, dict[float, float]](dict)
+        device = cluster.devices[kind[0]]
+        share = device.share if device.place.type == "cuda" else 1
         with _threads(device), _timer(Cluster((replace(device, share=1.0),)), True) as timer:
-            for node in nodes:
+            for index, node in enumerate(nodes):
                 with contextlib.suppress(Exception):
-                    (seconds,), size = timer.seconds([{0: [node]}], 1), max(1, sum(traffic(node)))
-                    points[timed_name(node)][size] = (
-                        size / seconds * (device.share if device.place.type == "cuda" else 1)
-                    )
-        for at in kind:
-            curves[at] = {name: tuple(sorted(each.items())) for name, each in points.items()}
-    return curves
+                    (seconds,) = timer.seconds([{0: [node]}], 1)
+                    for at in kind:
+                        rates[at][index] = rounded(share * max(1, sum(traffic(node))) / seconds)
+    return rates
 
 
 @contextlib.contextmanager

@@ -15,23 +15,21 @@ import torch
 
 from shardwise.errors import Error
 from shardwise.files import cache_path, write_whole
-from shardwise.graph.ir import Graph, Node
-from shardwise.graph.work import FLOPS, traffic
+from shardwise.graph.ir import Graph
+from shardwise.graph.work import FLOPS
 from shardwise.hardware.cluster import Cluster, Device, Host
 from shardwise.hardware.cores import processor_name, usable_cores
 from shardwise.hardware.emulation import emulation
 from shardwise.hardware.parse import parse_cluster
 from shardwise.hardware.speed import KERNELS, TYPES, Curve, Link, Speed
-from shardwise.planner.work import is_unknown, work_of
-from shardwise.profiling.measure import Measured, measure, rounded, time_ops
+from shardwise.planner.work import work_of
+from shardwise.profiling.measure import SECONDS_VALID, SECONDS_VALID_IF_DISTURBED, Measured, measure, rounded
+from shardwise.profiling.ops import forget_ops, is_worth_timing, op_curves
 from shardwise.runtime.worker import Settings
 
 VERSION = 6  # of the probes
-SECONDS_VALID, SECONDS_VALID_IF_DISTURBED = 7 * 24 * 3600, 600
 MATMULS = ("square", "thin", "lone_thin")
 OF_ANY_TYPE = ("stream", "function", "pooling", "fresh", "optimizer", "python")
-# PyTorch's own ops are timed from this many bytes on, and nobody's beyond the other size.
-LEAST_TIMED, MOST_TIMED = 2**18, 2**30
 SECONDS_FOR_OPS = 20.0
 
 
@@ -54,17 +52,16 @@ class Profiler:
                 warnings.warn(
                     f"cannot profile the devices, so the plan uses nominal speeds: {error}", stacklevel=2
                 )
-        nodes = {each.signature: each for each in graph.nodes if _is_worth_timing(each)}
+        nodes = {each.signature: each for each in graph.nodes if is_worth_timing(each)}
         if (new := nodes.keys() - self.timed) and exists(self.cluster):
             self.timed |= new
-            with contextlib.suppress(Error):  # the real run says what is wrong with the op
-                found = time_ops(self.cluster, list(nodes.values()), None if self.inline else self.limit)
-                self.cluster = self.cluster.with_devices(map(_with_curves, self.cluster.devices, found))
+            found = op_curves(self.cluster, list(nodes.values()), None if self.inline else self.limit)
+            self.cluster = self.cluster.with_devices(map(_with_curves, self.cluster.devices, found))
         return self.cluster
 
 
 def profile(cluster: Cluster, is_thorough: bool) -> Cluster:
-    """Measure all afresh, and leave that in the cache."""
+    """Measure all afresh, and leave that in the cache. Unknown ops are timed again when a graph has them."""
     types = TYPES if is_thorough else TYPES[:2]
     names = [
         f"{kernel}.{each}" for each in types for kernel in KERNELS if _is_measured(kernel, each, cluster)
@@ -74,6 +71,7 @@ def profile(cluster: Cluster, is_thorough: bool) -> Cluster:
     if found.was_disturbed:
         warnings.warn("other work disturbed the measurements; repeat them on an idle machine", stacklevel=2)
     _store(basis, found, _expiry(found))
+    forget_ops()
     return _applied(cluster, basis, found)
 
 
@@ -117,10 +115,6 @@ def _needed(graph: Graph) -> set[str]:
         kernels = MATMULS if kernel == "matmul" else (kernel, kernel.removesuffix("_backward"))
         names |= {f"{each}.{name}" for each in kernels if name in TYPES}
     return names
-
-
-def _is_worth_timing(node: Node) -> bool:
-    return is_unknown(node) and LEAST_TIMED * (not node.is_custom) <= sum(traffic(node)) <= MOST_TIMED
 
 
 def _basis(cluster: Cluster) -> Cluster:

@@ -1,0 +1,82 @@
+"""Curves for the ops that the planner does not know. Their rates are kept, since a new one would start a new search."""
+
+import contextlib
+import hashlib
+import json
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from shardwise.errors import Error
+from shardwise.files import cache_path, write_whole
+from shardwise.graph.ir import Node
+from shardwise.graph.work import traffic
+from shardwise.hardware.cluster import Cluster, Device
+from shardwise.hardware.cores import processor_name
+from shardwise.hardware.speed import Curve
+from shardwise.planner.work import is_unknown, timed_name
+from shardwise.profiling.measure import SECONDS_VALID, time_ops
+from shardwise.runtime.worker import Settings
+
+# PyTorch's own ops are timed from this many bytes on, and nobody's beyond the other size.
+LEAST_TIMED, MOST_TIMED = 2**18, 2**30
+Rates = dict[str, tuple[float, float]]  # when it was timed, and bytes a second; 0 if it could not be
+
+
+def is_worth_timing(node: Node) -> bool:
+    return is_unknown(node) and LEAST_TIMED * (not node.is_custom) <= sum(traffic(node)) <= MOST_TIMED
+
+
+def op_curves(cluster: Cluster, nodes: Sequence[Node], limit: float | None) -> list[Mapping[str, Curve]]:
+    """By device. Without a `limit` in seconds, the ops run in this process."""
+    known = _stored()
+    if missing := [one for one in nodes if any(_key(each, one) not in known for each in cluster.devices)]:
+        try:
+            found = time_ops(cluster, missing, limit)
+        except Error:  # the real run says what is wrong with the op
+            found = [[0.0] * len(missing)] * len(cluster.devices)
+        new = {
+            _key(device, node): (time.time(), rate)
+            for device, rates in zip(cluster.devices, found, strict=True)
+            for node, rate in zip(missing, rates, strict=True)
+        }
+        known = new | known | _stored()  # another job may have planned with its rates meanwhile
+        _store(known)
+    return [_curves(each, nodes, known) for each in cluster.devices]
+
+
+def forget_ops() -> None:
+    _store({})
+
+
+def _curves(device: Device, nodes: Sequence[Node], known: Rates) -> dict[str, Curve]:
+    points = defaultdict[str, dict[float, float]](dict)
+    for node in nodes:
+        if rate := known[_key(device, node)][1]:
+            points[timed_name(node)][max(1, sum(traffic(node)))] = rate
+    return {name: tuple(sorted(each.items())) for name, each in points.items()}
+
+
+def _key(device: Device, node: Node) -> str:
+    kind = device.place.type, device.share, device.threads, device.model, processor_name()
+    key = kind, torch.__version__, Settings.current(), node.signature
+    return hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest()[:24]
+
+
+def _stored() -> Rates:
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
+        data = json.loads(cache_path("profiles", "ops.json").read_bytes())  # type: ignore[union-attr]
+        return {
+            key: (when, rate)
+            for key, (when, rate) in data.items()
+            if 0 <= time.time() - when <= SECONDS_VALID and 0 <= rate < float("inf")
+        }
+    return {}
+
+
+def _store(known: Rates) -> None:
+    if path := cache_path("profiles", "ops.json"):
+        with contextlib.suppress(Error):
+            write_whole(path, json.dumps(known), "profile")
