@@ -129,6 +129,18 @@ def test_an_op_is_timed_again_only_at_a_new_size_after_a_week_or_on_request(monk
         assert seconds(4) == count
 
 
+def test_an_op_that_was_timed_with_emulated_delays_is_timed_again(monkeypatch, tmp_path):
+    def predicted(rate):
+        monkeypatch.setattr(ops, "time_ops", lambda *_: [[rate]])
+        return sw.plan(Apply(slow_copy), (torch.empty(4),), "cpu", inline=True).predicted_seconds
+
+    monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path))
+    monkeypatch.setenv("SHARDWISE_EMULATE", "jitter=0.01")
+    delayed = predicted(1.0)
+    monkeypatch.delenv("SHARDWISE_EMULATE")
+    assert predicted(10.0) == pytest.approx(delayed / 10, rel=0.01)
+
+
 @pytest.mark.parametrize("disturbed", [False, True])
 @pytest.mark.quick_cases(1)
 def test_a_disturbed_profile_is_not_kept_for_long(monkeypatch, tmp_path, disturbed):

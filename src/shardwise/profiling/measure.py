@@ -26,7 +26,6 @@ from shardwise.runtime.pool import Pool, needs_workers
 Item = TypeVar("Item")
 ROUNDS, THOROUGH_ROUNDS = 3, 9
 SECONDS_TO_MEASURE = 300.0
-SECONDS_VALID, SECONDS_VALID_IF_DISTURBED = 7 * 24 * 3600, 600
 MOST_PAIRED = 8  # devices of which a thorough profile measures each pair
 
 
@@ -55,11 +54,15 @@ def _elsewhere(limit: float, function: Callable[..., Item], *arguments: Any) -> 
         return pool.apply(function, *arguments)
 
 
+def kind_of(device: Device) -> Hashable:
+    return device.place.type, device.share, device.threads, device.model
+
+
 def _kinds(cluster: Cluster) -> list[list[int]]:
     """Equal devices work together, as they do in a plan, and get equal figures."""
     found = defaultdict[Hashable, list[int]](list)
     for at, each in enumerate(cluster.devices):
-        found[each.place.type, each.share, each.threads, each.model].append(at)
+        found[kind_of(each)].append(at)
     return list(found.values())
 
 

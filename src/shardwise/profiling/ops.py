@@ -1,8 +1,6 @@
 """Curves for the ops that the planner does not know. Their rates are kept, since a new one would start a new search."""
 
 import contextlib
-import hashlib
-import json
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,14 +8,14 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from shardwise.errors import Error
-from shardwise.files import cache_path, write_whole
 from shardwise.graph.ir import Node
 from shardwise.graph.work import traffic
 from shardwise.hardware.cluster import Cluster, Device
 from shardwise.hardware.cores import processor_name
 from shardwise.hardware.speed import Curve
 from shardwise.planner.work import is_unknown, timed_name
-from shardwise.profiling.measure import SECONDS_VALID, time_ops
+from shardwise.profiling import cache
+from shardwise.profiling.measure import kind_of, time_ops
 from shardwise.runtime.worker import Settings
 
 # PyTorch's own ops are timed from this many bytes on, and nobody's beyond the other size.
@@ -43,12 +41,12 @@ def op_curves(cluster: Cluster, nodes: Sequence[Node], limit: float | None) -> l
             for node, rate in zip(missing, rates, strict=True)
         }
         known = new | known | _stored()  # another job may have planned with its rates meanwhile
-        _store(known)
+        cache.write("ops", known)
     return [_curves(each, nodes, known) for each in cluster.devices]
 
 
 def forget_ops() -> None:
-    _store({})
+    cache.write("ops", {})
 
 
 def _curves(device: Device, nodes: Sequence[Node], known: Rates) -> dict[str, Curve]:
@@ -60,23 +58,15 @@ def _curves(device: Device, nodes: Sequence[Node], known: Rates) -> dict[str, Cu
 
 
 def _key(device: Device, node: Node) -> str:
-    kind = device.place.type, device.share, device.threads, device.model, processor_name()
-    key = kind, torch.__version__, Settings.current(), node.signature
-    return hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest()[:24]
+    machine = kind_of(device), processor_name(), torch.__version__
+    return cache.digest(machine, Settings.current(), node.signature)
 
 
 def _stored() -> Rates:
-    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
-        data = json.loads(cache_path("profiles", "ops.json").read_bytes())  # type: ignore[union-attr]
+    with contextlib.suppress(*cache.DAMAGE):
         return {
             key: (when, rate)
-            for key, (when, rate) in data.items()
-            if 0 <= time.time() - when <= SECONDS_VALID and 0 <= rate < float("inf")
+            for key, (when, rate) in cache.read("ops").items()
+            if 0 <= time.time() - when <= cache.SECONDS_VALID and 0 <= rate < float("inf")
         }
     return {}
-
-
-def _store(known: Rates) -> None:
-    if path := cache_path("profiles", "ops.json"):
-        with contextlib.suppress(Error):
-            write_whole(path, json.dumps(known), "profile")

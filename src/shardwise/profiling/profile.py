@@ -1,29 +1,25 @@
 """A cluster with the measured figures that a graph needs. Each is measured on first use, and cached."""
 
 import contextlib
-import hashlib
-import json
 import math
 import os
 import time
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import astuple, replace
-from pathlib import Path
 
 import torch
 
 from shardwise.errors import Error
-from shardwise.files import cache_path, write_whole
 from shardwise.graph.ir import Graph
 from shardwise.graph.work import FLOPS
 from shardwise.hardware.cluster import Cluster, Device, Host
 from shardwise.hardware.cores import processor_name, usable_cores
-from shardwise.hardware.emulation import emulation
 from shardwise.hardware.parse import parse_cluster
 from shardwise.hardware.speed import KERNELS, TYPES, Curve, Link, Speed
 from shardwise.planner.work import work_of
-from shardwise.profiling.measure import SECONDS_VALID, SECONDS_VALID_IF_DISTURBED, Measured, measure, rounded
+from shardwise.profiling import cache
+from shardwise.profiling.measure import Measured, measure, rounded
 from shardwise.profiling.ops import forget_ops, is_worth_timing, op_curves
 from shardwise.runtime.worker import Settings
 
@@ -76,7 +72,7 @@ def profile(cluster: Cluster, is_thorough: bool) -> Cluster:
 
 
 def is_switched_off() -> bool:
-    return os.environ.get("SHARDWISE_PROFILE") == "0" or any(emulation()[::2])
+    return os.environ.get("SHARDWISE_PROFILE") == "0" or cache.is_emulated()
 
 
 def exists(cluster: Cluster) -> bool:
@@ -129,10 +125,10 @@ def _basis(cluster: Cluster) -> Cluster:
     return parse_cluster(f"cpu/{min(cores, len(cluster.devices))}")
 
 
-def _file(basis: Cluster) -> Path | None:
+def _name(basis: Cluster) -> str:
     devices = [(str(each.place), each.share, each.threads, each.model) for each in basis.devices]
     key = VERSION, devices, processor_name(), len(usable_cores()), torch.__version__, Settings.current()[1:]
-    return cache_path("profiles", hashlib.sha256(repr(key).encode()).hexdigest()[:24] + ".json")
+    return cache.digest(*key)
 
 
 def _cached(cluster: Cluster, names: Collection[str]) -> tuple[Cluster, Measured]:
@@ -154,26 +150,22 @@ def _cached(cluster: Cluster, names: Collection[str]) -> tuple[Cluster, Measured
 
 
 def _stored(basis: Cluster) -> tuple[Measured, float] | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        data = json.loads(_file(basis).read_bytes())  # type: ignore[union-attr]
+    with contextlib.suppress(*cache.DAMAGE):
+        data = cache.read(_name(basis))
         curves = [{name: tuple(map(tuple, own[name])) for name in own} for own in data["curves"]]
-        if len(curves) == len(basis.devices) and 0 <= data["expiry"] - time.time() <= SECONDS_VALID:
+        if len(curves) == len(basis.devices) and 0 <= data["expiry"] - time.time() <= cache.SECONDS_VALID:
             links = {tuple(group): Link(*link) for group, link in data["links"]}
             return Measured(curves, links), data["expiry"]
     return None
 
 
 def _expiry(found: Measured) -> float:
-    return time.time() + (SECONDS_VALID_IF_DISTURBED if found.was_disturbed else SECONDS_VALID)
+    return time.time() + (cache.SECONDS_VALID_IF_DISTURBED if found.was_disturbed else cache.SECONDS_VALID)
 
 
 def _store(basis: Cluster, found: Measured, expiry: float) -> None:
     links = [(group, astuple(link)) for group, link in found.links.items()]
-    if (path := _file(basis)) and not any(emulation()[::2]):
-        with contextlib.suppress(Error):
-            write_whole(
-                path, json.dumps({"expiry": expiry, "curves": found.curves, "links": links}), "profile"
-            )
+    cache.write(_name(basis), {"expiry": expiry, "curves": found.curves, "links": links})
 
 
 def _applied(cluster: Cluster, basis: Cluster, found: Measured) -> Cluster:
