@@ -2,7 +2,8 @@
  * must give before they are used. */
 
 #include <math.h>
-#include <stdint.h>
+
+#include "common.h"
 
 /* Each step is rounded by itself. Comparisons may be vectorized, since nothing reads the processor's flags. */
 #ifdef __clang__
@@ -15,8 +16,6 @@ enum { LEAST_SHARED_WORK = 1 << 15, CHUNK = 1 << 12 };
 /* In the order of `FUNCTIONS` in exact/in_c.py. */
 enum { EXP, SIGMOID, SILU, GELU_TANH, GELU };
 
-#define INLINE static inline __attribute__((always_inline))
-#define EACH(index, count) for (int64_t index = 0; index < (count); index++)
 #define PRAGMA(text) _Pragma(#text)
 #define SHARED(work) PRAGMA(omp parallel for num_threads(threads) if (threads > 1 && work >= LEAST_SHARED_WORK))
 

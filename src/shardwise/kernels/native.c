@@ -2,8 +2,8 @@
  * the op. All arithmetic is in float32. No result depends on the number of threads. */
 
 #include <math.h>
-#include <stdint.h>
-#include <string.h>
+
+#include "common.h"
 
 #if defined(__AVX512F__)
 enum { LANES = 16, ROWS = 4 };
@@ -17,10 +17,6 @@ enum { COLUMNS = 4, CHUNK = 256, WIDEST_HEAD = 512, BYTES_AHEAD = 1024, LEAST_SH
 /* In the order of `CODES` in native.py. */
 enum { COPY, ADD, SUB, MUL, DIV, NEG, SQRT, RSQRT, RELU, SIGMOID, SILU, TANH, GELU, SUM, PRODUCT, PUT, ATTEND };
 
-#define INLINE static inline __attribute__((always_inline))
-#define EACH(index, count) for (int64_t index = 0; index < (count); index++)
-#define UNROLLED(index, count) _Pragma("GCC unroll 4") for (int index = 0; index < (count); index++)
-
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
@@ -28,8 +24,6 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_a
 /* `bytes` is the size of an element, and tells its type. Strides count bytes. */
 typedef struct { int64_t slot, offset, bytes, size[4], stride[4]; } Entry;
 typedef struct { char *data; int64_t bytes; const int64_t *size, *stride; } Tensor;
-
-INLINE int64_t least(int64_t one, int64_t other) { return one < other ? one : other; }
 
 INLINE char *row_of(Tensor tensor, int64_t a, int64_t b, int64_t c) {
     return tensor.data + a * tensor.stride[0] + b * tensor.stride[1] + c * tensor.stride[2];

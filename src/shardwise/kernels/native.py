@@ -15,7 +15,7 @@ _NAMES = "copy add sub mul div neg sqrt rsqrt relu sigmoid silu tanh gelu sum pr
 CODES = {name: code for code, name in enumerate(_NAMES.split())}
 WIDEST_HEAD = 512
 SECONDS_TO_BUILD = 120
-_SOURCES = sorted(Path(__file__).parent.glob("*.c"))
+_SOURCES, _HEADER = sorted(Path(__file__).parent.glob("*.c")), Path(__file__).with_name("common.h")
 _FLAGS = "-O2 -ftree-vectorize -march=native -fno-math-errno -fopenmp -shared -fPIC -lm"
 
 
@@ -40,7 +40,7 @@ def processor_line(*starts: str) -> str:
 
 def _name() -> str:
     """Hosts with different processors may share a cache."""
-    parts = *map(Path.read_text, _SOURCES), _FLAGS, processor_line("flags", "Features")
+    parts = *map(Path.read_text, [*_SOURCES, _HEADER]), _FLAGS, processor_line("flags", "Features")
     return hashlib.sha256("".join(parts).encode()).hexdigest()[:24] + ".so"
 
 

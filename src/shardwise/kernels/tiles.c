@@ -3,8 +3,7 @@
  * Three bfloat16 parts add up to a float32 exactly. Of the nine products of parts, the three smallest are together at
  * most one float32 rounding, and are left out. Sums are float32. No result depends on the number of threads. */
 
-#include <stdint.h>
-#include <string.h>
+#include "common.h"
 
 #if !defined(EMULATED_TILES) && !(defined(__AMX_BF16__) && defined(__linux__) && !defined(__clang__))
 int tiles_start(void) { return 0; }
@@ -26,9 +25,6 @@ enum { PACKING_COST = 64 }; /* the products that take as long as splitting a num
 #define SCALE 0x1p24f
 #define TOO_LARGE 0x4f800000u /* the bits of 2^32 */
 
-#define INLINE static inline __attribute__((always_inline))
-#define EACH(index, count) for (int64_t index = 0; index < (count); index++)
-#define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 #define FENCE() __asm__ volatile("" ::: "memory") /* GCC does not know what memory a tile's load or store touches */
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -43,8 +39,6 @@ typedef struct { const float *data; int64_t count, length, stride, at; } Ahead;
 static const struct { uint8_t palette, unused[15]; uint16_t bytes[16]; uint8_t rows[16]; } SHAPES = {
     1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
 static __thread Step packed[1 + BLOCK_COLUMNS / SIDE][BLOCK_TERMS / SIDE];
-
-INLINE int64_t least(int64_t one, int64_t other) { return one < other ? one : other; }
 
 INLINE int64_t steps_in(int64_t size) { return (size + SIDE - 1) / SIDE; }
 
