@@ -1,6 +1,8 @@
 """Float32 matmuls on AMX tiles or through oneDNN, for the CPUs on which PyTorch's default library is slower."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +14,16 @@ from shardwise.kernels.tiles import SHORTEST_SIDE, has_tiles, tile_product
 FEWEST_ROWS, LEAST_MULTIPLICATIONS = 16, 2**23
 # oneDNN wants the left operand by rows. Copying it pays from this many columns on, and takes at most this much memory.
 FEWEST_COLUMNS_TO_COPY, BLOCK_BYTES = 128, 2**25
+
+
+class Kernel(NamedTuple):
+    multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # left, right and bias
+    takes: Callable[[Tensor, Tensor], bool]
+    wants_rows: bool  # it copies a left operand that is transposed
+
+
+def kernel() -> Kernel:
+    return _TILES if has_tiles() else _ONEDNN
 
 
 @functools.cache
@@ -29,53 +41,54 @@ def suits(dtype: torch.dtype, rows: int, terms: int, columns: int) -> bool:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    if not _takes(left, right):
+    if not (own := kernel()).takes(left, right):
         return torch.mm(left, right)
     step = _block_rows(right)
-    if not _must_copy(left) or len(left) <= step:
-        return _linear(left, right)
+    if not _must_copy(own, left) or len(left) <= step:
+        return own.multiply(left, right, None)
     result = left.new_empty(len(left), right.shape[1])
     for target, rows in zip(result.split(step), left.split(step), strict=True):
-        target.copy_(_linear(rows, right))
+        target.copy_(own.multiply(rows, right, None))
     return result
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    if not _takes(left, right):
+    if not (own := kernel()).takes(left, right):
         return total.addmm_(left, right)
     step = _block_rows(right)
     for target, rows in zip(total.split(step), left.split(step), strict=True):
-        target.add_(_linear(rows, right))
+        target.add_(own.multiply(rows, right, None))
     return total
 
 
 def biased_product(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    is_plain = _takes(left, right) and not _must_copy(left)
+    is_plain = (own := kernel()).takes(left, right) and not _must_copy(own, left)
     if is_plain and bias.shape == right.shape[1:] and bias.is_contiguous() and not bias.is_neg():
-        return _linear(left, right, bias)
+        return own.multiply(left, right, bias)
     return torch.addmm(bias, left, right)
-
-
-def _linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    if has_tiles():
-        return tile_product(left, right, bias)
-    return torch.ops.mkldnn._linear_pointwise.default(left.contiguous(), right.T, bias, "none", [], "")
 
 
 def _block_rows(right: Tensor) -> int:
     return max(FEWEST_ROWS, BLOCK_BYTES // (right.itemsize * max(right.shape)))
 
 
-def _must_copy(left: Tensor) -> bool:
-    return not (has_tiles() or left.is_contiguous())
+def _must_copy(own: Kernel, left: Tensor) -> bool:
+    return own.wants_rows and not left.is_contiguous()
 
 
-def _takes(left: Tensor, right: Tensor) -> bool:
-    if has_tiles():
-        return 1 in left.stride() and 1 in right.stride()
-    return _is_dense(right) and (left.is_contiguous() or right.shape[1] >= FEWEST_COLUMNS_TO_COPY)
+def _tiles_take(left: Tensor, right: Tensor) -> bool:
+    return 1 in left.stride() and 1 in right.stride()
 
 
-def _is_dense(matrix: Tensor) -> bool:
-    rows, columns = matrix.shape
-    return min(rows, columns) > 1 and matrix.stride() in ((columns, 1), (1, rows))
+def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(left.contiguous(), right.T, bias, "none", [], "")
+
+
+def _onednn_takes(left: Tensor, right: Tensor) -> bool:
+    rows, columns = right.shape
+    is_dense = min(rows, columns) > 1 and right.stride() in ((columns, 1), (1, rows))
+    return is_dense and (left.is_contiguous() or columns >= FEWEST_COLUMNS_TO_COPY)
+
+
+_TILES = Kernel(tile_product, _tiles_take, wants_rows=False)
+_ONEDNN = Kernel(_onednn_product, _onednn_takes, wants_rows=True)

@@ -9,7 +9,6 @@ from shardwise.graph.ir import Value, aten
 from shardwise.graph.work import traffic
 from shardwise.hardware.cluster import Cluster
 from shardwise.kernels import cpu_product
-from shardwise.kernels.tiles import has_tiles
 from shardwise.kernels.wide_product import add_product
 from shardwise.lowering.fusing import fused_away
 from shardwise.lowering.program import (
@@ -96,9 +95,8 @@ def _scratch_bytes(body: Body, place: torch.device, is_fused: bool) -> dict[int,
         elif node.op in (aten.mm.default, add_product) and place.type == "cpu":
             left, right = node.operands[-2:]
             if cpu_product.suits(left.dtype, left.shape[0], right.shape[0], right.shape[1]):
-                copied = [left] * (left in turned and not has_tiles()) + [node.result] * (
-                    node.op is add_product
-                )
+                copies_left = left in turned and cpu_product.kernel().wants_rows
+                copied = [left] * copies_left + [node.result] * (node.op is add_product)
                 found[id(node)] = sum(min(each.nbytes, cpu_product.BLOCK_BYTES) for each in copied)
     return found
 
