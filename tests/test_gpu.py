@@ -16,6 +16,7 @@ from models import BUILDERS, build, inputs_for, randomized, text
 from parity import Apply, assert_divided, assert_same, eager
 from shardwise.hardware.parse import parse_cluster
 from shardwise.kernels.attention import attention
+from shardwise.runtime import in_process
 from shardwise.runtime.engine import Engine
 from shardwise.runtime.job import CudaJob
 from shardwise.runtime.pool import Pool
@@ -137,6 +138,25 @@ def test_slices_are_recorded_in_step(monkeypatch):
         for x in torch.randn(4, 8, 256, 14, 14, device="cuda"):
             assert_same(parallel(x), eager(model, x), 1e-4)
     assert len(turns) > 2 * len(layers) and turns == [0, 1] * (len(turns) // 2)
+
+
+def test_a_recorded_gather_does_not_wait_for_every_earlier_one(monkeypatch):
+    """Each dependency delays a replayed kernel by about half a microsecond."""
+    from cuda.bindings import driver
+
+    counts, deliver = [], in_process.deliver
+
+    def watched(*arguments):
+        if torch.cuda.is_current_stream_capturing():
+            counts.append(driver.cuStreamGetCaptureInfo(torch.cuda.current_stream().cuda_stream)[-1])
+        deliver(*arguments)
+
+    monkeypatch.setattr(in_process, "deliver", watched)
+    model = nn.Sequential(*(each for _ in range(12) for each in (nn.Linear(256, 256), nn.Tanh()))).cuda()
+    with sw.parallelize(model, "cuda:0/4", strategy="tp", pin={"*.weight": "split(0)"}) as parallel:
+        for x in torch.randn(4, 512, 256, device="cuda"):
+            assert_same(parallel(x), eager(model, x), 1e-4)
+    assert len(counts) >= 4 * 11 and 0 < max(counts) <= 12
 
 
 def test_a_replay_survives_the_graphs_of_torch_compile():

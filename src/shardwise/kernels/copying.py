@@ -11,8 +11,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def copy_by_kernel(source: Tensor, target: Tensor) -> None:
     """In words of up to 8 bytes. Both tensors have one shape and type, and lie on one device.
 
-    `copy_` moves strided numbers one by one. It gives dense ones to the driver, and on a slice such a copy starts
-    tens of microseconds late.
+    `copy_` moves strided numbers one by one.
     """
     both = source, target
     if source.is_complex() or source.is_neg() or any(each.stride()[-1:] != (1,) for each in both):

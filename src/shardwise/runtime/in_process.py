@@ -24,7 +24,7 @@ class _Exchange:
     results: dict[int, Tensor] = field(default_factory=dict)
     ready: dict[int, torch.Event] = field(default_factory=dict)
     done: dict[int, torch.Event] = field(default_factory=dict)
-    shared: tuple[Tensor, torch.Event] | None = None  # one result for all, and when its memory is free
+    shared: tuple[Tensor, list[torch.Event]] | None = None  # one result for all, and when it is free
     has_happened: bool = False
 
 
@@ -139,15 +139,14 @@ class _SharedGather(_Channel):
         source = exchange.sources[self.device]
         if exchange.shared is None:
             # The allocator reuses memory within a stream. Any slice may have been the last to read it.
-            for lane in self.transport.lanes.values():
-                self.lane.keeper.wait_stream(lane.compute)
+            # None waits for the keeper: it runs nothing, so in a recording its dependencies only pile up.
+            ends = [lane.compute.record_event() for lane in self.transport.lanes.values()]
+            self.lane.keeper.wait_stream(self.lane.compute)  # to join a recording, and use its memory
             with torch.cuda.stream(self.lane.keeper):
-                exchange.shared = (
-                    source.new_empty(self.transfer.result.shape),
-                    self.lane.keeper.record_event(),
-                )
-        result, is_free = exchange.shared
-        self.lane.transfer.wait_event(is_free)
+                exchange.shared = source.new_empty(self.transfer.result.shape), ends
+        result, ends = exchange.shared
+        for event in ends:
+            self.lane.transfer.wait_event(event)
         self.lane.transfer.wait_stream(self.lane.compute)
         with torch.cuda.stream(self.lane.transfer):
             for move in self.transfer.receives:
