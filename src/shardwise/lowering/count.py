@@ -95,8 +95,7 @@ def _scratch_bytes(body: Body, place: torch.device, is_fused: bool) -> dict[int,
         elif node.op in (aten.mm.default, add_product) and place.type == "cpu":
             left, right = node.operands[-2:]
             if cpu_product.suits(left.dtype, left.shape[0], right.shape[0], right.shape[1]):
-                copies_left = left in turned and cpu_product.kernel().wants_rows
-                copied = [left] * copies_left + [node.result] * (node.op is add_product)
+                copied = [left] * (left in turned) + [node.result] * (node.op is add_product)
                 found[id(node)] = sum(min(each.nbytes, cpu_product.BLOCK_BYTES) for each in copied)
     return found
 

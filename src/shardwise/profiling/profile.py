@@ -22,7 +22,7 @@ from shardwise.profiling.measure import Measured, measure, rounded
 from shardwise.profiling.ops import forget_ops, is_worth_timing, op_curves
 from shardwise.runtime.worker import Settings
 
-VERSION = 7  # of the probes
+VERSION = 8  # of the probes
 MATMULS = ("square", "thin", "lone_thin")
 OF_ANY_TYPE = ("stream", "function", "pooling", "fresh", "optimizer", "python")
 SECONDS_FOR_OPS = 20.0
