@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import platform
 import signal
 import subprocess
 import sys
 import textwrap
 import threading
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -20,6 +22,7 @@ from models import build, text
 from parity import Apply, assert_divided, assert_same, eager
 from shardwise.hardware.parse import parse_cluster
 from shardwise.runtime import pool
+from test_auto import squares
 from test_random_plans import RANDOM_MESHES, check_random_graph
 
 
@@ -60,6 +63,21 @@ def test_forward_and_generate():
             assert all(each.laddr.ip.endswith(("127.0.0.1", "::1")) for each in process.net_connections())
     assert are_gone(processes, 0)
     assert_same(results, [eager(model, **each) for each in inputs])
+
+
+@pytest.mark.fresh_workers
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_steps_reuse_the_memory_of_earlier_ones(monkeypatch):
+    """The heap grows by about half the planned peak. Cut into pieces, it grows by nearly all of it."""
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    sides = pairwise((256, 1024, 256, 768) * 3 + (8000,))
+    model = nn.Sequential(*(one for a, b in sides for one in (nn.Linear(a, b), nn.LayerNorm(b), nn.GELU())))
+    optimizer, x, sizes = torch.optim.SGD(model.parameters(), 0.01), torch.randn(256, 256), []
+    with sw.Trainer(model, optimizer, "cpu/2", strategy="dp,zero=3", loss=squares) as trainer:
+        for _ in range(12):
+            float(trainer.step(x))
+            sizes.append(max(each.memory_info().rss for each in workers(trainer._parallel)))
+    assert 0 < sizes[-1] - sizes[0] < 0.8 * trainer.plan.devices[0].peak_bytes
 
 
 @pytest.mark.usefixtures("transport")

@@ -23,6 +23,15 @@ CALLS = Policy(2**25, 2**28)
 STEPS = Policy(None, -1)
 
 
+def variables(holds_tensors: bool) -> dict[str, str]:
+    """For a new process. Large pages save faults and address lookups.
+
+    Aligning a tensor leaves a small block beside it. In a thread's cache that block keeps the freed tensor from
+    merging with its neighbours, and the next one of that size does not fit there (glibc's bug 30723).
+    """
+    return {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1" + ":glibc.malloc.tcache_count=0" * holds_tensors}
+
+
 def follow(policy: Policy) -> None:
     if sys.platform == "linux" and hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(_M_MMAP_MAX, 2**16 if policy.mapped else 0)

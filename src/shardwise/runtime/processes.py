@@ -21,6 +21,7 @@ import psutil
 
 from shardwise.errors import DeviceLost, Error, Survived, WorkerGone
 from shardwise.hardware.cluster import Device
+from shardwise.runtime import allocator
 
 # Pinning comes first, so that torch's threads inherit it.
 _BOOT = """
@@ -170,7 +171,7 @@ def _environment(device: Device) -> dict[str, str]:
     inherited = {name: text for name, text in os.environ.items() if not name.startswith(_LAUNCHER_VARIABLES)}
     path = os.pathsep.join(os.path.abspath(entry) for entry in (*sys.path, _PACKAGE_ROOT))
     return (
-        {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # large pages save faults and address lookups
+        allocator.variables(device.place.type == "cpu")
         | inherited
         | {"PYTHONPATH": path}
         | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(device.threads))
