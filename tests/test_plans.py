@@ -83,6 +83,14 @@ def test_a_memory_cap_is_kept_or_refused():
         sw.plan(model, tokens(8, 128), "cuda:0-3", memory="512MiB")
 
 
+@pytest.mark.parametrize(
+    ("width", "rows", "least", "most"), [(2048, 16, 2.5, 4), (2048, 1, 0, 0.1), (512, 16, 0.2, 0.5)]
+)
+def test_a_cpu_plan_counts_the_buffers_of_large_matmuls(width, rows, least, most):
+    device = sw.plan(nn.Linear(width, width), (torch.zeros(rows, width),), "cpu").devices[0]
+    assert least < (device.peak_bytes - device.parameter_bytes) / 2**20 < most
+
+
 def test_a_saved_plan_serves_other_shapes_and_decoding(tmp_path):
     model, path = build("llama"), tmp_path / "plan.json"
     plan = sw.plan(model, text(), "cpu/4", strategy="dp=2,tp=2")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from shardwise.graph.ir import STATE, Graph, Value
-from shardwise.graph.work import FLOPS, flops
+from shardwise.graph.work import FLOPS, flops, traffic
 from shardwise.lowering.count import delivered_bytes, moved_bytes, peak_bytes, written_bytes
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Optimize, Program, Run, Window
@@ -24,6 +24,7 @@ from shardwise.planner.seats import seats_of
 from shardwise.planner.simulator import by_start_time
 from shardwise.planner.stages import spread
 from shardwise.planner.strategy import format_strategy
+from shardwise.planner.work import is_packed, sides
 from shardwise.planner.zero import data_axis, data_devices
 from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import Layout, Mesh, Split, stages_of, within_stage
@@ -35,6 +36,8 @@ MOST_TOLD_APART = 16
 GAPS = 0.2  # that glibc's heap has between a call's tensors, as a part of those
 # A matmul library packs large operands into buffers that it keeps. They grow with the tensors, up to a limit.
 LEAST_PACKED, MOST_PACKED = 2**20, 12 * 2**20
+PACKING_BUFFER = 5 * 2**19  # that a new shape adds: a large page, and a little more
+MOST_IN_BUFFERS = 0.2  # as a part of the tensors, so that a cap of a few MiB still serves a small model
 
 
 class Tactics(NamedTuple):
@@ -228,12 +231,23 @@ def _count(program: Program, problem: Problem) -> tuple[int, ...]:
     peak = peak_bytes(program, device.place, problem.is_fused, is_slice)
     if device.place.type == "cpu":
         passing = peak - sum(value.nbytes for value in program.bodies[-1].residents.values())
-        peak += int(GAPS * passing) + min(max(0, passing - LEAST_PACKED), MOST_PACKED)
+        peak += int(GAPS * passing) + _packed_bytes(program, peak, passing)
     if problem.cluster.is_cpu:
         peak += written_bytes(program)
     if not problem.cluster.is_several_gpus:  # the caller's copy of the results
         peak += sum(delivered_bytes(program.bodies[run.body]) for run in program.runs)
     return work, held, peak + state, sent, state
+
+
+def _packed_bytes(program: Program, peak: int, passing: int) -> int:
+    shapes = {
+        sides(node)
+        for body in program.bodies
+        for node in body.nodes
+        if is_packed(node) and sum(traffic(node)) >= LEAST_PACKED
+    }
+    buffers = min(PACKING_BUFFER * len(shapes), int(MOST_IN_BUFFERS * peak))
+    return min(max(passing - LEAST_PACKED, buffers), MOST_PACKED)
 
 
 def _replicated(assignment: Assignment) -> tuple[tuple[str, str], ...]:
