@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from shardwise.graph.ir import STATE, Graph, Value
-from shardwise.graph.work import FLOPS, flops, traffic
+from shardwise.graph.work import FLOPS, flops
 from shardwise.lowering.count import delivered_bytes, moved_bytes, peak_bytes, written_bytes
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Optimize, Program, Run, Window
@@ -24,7 +24,7 @@ from shardwise.planner.seats import seats_of
 from shardwise.planner.simulator import by_start_time
 from shardwise.planner.stages import spread
 from shardwise.planner.strategy import format_strategy
-from shardwise.planner.work import is_packed, sides
+from shardwise.planner.work import sides, work_of
 from shardwise.planner.zero import data_axis, data_devices
 from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import Layout, Mesh, Split, stages_of, within_stage
@@ -35,7 +35,7 @@ Item = TypeVar("Item")
 MOST_TOLD_APART = 16
 GAPS = 0.2  # that glibc's heap has between a call's tensors, as a part of those
 # A matmul library packs large operands into buffers that it keeps. They grow with the tensors, up to a limit.
-LEAST_PACKED, MOST_PACKED = 2**20, 12 * 2**20
+LEAST_PACKED, MOST_PACKED, SHORTEST_PACKED_SIDE = 2**20, 12 * 2**20, 16
 PACKING_BUFFER = 5 * 2**19  # that a new shape adds: a large page, and a little more
 MOST_IN_BUFFERS = 0.2  # as a part of the tensors, so that a cap of a few MiB still serves a small model
 
@@ -240,11 +240,11 @@ def _count(program: Program, problem: Problem) -> tuple[int, ...]:
 
 
 def _packed_bytes(program: Program, peak: int, passing: int) -> int:
+    works = ((node, work_of(node)) for body in program.bodies for node in body.nodes if node.op in FLOPS)
     shapes = {
         sides(node)
-        for body in program.bodies
-        for node in body.nodes
-        if is_packed(node) and sum(traffic(node)) >= LEAST_PACKED
+        for node, work in works
+        if work.kernel == "matmul" and work.side >= SHORTEST_PACKED_SIDE and work.bytes >= LEAST_PACKED
     }
     buffers = min(PACKING_BUFFER * len(shapes), int(MOST_IN_BUFFERS * peak))
     return min(max(passing - LEAST_PACKED, buffers), MOST_PACKED)

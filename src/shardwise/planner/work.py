@@ -20,7 +20,6 @@ from shardwise.sharding.table import has_rule
 # Without a curve: the part of a large matmul's rate that these reach, and the rows at which a matmul reaches half.
 EFFICIENCY = {"attention": 0.65, "attention_backward": 0.5, "convolution": 0.7, "convolution_backward": 0.6}
 HALF_RATE_SIDE = 16
-FEWEST_PACKED_ROWS = 16
 # A probe is a short burst at a round size. A model's ops meet colder caches, ragged tiles and a chip's power limit.
 SLOWER_THAN_PROBES = 1.12
 EXACT_ATTENTION_COST = 6  # against float32: float64 products, and a softmax that is not fused with them
@@ -79,11 +78,6 @@ def sides(node: Node) -> tuple[int, int, int]:
     if node.op is grouped_digit_outer:
         return rows, max(1, node.args[0].shape[2] // max(1, shape[0])), columns
     return rows, flops(node) // max(1, 2 * node.result.numel), columns
-
-
-def is_packed(node: Node) -> bool:
-    """Whether it is a matmul whose operands a CPU's library copies into blocks."""
-    return _kernel(node.op) == "matmul" and min(sides(node)) >= FEWEST_PACKED_ROWS
 
 
 def work_of(node: Node) -> Work:
