@@ -23,6 +23,7 @@ from shardwise.kernels.blas import own_workspaces, target_multiprocessors
 # A benchmark of steady speed must not time the unfused runs with which a program starts.
 os.environ.setdefault("SHARDWISE_FUSE", "first")
 
+CACHES = ("SHARDWISE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 TABLES_VARIABLE = "SHARDWISE_BENCH_TABLES"  # names a file, which gets a line of JSON for each table
 SHAPES = {
     "small": {

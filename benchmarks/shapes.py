@@ -16,9 +16,8 @@ from unittest import mock
 import torch
 
 import shardwise as sw
-from common import SHAPES, llama, print_machine, print_times, seconds, tokens
+from common import CACHES, SHAPES, llama, print_machine, print_times, seconds, tokens
 
-CACHES = ("SHARDWISE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 ON_GPU = {
     "shape": "llama-3.2-1b",
     "rows": 8,

@@ -112,6 +112,9 @@ class FusedWithSymbols:
         self.used = sorted(set(map(int, re.findall(r"\bs(\d+)\b", repr(structure)))))
         self.key = repr(structure), torch_device, numerics
         self.latest: tuple[Sizes, Callable[..., Any]] | None = None
+        self.patience = (
+            0  # how many more calls that break the guards run unfused, before one waits for Inductor
+        )
 
     def __call__(self, sizes: Sizes, *operands: Tensor) -> Any:
         if self.latest is None or self.latest[0] != sizes:
@@ -136,7 +139,9 @@ class FusedWithSymbols:
         inputs = [number for number in numbers if not is_constant(number)]
         variants = _COMPILED.setdefault((self.key, orders, constants, torch.get_num_threads()), [])
         function = next((function for holds, function in variants if holds(inputs)), None)
-        if function is None and len(variants) < MOST_VARIANTS:
+        if function is None and self.latest and self.patience:
+            self.patience -= 1
+        elif function is None and len(variants) < MOST_VARIANTS:
             try:
                 variants.append(self._compiled(len(sizes), numbers, orders))
                 function = variants[-1][1]
@@ -172,7 +177,7 @@ class FusedWithSymbols:
                 deterministically, deterministically(fuse, graph, [*inputs, *examples], REPEATABLE_OPTIONS)
             )
         )
-        guards = symints.shape_env.produce_guards_expression(inputs) or "True"
+        guards = compile(symints.shape_env.produce_guards_expression(inputs) or "True", "<guards>", "eval")
         return partial(symints.shape_env.evaluate_guards_expression, guards), function
 
 

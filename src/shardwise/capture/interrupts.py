@@ -92,13 +92,13 @@ def _block(acquire: Callable[[], bool]) -> None:
     acquire()
 
 
-def wait_for(future: "Future[Any]") -> BaseException | None:
+def wait_for(future: "Future[Any]", seconds: float = -1) -> BaseException | None:
     """Returns the future's exception. Ctrl-C can end this wait, whereas in a future's own it may leave a lock held."""
     if not future.done():
         (gate := threading.Lock()).acquire()
         future.add_done_callback(lambda _: gate.release())
-        _block(gate.acquire)
-    return future.exception()
+        _block(functools.partial(gate.acquire, timeout=seconds))
+    return future.exception() if future.done() else None
 
 
 @contextlib.contextmanager

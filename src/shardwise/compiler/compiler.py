@@ -259,7 +259,9 @@ class Compiler:
         graph, quantizers = apply_numerics(graph, self.options.numerics, self.options.digits, frozen)
         self.quantizers |= quantizers
         problem = replace(
-            self._problem(graph, state or {}, fused), replicate_outputs=replicate_outputs, copies=copies
+            self._problem(graph, state or {}, fused, plan_only),
+            replicate_outputs=replicate_outputs,
+            copies=copies,
         )
         return self._adopted(self._compiled(problem, plan_only)[0])
 
@@ -277,7 +279,7 @@ class Compiler:
         where a larger batch fills a pipeline better."""
         graph, _ = apply_numerics(graph, self.options.numerics, self.options.digits)
         problem = replace(
-            self._problem(graph, {**self.sums, **(slots or {})}, fused),
+            self._problem(graph, {**self.sums, **(slots or {})}, fused, plan_only),
             optimizer_state=optimizer.state,
             master_weights=optimizer.master_weights,
         )
@@ -303,14 +305,16 @@ class Compiler:
         splits = pinned_dims(pins.splits, self.quantizers)
         return replace(pins, splits={**pins.splits, **splits}, homes={**pins.homes, **homes})
 
-    def _problem(self, graph: Graph, state: Mapping[str, Layout], fused: bool) -> Problem:
+    def _problem(self, graph: Graph, state: Mapping[str, Layout], fused: bool, plan_only: bool) -> Problem:
         debug.show("graph", lambda: format_graph(graph))
         fixed = {
             name: self.weights[name].layout
             for name, value in graph.state_inputs.items()
             if name in self.weights and self.weights[name].shape == value.shape
         }
-        cluster = self.profiler.cluster_for(graph) if self.profiler else self.options.cluster
+        cluster = self.options.cluster
+        if self.profiler and (plan_only or len(cluster.devices) > 1):  # a lone device has nothing to divide
+            cluster = self.profiler.cluster_for(graph)
         free = zip(cluster.devices, self.free_bytes(), strict=True)
         cluster = cluster.with_devices(
             replace(device, free=size and int(size * device.share)) for device, size in free

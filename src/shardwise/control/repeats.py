@@ -36,6 +36,8 @@ from shardwise.ir.sizes import Sizes, resolved
 if TYPE_CHECKING:
     from shardwise.control.controller import Controller
 
+SECONDS_TO_LAUNCH = 0.1  # launches that take longer are waiting for the device
+
 
 @dataclass
 class _Usual:
@@ -208,6 +210,8 @@ class Repeats:
                     return None
 
             self._guess = Guess(usual, bound, run, controller.start(attempt, []))
+        if not controller.has_workers:  # the launches would compete with the model's Python for its lock
+            wait_for(self._guess.results, SECONDS_TO_LAUNCH)
 
     def serve_read(self, function: CompiledFunction, bound: Bound, targets: Sequence[Lazy]) -> bool:
         """Take what it can of a read's targets from the usual training program. Returns whether it has."""

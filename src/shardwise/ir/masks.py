@@ -1,6 +1,7 @@
 """Prove that an attention mask is `open` or `causal` in every call. Any other is `other`.
 
-A small mask is computed. A large one is taken apart into comparisons of a number for each row with one for each key.
+A small mask is computed. A larger one is first taken apart into comparisons of a number for each row with one for each
+key, and computed only if that proves nothing.
 """
 
 import torch
@@ -10,7 +11,7 @@ from shardwise.ir.builder import Builder
 from shardwise.ir.evaluate import constant_contents
 from shardwise.ir.graph import Node, Value, aten
 
-LARGEST_COMPUTED = 2**26
+QUICKLY_COMPUTED, LARGEST_COMPUTED = 2**16, 2**26
 CONJUNCTIONS = (aten.bitwise_and.Tensor, aten.logical_and.default)
 _VIEWS = (aten.expand.default, aten.reshape.default, aten.alias.default)
 # Each comparison is written as `sign * left <= sign * right`, or with `<` if it is strict.
@@ -24,8 +25,11 @@ ORDERS = {
 
 def pattern(builder: Builder, mask: Value) -> str:
     node = builder.producers.get(mask)
-    if mask.numel <= LARGEST_COMPUTED or node is None:
-        return _of_contents(_contents(builder, mask))
+    kind = _of_parts(builder, mask, node) if node and mask.numel > QUICKLY_COMPUTED else "other"
+    return _of_contents(_contents(builder, mask)) if kind == "other" else kind
+
+
+def _of_parts(builder: Builder, mask: Value, node: Node) -> str:
     if node.op in CONJUNCTIONS and all(operand.dtype == torch.bool for operand in node.operands):
         kinds = {_broadcast(builder, operand, mask) for operand in node.operands}
         return next(kind for kind in ("other", "causal", "open") if kind in kinds)
