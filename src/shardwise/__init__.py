@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from shardwise.api.parallel import Parallel
     from shardwise.api.trainer import Trainer
     from shardwise.planner.plan import Plan
+    from shardwise.serve.request import Completion
     from shardwise.sharding.table import register_rule
     from shardwise.train.results import Result
 
 __version__ = "0.1.0"
 __all__ = [
+    "Completion",
     "DeviceLost",
     "Error",
     "Parallel",
@@ -32,6 +34,7 @@ __all__ = [
 
 # Imported on first use, so that workers start without the planner and `--help` without torch.
 _HOMES = {
+    "Completion": "serve.request",
     "Parallel": "api.parallel",
     "Plan": "planner.plan",
     "Result": "train.results",

@@ -10,7 +10,9 @@ import transformers as tf
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shardwise as sw
+from models import randomized
 from steps import without_dropout
+from tests.serve.test_batches import assert_completes_alike, expected_for
 
 MOST_PARAMETERS = 2 * 10**7
 # A config's attribute gets the size of the first group that has its name.
@@ -182,3 +184,20 @@ def test_a_causal_language_model(kind):
                 assert_same_passes(forward_and_backward(model, longer), expected)
         if (tokens := if_eager_can(generated, twin, ids)) is not None:
             assert torch.equal(generated(model, ids), tokens)
+
+
+@pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+@pytest.mark.quick_cases()
+def test_batches_of_a_causal_language_model(kind):
+    """A window is made shorter than the prompts. Log-probabilities show a wrong cache where tokens would not."""
+    with warnings.catch_warnings(action="ignore"), pytest.MonkeyPatch.context() as patch:
+        patch.setitem(SIZE_OF, "sliding_window", 6)
+        try:
+            model, _ = working_model(kind, some_ids(8))
+            prompts = [some_ids(length)[0].tolist() for length in (21, 3)]
+            expected_for(randomized(model), prompts[0], max_new_tokens=4)
+        except Exception:
+            pytest.skip("no tiny form of it generates in eager")
+    with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
+        assert_completes_alike(parallel, model, prompts, [4, 3], do_sample=False)
+        print("paged" if parallel._controller.store.paged else "not paged")

@@ -3,10 +3,10 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn, optim
@@ -31,6 +31,9 @@ from shardwise.runtime.stored import Stored
 from shardwise.train import resume
 from shardwise.train.precision import MASTER
 from shardwise.train.weights import Weights
+
+if TYPE_CHECKING:
+    from shardwise.serve.request import Completion
 
 Folder = str | os.PathLike[str]
 SECONDS_TO_CLOSE = 10.0
@@ -185,6 +188,13 @@ class ModelController:
     def _call(self, what: str, work: Callable[[], Any]) -> Any:
         with self._calling(what):
             return work()
+
+    def generate_batch(self, prompts: Sequence[Sequence[int]], **settings: Any) -> "list[Completion]":
+        """As `Parallel.generate_batch`, with the latest weights."""
+        from shardwise.serve.prompts import generate_batch
+
+        with self._calling("generate_batch"):
+            return generate_batch(self.model, self._attached, prompts, settings)
 
     def _weights(self) -> Weights:
         return Weights(self._attached, self.model)

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor, nn
 
@@ -16,6 +16,9 @@ from shardwise.control.inference import infer
 from shardwise.control.models import Attached
 from shardwise.control.recording import reporting, tracing
 from shardwise.planner.plan import Plan
+
+if TYPE_CHECKING:
+    from shardwise.serve.request import Completion
 
 
 class Parallel:
@@ -73,12 +76,24 @@ class Parallel:
         """Greedy or sampled decoding, with the arguments of `transformers` and a `seed`."""
         from shardwise.serve.loop import generate
 
-        with self._calling("generate"):
+        with self._generating("generate"):
+            return generate(self.model, self._attached, inputs, arguments)
+
+    def generate_batch(self, prompts: Sequence[Sequence[int]], **settings: Any) -> "list[Completion]":
+        """Complete any number of prompts, of any lengths. Each is a list of token ids."""
+        from shardwise.serve.prompts import generate_batch
+
+        with self._generating("generate_batch"):
+            return generate_batch(self.model, self._attached, prompts, settings)
+
+    @contextlib.contextmanager
+    def _generating(self, what: str) -> Iterator[None]:
+        with self._calling(what):
             if self._is_generating:
-                raise Error("`generate` was called again from its own streamer; call it afterwards")
+                raise Error(f"`{what}` was called again from its own streamer; call it afterwards")
             self._is_generating = True
             try:
-                return generate(self.model, self._attached, inputs, arguments)
+                yield
             finally:
                 self._is_generating = False
 

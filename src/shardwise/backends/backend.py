@@ -74,6 +74,9 @@ class Launchable(Protocol):
 class Replayer(Protocol):
     recording: Any  # None until there is one
 
+    def fresh(self, may_record: bool) -> "Replayer":
+        """One for the same programs that has recorded nothing."""
+
     def run(self, runner: Launchable, arguments: Sequence[Tensor]) -> Shards:
         """Run the programs, from a recording of their launches as soon as there is one."""
 

@@ -26,6 +26,7 @@ from shardwise.kernels.portable import dumps
 MOST_HELPERS, CORES_FOR_A_HELPER = 2, 8
 HELPER_BYTES = 2**30  # of a GPU's memory, for a helper's context
 SECONDS_TO_HELP = 1800.0
+MOST_UNFUSED_SIZES = 100  # which lose about as much time as it takes to compile a segment once more
 _BOOT = "import shardwise.runtime.worker, shardwise.backends.background as background; background.main()"
 Job = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -83,7 +84,7 @@ class Deferral:
 
     def __init__(self) -> None:
         self.jobs: dict[Hashable, Job] = {}
-        self.is_over, self._runs = False, 0
+        self.is_over, self._runs, self.patience = False, 0, MOST_UNFUSED_SIZES
         self._helpers: Helpers | None = None
 
     def is_ready(self) -> bool:

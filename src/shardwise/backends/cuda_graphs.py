@@ -50,6 +50,9 @@ class CudaGraphReplayer:
         self.replay, self.has_run = Replay.NOT_YET, False
         self.recording: tuple[torch.cuda.CUDAGraph, Shards, Shards] | None = None
 
+    def fresh(self, may_record: bool) -> "CudaGraphReplayer":
+        return CudaGraphReplayer(self.pool, self.is_recordable and may_record, self.ballot)
+
     def run(self, runner: Launchable, arguments: Sequence[Tensor]) -> Shards:
         with LAUNCHING:
             if self.replay == Replay.READY and not self.recording:

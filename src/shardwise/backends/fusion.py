@@ -130,14 +130,20 @@ class FusedWithSymbols:
         return len(sizes), numbers, tuple(order for order, _ in orders)
 
     def jobs(self, sizes: Sizes, *operands: Tensor) -> dict[Hashable, Job]:
-        call = self._call(sizes, operands)
-        return {(self.key, call[2]): (_prepare_with_symbols, (self.segment, self.torch_device, call))}
+        _, numbers, orders = call = self._call(sizes, operands)
+        job = _prepare_with_symbols, (self.segment, self.torch_device, call)
+        return {} if self._variants(numbers, orders) else {(self.key, orders): job}
+
+    def _variants(self, numbers: Sequence[int], orders: Sequence[MemoryOrder]) -> list[tuple[Any, Any]]:
+        constants = tuple(number if is_constant(number) else None for number in numbers)
+        return _COMPILED.setdefault((self.key, orders, constants, torch.get_num_threads()), [])
 
     def _function(self, sizes: Sizes, operands: Sequence[Tensor]) -> Callable[..., Any]:
         _, numbers, orders = self._call(sizes, operands)
-        constants = tuple(number if is_constant(number) else None for number in numbers)
-        inputs = [number for number in numbers if not is_constant(number)]
-        variants = _COMPILED.setdefault((self.key, orders, constants, torch.get_num_threads()), [])
+        inputs, variants = (
+            [number for number in numbers if not is_constant(number)],
+            self._variants(numbers, orders),
+        )
         function = next((function for holds, function in variants if holds(inputs)), None)
         if function is None and self.latest and self.patience:
             self.patience -= 1

@@ -17,6 +17,10 @@ class Survived(Error):
     """A worker failed but can go on: no peer is left waiting for it, and its buffers are unchanged."""
 
 
+class Unsupported(Error):
+    """One way of generating cannot serve this model or this setting, so another may be tried."""
+
+
 class Damaged(Error):
     """A checkpoint's file cannot be read."""
 

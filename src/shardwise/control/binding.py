@@ -49,10 +49,12 @@ def bind(
     gradients: Mapping[str, tuple[Lazy, Lazy]] | None = None,
     updates: Mapping[str, Lazy] | None = None,
     given: Sequence[Lazy] | None = None,
+    series: Hashable = None,
 ) -> Bound:
     """`gradients` has each trained weight's value and gradient, and `updates` the new values of other weights.
 
     With `given`, only those sources are arguments, any other one on the host is a constant, and nothing varies.
+    Only within a `series` of such traces do the sizes that differ become symbols.
     """
     store, updates = controller.store, updates or {}
     outline = Outline(found, [*outputs, *(pair[1] for pair in (gradients or {}).values()), *updates.values()])
@@ -79,8 +81,9 @@ def bind(
             role = source.position
         roles += role, len(source.meta.shape), source.meta.dtype
     key = outline.key, tuple(roles), gradients is not None and tuple(gradients), tuple(updates), names_weights
-    if (family := controller.known.get(key)) is None:
-        family = controller.known[key] = Family(numbers, controller.options.numerics == FAST)
+    if (family := controller.known.get((key, series))) is None:
+        may_switch = controller.options.numerics == FAST and series is None
+        family = controller.known[key, series] = Family(numbers, may_switch)
     fixed, settings = _fixed_numbers(controller, family, found, numbers, given is None)
     varying = [place for place in family.varying if place[0] >= 0]
     arguments.sort(key=lambda source: source.position)
@@ -111,7 +114,7 @@ def bind(
 
     if isinstance(known := family.find(fixed, rows, partial(broken_guard, controller)), str):
         controller.recompiles.explain(found, len(outputs), known)
-        may_vary = given is None and not controller.is_exact
+        may_vary = (given is None or series is not None) and not controller.is_exact
         count = len(outline.sources)
         rounding = {row for row, own in enumerate(found.records, count) if own.signature.rounds_sizes}
         template = family.template_for(rows, count, rounding) if may_vary else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise.capture.handle import Storage
 from shardwise.capture.lazy import Lazy
-from shardwise.ir.graph import STATE, SUM, Value
+from shardwise.ir.graph import PAGED, STATE, SUM, Value
 from shardwise.runtime.buffer import Buffer, Source
 from shardwise.sharding.layout import Layout, Mesh, Split
 from shardwise.sharding.shards import shards_on
@@ -123,6 +123,10 @@ class BufferStore:
         self.norms = weakref.WeakKeyDictionary[Lazy, tuple[Lazy, int]]()
         self.freed = deque[str]()  # the garbage collector appends to it, in any thread
         self._numbers = itertools.count()
+
+    @property
+    def paged(self) -> list[str]:
+        return [name for name in self.records if name.startswith(PAGED)]
 
     def new_name(self) -> str:
         return f"{RESULT}{next(self._numbers)}"

@@ -26,8 +26,13 @@ from shardwise.control.models import Attached
 LARGEST_DELIVERED = 2**24  # a larger result stays with the workers, as a handle, until it is read
 
 
-def infer(attached: Attached, model: nn.Module, args: Any, kwargs: Any, at_once: bool) -> Callable[[], Any]:
-    """Record the call in the caller's thread. The returned function finishes it, in any thread unless `at_once`."""
+def infer(
+    attached: Attached, model: nn.Module, args: Any, kwargs: Any, at_once: bool, function: Any = None
+) -> Callable[[], Any]:
+    """Record the call in the caller's thread. The returned function finishes it, in any thread unless `at_once`.
+
+    A `function`, such as a part of the model, is called in the model's place.
+    """
     controller = attached.controller
     refuse_meta((args, kwargs), "the arguments")
     args, kwargs = whole_batch((args, kwargs), controller.options)
@@ -39,7 +44,7 @@ def infer(attached: Attached, model: nn.Module, args: Any, kwargs: Any, at_once:
         return not stays or value.meta.nbytes <= LARGEST_DELIVERED
 
     with controller.lock, torch.inference_mode(False), torch.no_grad():
-        key = attached.static_key(model, (args, kwargs)) if at_once else None
+        key = attached.static_key(model, (args, kwargs)) if at_once and not function else None
         if replayed := attached.replayed(key, model, "", (args, kwargs), is_delivered):
             result, handles, delivered = replayed
             return partial(
@@ -61,7 +66,7 @@ def infer(attached: Attached, model: nn.Module, args: Any, kwargs: Any, at_once:
         is_on_gpu = not controller.owns and attached.device.type == "cuda"
         with naming_the_line(), AllAsHandles() if is_on_gpu else contextlib.nullcontext():
             given_args, given_kwargs = (args, kwargs) if is_on_gpu else with_handles((args, kwargs))
-            result = model(*given_args, **given_kwargs)
+            result = (function or model)(*given_args, **given_kwargs)
         del given_args, given_kwargs
         if scope.device != CPU:
             _name_device(result, scope.device, set())

@@ -106,7 +106,8 @@ def function_of(bound: Bound, variant: Hashable, make: Any) -> CompiledFunction:
 def is_fused(controller: "Controller", function: CompiledFunction) -> bool:
     options = controller.options
     return not function.follows and (
-        options.compile is True or (not function.is_brief and fuses(function.graph, options))
+        options.compile is True
+        or (not function.is_brief and fuses((function.leader or function).graph, options))
     )
 
 

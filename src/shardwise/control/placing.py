@@ -20,7 +20,7 @@ from shardwise.control import passes, ranks, schedule
 from shardwise.control.buffer_store import SMALL_BYTES, BufferRecord
 from shardwise.control.contents import await_values, fetched, has_room_for, in_a_file, read
 from shardwise.control.outcomes import Outcome
-from shardwise.ir.graph import SLOT, aten
+from shardwise.ir.graph import PAGED, SLOT, aten
 from shardwise.kernels.portable import dumps
 from shardwise.runtime.buffer import Buffer, Source, bytes_in_files
 from shardwise.runtime.local_executor import LocalExecutor
@@ -47,6 +47,8 @@ def prepare(
     executable, store, quantizers = function.executable, controller.store, controller.compiler.quantizers
     assert executable
     controller.make_room()
+    if not (function.follows or any(name.startswith(PAGED) for name in executable.graph.state_inputs)):
+        free_pages(controller)
     if function.custom_ops and controller.has_workers:
         _unload_if_kernels_differ(controller, function)
     is_loaded = function in controller.programs.functions
@@ -81,6 +83,11 @@ def prepare(
 
         controller.do(load)
     controller.programs.mark_used(function)
+
+
+def free_pages(controller: "Controller") -> None:
+    if names := controller.store.paged:
+        controller.do(lambda: controller.programs.drop_buffers(names))
 
 
 def _unload_if_kernels_differ(controller: "Controller", function: CompiledFunction) -> None:

@@ -186,7 +186,8 @@ class Repeats:
         is_simple = not (
             controller.coordinator.control_group or controller.is_recording or controller.store.summed
         )
-        return is_simple and not has_gradients and usual.function in controller.programs.functions
+        has_room = not (has_gradients or controller.store.paged)
+        return is_simple and has_room and usual.function in controller.programs.functions
 
     def _start_guess(self, usual: _Usual, given: Sequence[Lazy]) -> None:
         controller, bound = self.controller, self._bound(usual, given) if self._may_guess(usual) else None

@@ -19,6 +19,7 @@ FAST, REPEATABLE, EXACT = "fast", "repeatable", "exact"  # the kinds of numerics
 
 STATE = "<state>."  # starts the name of each state input that is not the model's own
 SUM = f"{STATE}sum."  # starts the names of those that add up gradients; they are zero between steps
+PAGED = f"{STATE}paged."  # starts the names of a paged cache's buffers, which any other pass gives back
 SLOT = f"{STATE}slot."  # starts the names of those that stand for another buffer in each run, such as an earlier result
 
 

@@ -14,6 +14,7 @@ from shardwise.kernels.exact.matmuls import (
     scaled_matmul,
 )
 from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
+from shardwise.kernels.paged import paged_attention, write_slots, write_slots_
 from shardwise.kernels.wide_matmul import add_matmul, wide_matmul
 
 
@@ -65,6 +66,8 @@ FLOPS: dict[Op, Callable[[Node], int]] = {
     exact_attention_backward: _attention(3, 2),
 }
 LOOKUPS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default}
+_CACHE_WRITES = {aten.index_copy.default, aten.index_copy_.default, write_slots, write_slots_}  # in place
+TYPICAL_CONTEXT = 512  # the tokens that a row of a paged cache is priced for
 
 
 def flops(node: Node) -> int:
@@ -77,8 +80,11 @@ def traffic(node: Node) -> list[int]:
     sizes = [0 if node.is_view else value.nbytes for value in (*node.operands, *node.results)]
     if node.op in LOOKUPS:
         sizes[0] = min(sizes[0], sizes[-1])
-    elif node.op in (aten.index_copy.default, aten.index_copy_.default):  # a cache is written in place
+    elif node.op in _CACHE_WRITES:
         sizes[0] = sizes[-1] = 0
+    elif node.op is paged_attention:
+        cache, table = node.typical.operands[1:3]
+        sizes[1] = sizes[1] // max(1, cache.shape[1]) * table.shape[1] * TYPICAL_CONTEXT
     elif node.op is aten.index_add_.default:
         sizes[0] = sizes[-1] = sizes[-2]
     return sizes

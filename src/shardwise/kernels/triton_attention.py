@@ -82,5 +82,11 @@ def few_queries(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: 
     strides = [operand.stride() for operand in operands]
     sizes = groups, rows, length, span, scale, width, padded, tile, ROWS
     _stretch[batch * groups, count](*operands, sums, peaks, totals, *strides, *sizes, num_stages=2)
-    _merge[(len(sums),)](sums, peaks, totals, out, count, width, padded, triton.next_power_of_2(count))
+    merge(sums, peaks, totals, out)
     return out
+
+
+def merge(sums: Tensor, peaks: Tensor, totals: Tensor, out: Tensor) -> None:
+    """Fill the first rows of the dense `out` from each row's stretches."""
+    rows, count, padded = sums.shape
+    _merge[(rows,)](sums, peaks, totals, out, count, out.shape[-1], padded, triton.next_power_of_2(count))

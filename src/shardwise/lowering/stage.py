@@ -9,6 +9,7 @@ import torch
 from shardwise.cluster.cluster import Cluster
 from shardwise.ir.graph import EXACT, REPEATABLE, Node, Op, Shape, Value, aten
 from shardwise.ir.sizes import typical
+from shardwise.kernels.paged import write_slots, write_slots_
 from shardwise.lowering.program import Store
 from shardwise.lowering.steps import Receive, Reshard, Step
 from shardwise.sharding.assignment import Assignment
@@ -24,7 +25,11 @@ from shardwise.sharding.layout import (
 from shardwise.sharding.rule import operand_layout, result_layout
 from shardwise.sharding.table import is_registered
 
-IN_PLACE = {aten.index_copy.default: aten.index_copy_.default, aten.add.Tensor: aten.add_.Tensor}
+IN_PLACE = {
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.add.Tensor: aten.add_.Tensor,
+    write_slots: write_slots_,
+}
 # Up to this size each device reads and sums all partial sums itself, which saves a second wait.
 LARGEST_ONE_STEP_SUM = 2**17
 

@@ -46,13 +46,15 @@ class Binding(NamedTuple):
 
     `slots` has the buffer that each slot stands for. `kept` names, by position, the outputs that become buffers. An
     output that comes in microbatches becomes one for each, whose name ends with the first of its rows. `freed` are
-    dropped before the run. `sizes` are the values of the program's symbols.
+    dropped before the run. `sizes` are the values of the program's symbols. If they are among a few that
+    `recur`, a device may record the launches for them.
     """
 
     slots: Mapping[str, str] = {}
     kept: Mapping[int, str] = {}
     freed: Sequence[str] = ()
     sizes: Sizes = ()
+    recur: bool = False
 
 
 UNBOUND = Binding()

@@ -32,7 +32,6 @@ from shardwise.lowering.program import Computation, Instruction, Optimize, Start
 from shardwise.sharding.table import has_rule
 
 LARGEST_FOLDED_CONSTANT = 2**16
-MOST_UNFUSED_SIZES = 100  # which lose about as much time as it takes to compile a segment once more
 _FILE_NAME = "<shardwise program>"
 
 # The same ops through PyTorch's generated bindings, which take a third of the time to call.
@@ -168,8 +167,6 @@ class _Deferred:
         writer = _Writer(later.torch_device, later.numerics, lambda _: None)
         self.unfused = _routine(writer, segment.nodes, segment.operands, segment.results, {}, {}, {}, {})
         self.no_sizes = () if segment.symbols else ((),)
-        if isinstance(later, FusedWithSymbols):
-            later.patience = MOST_UNFUSED_SIZES
 
     def __call__(self, *operands: Any) -> Any:
         if self.deferral.is_over:
@@ -177,6 +174,8 @@ class _Deferred:
         if not self.has_run:
             self.has_run = True
             self.deferral.jobs |= self.later.jobs(*operands)
+            if isinstance(self.later, FusedWithSymbols):
+                self.later.patience = self.deferral.patience
         return self.unfused.finish(*self.no_sizes, *operands)
 
 

@@ -126,12 +126,13 @@ class LocalExecutor(Executor):
         ]
         names = [name for program in programs for part in program.computations for name in part.state_inputs]
         # A CUDA graph holds addresses, and a slot has another in each run.
-        # It holds sizes too, so a shape that recurs is given a program of its own.
         has_slots = any(name.startswith(SLOT) for name in names)
-        may_record = not (self.is_host_bound or has_slots or programs[0].is_symbolic)
+        may_record = not (self.is_host_bound or has_slots)
         replayer = self.streams.replayer(programs, self.transport.ballot(programs[0]), may_record)
         runner = ProgramRunner(loaded, self.transport, self.streams, replayer)
-        runner.reuses_memory = may_record or any(name.startswith(SUM) for name in names)
+        runner.reuses_memory = (may_record and not programs[0].is_symbolic) or any(
+            name.startswith(SUM) for name in names
+        )
         return runner
 
     def protect(self) -> None:
@@ -199,13 +200,13 @@ class LocalExecutor(Executor):
         self._free(binding.freed)
         with self._running():
             runner, self.ending_inputs = self.runners[key], ()
-            if runner.reuses_memory:
+            if runner.reuses_memory or binding.recur:
                 self._reclaim()
             for index, tensors in self.buffers.items():
                 held = (pair for pair in binding.slots.items() if pair[1] in tensors)
                 self.slots[index].clear()
                 self.slots[index] |= {slot: tensors[name].contiguous() for slot, name in held}
-            runner.resize(binding.sizes)
+            runner.resize(binding.sizes, binding.recur)
             releases_peers = self.is_protected and not isinstance(self.transport, InProcess)
             results = runner.run(arguments, self.recorder, releases_peers)
             ending_inputs, kept = [list[Tensor]() for _ in results], dict[tuple[int, str], Tensor]()

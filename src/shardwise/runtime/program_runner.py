@@ -41,7 +41,10 @@ class ProgramRunner:
         replayer: Replayer | None,
     ) -> None:
         self.programs, self.transport, self.streams = programs, transport, streams
-        self.replayer, self.releases_peers = replayer, False
+        self._blank, self._recurs, self.releases_peers = replayer, False, False
+        # A recording holds its sizes. Those that do not recur share one replayer, which records nothing.
+        self._replayers: dict[Sizes | None, Replayer] = {}
+        self._key: Sizes | None = ()
         self.reuses_memory = True  # whether a run may overwrite what an earlier program has left
         self.is_about_to_fuse = False
         self._deferred: tuple[Deferral, Ballot] | None = None
@@ -51,20 +54,31 @@ class ProgramRunner:
         self._deferred = (deferral, ballot) if deferral else None
 
     @property
+    def replayer(self) -> Replayer | None:
+        if self._blank and self._key not in self._replayers:
+            self._replayers[self._key] = self._blank.fresh(may_record=self._key is not None)
+        return self._replayers.get(self._key)
+
+    @property
     def is_replaying(self) -> bool:
         """Whether its outputs may lie in memory that the executor's next replay reuses."""
         return bool(self.replayer and self.replayer.recording)
 
-    def resize(self, sizes: Sizes) -> None:
-        """Prepare a run of a symbolic program."""
+    def resize(self, sizes: Sizes, recur: bool) -> None:
+        """Prepare a run at these sizes."""
+        self._key, self._recurs = (sizes if recur else None) if self.programs[0].symbolic else (), recur
+        if recur and self._deferred:
+            self._deferred[0].patience = 0  # a recording would keep the unfused ops for good
         for program in self.programs:
-            program.resize(sizes, self.transport)
+            program.resize(sizes, self.transport, recur)
 
     def run(self, arguments: Sequence[Tensor], recorder: Recorder | None, releases_peers: bool) -> Shards:
         """The shards of the outputs. With `releases_peers`, a failed op leaves no other worker waiting."""
         self.releases_peers = releases_peers
         if self._deferred and self._deferred[1](int(self._deferred[0].is_ready())):
             self._deferred[0].is_over, self._deferred, self.is_about_to_fuse = True, None, True
+            self.streams.synchronize()
+            self._replayers.clear()
         if not self.is_about_to_fuse:
             return self._run(arguments, recorder)
         self.is_about_to_fuse = False
@@ -72,7 +86,7 @@ class ProgramRunner:
             return self._run(arguments, recorder)
 
     def _run(self, arguments: Sequence[Tensor], recorder: Recorder | None) -> Shards:
-        if self.replayer and not (recorder or self._deferred):
+        if self.replayer and not recorder and (self._recurs or not self._deferred):
             return self.replayer.run(self, arguments)
         return self.streams.hand_over(self.execute(self.inputs(arguments), recorder))
 
@@ -180,6 +194,7 @@ class DeviceProgram:
         ]
         self.symbolic, self.sizes = program if program.is_symbolic else None, ()
         self._sized = LRUCache[Sizes, _Sized](MOST_SIZES_KEPT)
+        self._recurring: dict[Sizes, _Sized] = {}
         if self.symbolic:
             transport.channels(replace(program, order=()))  # all devices create the groups together
         else:
@@ -187,11 +202,12 @@ class DeviceProgram:
         self.labels = labels_of(program)
         self.constants = {address for routine in routines for address in routine.constants}
 
-    def resize(self, sizes: Sizes, transport: Transport) -> None:
+    def resize(self, sizes: Sizes, transport: Transport, recur: bool) -> None:
         if self.symbolic:
-            if sizes not in self._sized:
-                self._sized[sizes] = _sized(self.symbolic.at(sizes), transport)
-            self.arguments, self.outputs, self.events, self.sources = self._sized[sizes]
+            known = self._recurring if recur else self._sized
+            if sizes not in known:
+                known[sizes] = _sized(self.symbolic.at(sizes), transport)
+            self.arguments, self.outputs, self.events, self.sources = known[sizes]
             self.sizes = sizes
 
     def run(

@@ -1,6 +1,6 @@
 """Record the steps of decoding as programs whose state stays on the devices."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +23,7 @@ from shardwise.control.families import Recorded
 from shardwise.control.models import Attached, followed, walk
 from shardwise.ir.builder import prune
 from shardwise.ir.graph import STATE, Graph, Value
+from shardwise.ir.sizes import Sizes
 from shardwise.planner.assign import Copies
 
 FEWEST_FUSED_TOKENS = 1024
@@ -40,6 +41,7 @@ class Step:
     weights: Mapping[str, Lazy]
     outputs: tuple[Value, ...]
     state: Mapping[str, Value]
+    sizes: Sizes
 
     @classmethod
     def of(
@@ -49,6 +51,7 @@ class Step:
         twin: nn.Module,
         autocast: Autocast,
         *arguments: Mapping[str, Tensor | Value],
+        series: Hashable = None,
     ) -> "Step":
         """Record `function(twin, *arguments)` on tensors that have only a shape. `twin` stands in for the model."""
         controller = attached.controller
@@ -75,7 +78,7 @@ class Step:
             checks = [assertion for assertion in controller.checks if assertion.call == controller.call]
             with controller.working():
                 inputs = [value for part in given for value in part.values()]
-                bound = bind(controller, Trace(values, checks), values, given=inputs)
+                bound = bind(controller, Trace(values, checks), values, given=inputs, series=series)
         finally:
             schedule.abandon_call(controller)
         results = bound.recorded.graph.outputs
@@ -84,6 +87,7 @@ class Step:
             bound.weights,
             results[: len(outputs)],
             dict(zip(state, results[len(outputs) :], strict=True)),
+            bound.sizes,
         )
 
     def function(self, key: Any, make: Callable[[], CompiledFunction]) -> CompiledFunction:
@@ -103,14 +107,14 @@ def decoding_task(step: Step, names: list[str], groups: int) -> CompiledFunction
     graph = step.recorded.graph
     state = dict(zip(names, graph.arguments, strict=True))
     return CompiledFunction(
-        _keeping(replace(graph, arguments=()), step, state), replicate_outputs=True, copies=Copies(groups)
+        keeping(replace(graph, arguments=()), step, state), replicate_outputs=True, copies=Copies(groups)
     )
 
 
 def prefill_task(step: Step, decoding: CompiledFunction) -> CompiledFunction:
     """Decoding runs far more often, so it is planned first and prefill adopts its layouts."""
     kept = [name for name in step.state if STATE + name in decoding.graph.state_inputs]
-    graph = _keeping(step.recorded.graph, step, {name: Value.like(step.state[name]) for name in kept})
+    graph = keeping(step.recorded.graph, step, {name: Value.like(step.state[name]) for name in kept})
     return CompiledFunction(
         graph, decoding, copies=decoding.copies, is_brief=graph.arguments[0].numel < FEWEST_FUSED_TOKENS
     )
@@ -133,9 +137,9 @@ def restoring_task(step: Step, decoding: CompiledFunction) -> CompiledFunction:
     return replace(prefill_task(step, decoding), is_brief=True)
 
 
-def _keeping(graph: Graph, step: Step, state: Mapping[str, Value]) -> Graph:
-    state_inputs = {STATE + name: value for name, value in state.items()}
-    updates = {STATE + name: value for name, value in step.state.items() if name in state}
+def keeping(graph: Graph, step: Step, state: Mapping[str, Value], prefix: str = "") -> Graph:
+    state_inputs = {STATE + prefix + name: value for name, value in state.items()}
+    updates = {STATE + prefix + name: value for name, value in step.state.items() if name in state}
     return prune(
         replace(
             graph,

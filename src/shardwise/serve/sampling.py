@@ -25,12 +25,11 @@ class Sampler:
 
     @classmethod
     def of(cls, settings: Settings, length: int, is_exact: bool) -> tuple["Sampler", State]:
-        """Exact numerics round a sum by the count of its terms, so there the candidates are just `top_k`."""
         top_k = settings.top_k * settings.do_sample
         fewest = settings.fewest_new_tokens(length)
         sampler = cls(
             settings.do_sample,
-            max(FEWEST_CANDIDATES, 1 << (top_k - 1).bit_length()) if top_k > 0 and not is_exact else top_k,
+            candidates_for(top_k, is_exact),
             settings.top_p < 1,
             settings.min_p > 0,
             settings.repetition_penalty != 1,
@@ -59,37 +58,50 @@ class Sampler:
         (seed, pad, fewest, top_k), ends = state["counts"][0, :4], state["counts"][:, 4:]
         scores, tokens = logits.float(), torch.arange(logits.shape[1]).unsqueeze(0)
         if self.penalizes:
-            scores = torch.where(
-                state["seen"], torch.where(scores < 0, scores * penalty, scores / penalty), scores
-            )
+            scores = penalized(scores, state["seen"], penalty)
         if self.delays_end:
             scores = scores.masked_fill((tokens == ends.T).any(0) & (state["made"] < fewest), -torch.inf)
         if self.samples:
-            scores = self._truncated(
-                (scores - scores.amax(1, keepdim=True)) / temperature, top_k, top_p, min_p
+            limits = top_k, top_p if self.has_top_p else None, min_p if self.has_min_p else None
+            scores = truncated(
+                (scores - scores.amax(1, keepdim=True)) / temperature, self.candidates, *limits
             )
-            # The largest score after adding Gumbel noise is a draw from the softmax.
-            scores = scores - torch.log(-torch.log(uniform(seed, [state["rows"], state["made"], tokens])))
+            scores = with_noise(scores, seed, state["rows"], state["made"], tokens)
         token = torch.where(state["done"], pad, scores.argmax(1, keepdim=True))
         done = state["done"] | (token == ends).any(1, keepdim=True)
         changes = {"token": token, "done": done, "made": state["made"] + 1}
         return changes | ({"seen": state["seen"] | (tokens == token)} if self.penalizes else {})
 
-    def _truncated(self, scores: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-        """`scores` have a maximum of zero. Tokens that tie with the last one kept are kept too."""
-        if self.candidates > 0 or self.has_top_p:
-            are_few = 0 < self.candidates < scores.shape[1]
-            best = scores.topk(self.candidates).values if are_few else scores.sort(descending=True).values
-        if self.candidates > 0:
-            is_kept = torch.arange(best.shape[1]) < top_k
-            scores = scores.masked_fill(
-                scores < torch.where(is_kept, best, 0).amin(1, keepdim=True), -torch.inf
-            )
-            best = torch.where(is_kept, best, -torch.inf)
-        if self.has_top_p:
-            chances = best.exp() / scores.exp().sum(1, keepdim=True)
-            is_needed = chances.cumsum(1) - chances < top_p
-            scores = scores.masked_fill(
-                scores < torch.where(is_needed, best, 0).amin(1, keepdim=True), -torch.inf
-            )
-        return scores.masked_fill(scores.exp() < min_p, -torch.inf) if self.has_min_p else scores
+
+def truncated(
+    scores: Tensor, candidates: int, top_k: Tensor, top_p: Tensor | None, min_p: Tensor | None
+) -> Tensor:
+    """`scores` have a maximum of zero in each row. Tokens that tie with the last one kept are kept too."""
+    if candidates > 0 or top_p is not None:
+        are_few = 0 < candidates < scores.shape[1]
+        best = scores.topk(candidates).values if are_few else scores.sort(descending=True).values
+    if candidates > 0:
+        is_kept = torch.arange(best.shape[1]) < top_k
+        scores = scores.masked_fill(scores < torch.where(is_kept, best, 0).amin(1, keepdim=True), -torch.inf)
+        best = torch.where(is_kept, best, -torch.inf)
+    if top_p is not None:
+        chances = best.exp() / scores.exp().sum(1, keepdim=True)
+        is_needed = chances.cumsum(1) - chances < top_p
+        scores = scores.masked_fill(
+            scores < torch.where(is_needed, best, 0).amin(1, keepdim=True), -torch.inf
+        )
+    return scores if min_p is None else scores.masked_fill(scores.exp() < min_p, -torch.inf)
+
+
+def penalized(scores: Tensor, is_seen: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(is_seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
+
+
+def with_noise(scores: Tensor, seed: Tensor, rows: Tensor, made: Tensor, tokens: Tensor) -> Tensor:
+    """The largest score after adding Gumbel noise is a draw from the softmax."""
+    return scores - torch.log(-torch.log(uniform(seed, [rows, made, tokens])))
+
+
+def candidates_for(top_k: int, is_exact: bool) -> int:
+    """Exact numerics round a sum by the count of its terms, so there the candidates are just `top_k`."""
+    return max(FEWEST_CANDIDATES, 1 << (top_k - 1).bit_length()) if top_k > 0 and not is_exact else top_k

@@ -1,7 +1,7 @@
 """The arguments of `generate`, merged with the model's generation config."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, Field, ValidationError
 
-from shardwise.base.errors import Error
+from shardwise.base.errors import Error, Unsupported
 from shardwise.kernels.hashing import draw_seed
 
 DEFAULT_NEW_TOKENS, DEFAULT_TOP_K = 20, 50
@@ -123,14 +123,19 @@ class Settings:
 
 
 def read_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
+    return checked_settings(merged_settings(model, arguments))
+
+
+def merged_settings(model: Any, arguments: Mapping[str, Any], also: Collection[str] = ()) -> dict[str, Any]:
+    """The arguments over the generation config. Beside those of `Settings`, only the settings in `also` may be on."""
     given = dict(arguments)
     if isinstance(given.get("generation_config"), (Mapping, str)):
         raise Error("`generation_config` must be a `GenerationConfig`; pass single settings as arguments")
     seed, of_model = given.pop("seed", None), getattr(model, "generation_config", None)
     configs = [config for config in (of_model, given.pop("generation_config", None)) if config is not None]
-    known = {name for config in configs for name in vars(type(config)())} | {*_SUPPORTED, *_ALSO_KNOWN}
+    known = {name for config in configs for name in vars(type(config)())} | {*_SUPPORTED, *_ALSO_KNOWN, *also}
     if unknown := sorted(name for name in given.keys() - known if given[name] is not None):
-        raise Error(f"`generate` does not support the argument {unknown[0]!r}; leave it out")
+        raise Unsupported(f"`generate` does not support the argument {unknown[0]!r}; leave it out")
     merged = {
         name: value
         for config in configs
@@ -139,15 +144,15 @@ def read_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
     }
     merged = {"top_k": DEFAULT_TOP_K} | merged | given
     for name, value in merged.items():
-        is_harmless = name in _SUPPORTED or (name in _WITHOUT_EFFECT and value != "quantized")
+        is_harmless = name in _SUPPORTED or name in also or (name in _WITHOUT_EFFECT and value != "quantized")
         if not is_harmless and not _is_off(name, value):
             if name in given:
-                raise Error(f"`generate` does not support the argument {name!r}; leave it out")
-            raise Error(
+                raise Unsupported(f"`generate` does not support the argument {name!r}; leave it out")
+            raise Unsupported(
                 f"the generation config sets {name}={value!r}, which `generate` does not support; "
                 f"pass {name}=None to switch it off"
             )
-    return _checked(merged, seed)
+    return merged | {"seed": seed}
 
 
 def _is_off(name: str, value: Any) -> bool:
@@ -156,16 +161,16 @@ def _is_off(name: str, value: Any) -> bool:
     return value == _OFF[name] if name in _OFF else not value
 
 
-def _plain(value: Any) -> Any:
+def plain_number(value: Any) -> Any:
     """Turn a number of torch or numpy into Python's."""
     value = value.squeeze().tolist() if isinstance(value, torch.Tensor) else value
     return int(value) if isinstance(value, Integral) else float(value) if isinstance(value, Real) else value
 
 
-def _checked(merged: dict[str, Any], seed: Any) -> Settings:
-    samples, ends = bool(merged.get("do_sample")), merged.get("eos_token_id")
+def checked_settings(merged: Mapping[str, Any]) -> Settings:
+    samples, ends, seed = bool(merged.get("do_sample")), merged.get("eos_token_id"), merged.get("seed")
     names = _Numbers.model_fields.keys() - (() if samples else _ONLY_FOR_SAMPLING)
-    given = {name: _plain(merged[name]) for name in names if merged.get(name) is not None}
+    given = {name: plain_number(merged[name]) for name in names if merged.get(name) is not None}
     if isinstance(given.get("temperature"), Real) and given["temperature"] == 0:
         raise Error("temperature=0 cannot be sampled from; pass do_sample=False for greedy decoding")
     ends = ends.tolist() if ends is not None and hasattr(ends, "tolist") else ends

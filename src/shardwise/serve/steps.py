@@ -170,7 +170,7 @@ class EncoderDecoder(Decoder):
 
 def decoder_kind(model: Any) -> type[Decoder]:
     recurs, taken = is_recurrent(model.config), parameters_of(model)
-    if taken.isdisjoint(_CACHE_NAMES):
+    if not cache_name(model):
         raise Error(f"{type(model).__name__} takes no key-value cache, so `generate` does not support it")
     flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
     if flags and not (
@@ -195,6 +195,12 @@ def parameters_of(model: Any) -> set[str]:
     return set(inspect.signature(base_model(model).forward).parameters)
 
 
+def cache_name(model: Any) -> str:
+    """The argument that takes the cache, or an empty string."""
+    taken = parameters_of(model)
+    return next((name for name in _CACHE_NAMES if name in taken), "")
+
+
 def _windowed(mask: Tensor, latest: Tensor | int, model: Any) -> Tensor:
     """Some models leave it to the cache to forget what lies outside their window."""
     window = common_window(model.config)
@@ -217,9 +223,8 @@ def _fed(state: State) -> Tensor:
 def _logits(model: Any, cache: Any, optional: dict[str, Any], **arguments: Any) -> Tensor:
     """Call the model, with those of the `optional` arguments that it takes."""
     taken = parameters_of(model)
-    name = next(each for each in _CACHE_NAMES if each in taken)
     arguments |= {key: value for key, value in optional.items() if key in taken and value is not None}
-    output = model(**arguments, **{name: cache}, use_cache=True, return_dict=True)
+    output = model(**arguments, **{cache_name(model): cache}, use_cache=True, return_dict=True)
     if not hasattr(output, "logits"):
         raise Error("the model returns no logits; `generate` needs one with a language modelling head")
     return output.logits

@@ -1,0 +1,203 @@
+"""The engine behind `generate_batch`, `shardwise serve` and `shardwise chat`."""
+
+import contextlib
+import math
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from shardwise.base import debug
+from shardwise.base.errors import Error, Unsupported
+from shardwise.capture.autocast import Autocast
+from shardwise.capture.modules import in_eval_mode
+from shardwise.control import placing
+from shardwise.control.models import Attached
+from shardwise.hf.lengths import rounded_up
+from shardwise.ir.graph import FAST
+from shardwise.kernels.paged import PAGE_SIZE
+from shardwise.serve import sizing
+from shardwise.serve.batch import batch_of
+from shardwise.serve.own_loop import answer
+from shardwise.serve.programs import Cache, Launched, Programs
+from shardwise.serve.request import Request
+from shardwise.serve.row_sampler import deliver
+from shardwise.serve.scheduler import Replica, Scheduler
+
+FEWEST_CACHED = 2048  # tokens. A larger cache needs other programs, so small jobs share one size
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    pages: int = 0
+    free_pages: int = 0
+    preemptions: int = 0
+
+
+class Engine(Protocol):
+    longest: float  # the most tokens of one request, with its prompt
+
+    @property
+    def load(self) -> Load:
+        """It has work while any request is running or waiting."""
+
+    def add(self, request: Request) -> None:
+        """Its prompt must be shorter than `longest`, which also ends it."""
+
+    def step(self) -> None:
+        """Go on with the requests, which get their tokens through `append`."""
+
+
+class _Kept(NamedTuple):
+    """What stays of a model's engine between calls."""
+
+    cache: Cache
+    replicas: Sequence[Replica]
+    asked: int
+
+
+_KEPT = weakref.WeakKeyDictionary[Attached, _Kept]()
+
+
+class PagedEngine(Engine):
+    """A GPU in this process gets each step before the last one's tokens are back, unless a request needs those."""
+
+    def __init__(self, programs: Programs, replicas: Sequence[Replica]) -> None:
+        self.programs, self.scheduler = programs, Scheduler(replicas)
+        self.longest = sizing.longest_request(programs.cache, replicas[0].limits)
+        self._under_way: tuple[dict[int, Request], Launched] | None = None
+
+    @property
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        pools = [pool for replica in scheduler.replicas for pool in replica.pools]
+        pages, free = sum(pool.size for pool in pools), sum(len(pool.free) for pool in pools)
+        return Load(scheduler.running, len(scheduler.waiting), pages, free, scheduler.preemptions)
+
+    def add(self, request: Request) -> None:
+        if request.start >= self.longest:
+            raise Error(
+                f"the prompt has {request.start} tokens, and the cache holds {self.longest}; shorten it, or add devices"
+            )
+        request.most = int(min(request.most, self.longest - request.start))
+        self.scheduler.waiting.append(request)
+
+    def step(self) -> None:
+        scheduled, under_way = self.scheduler.schedule(), None
+        if any(scheduled):
+            placed, launched = self._under_way or ({}, None)
+            earlier = {request: place for place, request in placed.items()}
+            batch = batch_of(self.scheduler.replicas, scheduled, earlier)
+            under_way = batch.sampled, self.programs.launch(batch, launched)
+            for request in batch.sampled.values():
+                request.under_way += 1
+        self._deliver()
+        self._under_way = under_way
+        if under_way and (
+            not under_way[1].event
+            or any(request.reads_history or request.grammar for request in under_way[0].values())
+        ):
+            self._deliver()
+
+    def _deliver(self) -> None:
+        if self._under_way:
+            (placed, launched), self._under_way = self._under_way, None
+            if launched.event:
+                launched.event.synchronize()
+            deliver(placed, launched.tokens, launched.logprobs)
+
+
+class SerialEngine(Engine):
+    """It answers one request after the other, for a model that cannot be paged."""
+
+    longest = math.inf
+
+    def __init__(self, model: Any, attached: Attached) -> None:
+        self.model, self.attached, self.waiting, self.running = model, attached, deque[Request](), 0
+
+    @property
+    def load(self) -> Load:
+        return Load(self.running, len(self.waiting))
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def step(self) -> None:
+        if self.waiting and not (request := self.waiting.popleft()).finish_reason:
+            self.running = 1
+            try:
+                answer(self.model, self.attached, request)
+            finally:
+                self.running = 0
+
+
+@contextlib.contextmanager
+def open_engine(
+    model: Any, attached: Attached, lengths: Sequence[int], most: int | None = None
+) -> Iterator[Engine]:
+    """An engine with room for requests of these lengths, but for at `most` so many tokens in each replica.
+
+    The model must not change meanwhile. A small cache stays for the next call, until another pass needs the devices.
+    """
+    controller = attached.controller
+    with controller.lock, in_eval_mode(model):
+        controller.await_ranks()
+        attached.begin(model)
+        kept = _KEPT.pop(attached, None)
+        try:
+            if controller.is_exact:
+                raise Unsupported("exact arithmetic has no paged attention")
+            programs = Programs(
+                model, attached, Autocast.of_caller(attached.device, controller.options.cluster.torch_device)
+            )
+            kept, is_small = _with_cache(programs, kept, lengths, most)
+        except Unsupported as reason:
+            debug.show("plan", f"the model takes the loop of `transformers`, since {reason}".__str__)
+            kept = None
+        if kept is None:
+            yield SerialEngine(model, attached)
+            return
+        engine = PagedEngine(programs, kept.replicas)
+        try:
+            yield engine
+        finally:
+            if not is_small and controller.is_open and controller.executor.is_intact:
+                with controller.working():
+                    placing.free_pages(controller)
+        if not engine.load.running:
+            _KEPT[attached] = kept
+
+
+def _with_cache(
+    programs: Programs, kept: _Kept | None, lengths: Sequence[int], most: int | None
+) -> tuple[_Kept, bool]:
+    """Also returns whether the cache is small."""
+    controller = programs.controller
+    limits, count = sizing.limits_for(controller), sizing.replicas_of(controller)
+    longest = sorted((length + PAGE_SIZE for length in lengths), reverse=True)[: limits.rows * count]
+    wanted = most or rounded_up(max(FEWEST_CACHED, longest[0], sum(longest) // count), 1)
+    is_small = True
+    if not (kept and _suits(programs, kept, wanted, most) and programs.adopt(kept.cache)):
+        cache, is_small = sizing.open_cache(programs, wanted, longest[0])
+        kept = _Kept(cache, (), wanted if is_small else 0)
+    cache, weights = kept.cache, list(programs.weights.values())
+    is_filled = (
+        kept.replicas
+        and controller.options.numerics == FAST  # what is reused changes the rounding
+        and cache.leader in controller.programs.functions
+        and [known() for known in cache.weights] == weights
+    )
+    cache.weights = list(map(weakref.ref, weights))
+    if not all(controller.coordinator.gather("looks at its cache", bool(is_filled))):
+        kept = kept._replace(replicas=[Replica(cache.pages, limits) for _ in range(count)])
+    assert cache.leader
+    programs.prepare(cache.leader)
+    return kept, is_small
+
+
+def _suits(programs: Programs, kept: _Kept, wanted: int, most: int | None) -> bool:
+    cache, controller = kept.cache, programs.controller
+    has_room = kept.asked == most if most else kept.asked >= wanted
+    is_current = cache.leader and cache.leader.compiler is controller.compiler
+    return bool(has_room and is_current and list(cache.pages) == programs.paged.windows)

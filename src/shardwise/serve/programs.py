@@ -1,0 +1,214 @@
+"""The programs of a paged model: one that computes a step's logits, and those that choose tokens from them.
+
+Their sizes are symbols. The model's Python is recorded once for each size that occurs, which checks the formulas.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.base.errors import DeviceLost, Error, Unsupported, describe
+from shardwise.capture.autocast import Autocast
+from shardwise.capture.lazy import Lazy
+from shardwise.compiler.compiled_function import CompiledFunction
+from shardwise.control import passes, placing, ranks
+from shardwise.control.binding import broken_guard, with_symbols
+from shardwise.control.models import Attached
+from shardwise.ir.graph import PAGED, STATE, Value
+from shardwise.ir.sizes import Sizes
+from shardwise.kernels.paged import PAGE_SIZE
+from shardwise.runtime.buffer import Binding
+from shardwise.serve.batch import Batch, Shape
+from shardwise.serve.functions import Step, keeping
+from shardwise.serve.paging import IDS, LOGITS, SLOTS, Layer, Paged
+from shardwise.serve.row_sampler import Arrays, RowSampler
+
+# Sizes that differ between these become symbols, and the second is planned for. Primes equal no other size by chance.
+FIRST, TYPICAL = Shape(83, 29, 127), Shape(101, 37, 131)
+
+
+class Sized(NamedTuple):
+    function: CompiledFunction
+    sizes: Sizes
+
+
+@dataclass
+class Cache:
+    """A cache's size, with the programs for it. `pages` has each window's count of pages in one replica."""
+
+    replicas: int
+    rows: int
+    pages: Mapping[int, int]
+    leader: CompiledFunction | None = None  # the typical step, whose layouts all others take
+    sized: dict[Hashable, Sized] = field(default_factory=dict)
+    weights: "list[weakref.ref[Lazy]]" = field(default_factory=list)  # with which its contents were computed
+
+
+class Launched(NamedTuple):
+    """A step's results. A GPU in this process has them on the host only after `event`."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    on_device: Tensor
+    event: torch.Event | None
+
+
+class Programs:
+    """They serve while the model does not change."""
+
+    def __init__(self, model: Any, attached: Attached, autocast: Autocast) -> None:
+        self.attached, self.controller, self.autocast = attached, attached.controller, autocast
+        self.paged, self.cache = Paged(model), Cache(1, TYPICAL.rows, {})
+        self.weights: Mapping[str, Lazy] = {}
+        self._prepared = set[CompiledFunction]()
+        self._forward_step(FIRST)
+
+    def adopt(self, cache: Cache) -> bool:
+        """Use this cache, if it is new or its programs compute what the model now does."""
+        self.cache = cache
+        self._prepared.clear()
+        if cache.leader is None:
+            self._forward_step(FIRST)
+        step = self._forward_step(TYPICAL)
+        self.weights = step.weights
+        if cache.leader is None:
+            if self.controller.compiler.mesh is None:
+                self.controller.planned_flops = (
+                    math.inf
+                )  # no later call may choose layouts that make decoding slow
+            cache.leader = self._sized(lambda: self._forward_step(TYPICAL), step).function
+        return cache.leader in step.recorded.functions.values()
+
+    def _state(self) -> dict[str, Value]:
+        def value(slots: int, layer: Layer) -> Value:
+            return Value((self.cache.replicas, slots, layer.heads, layer.width), layer.dtype)
+
+        pages, layers = self.cache.pages, enumerate(self.paged.layers)
+        if not pages:
+            return {}
+        caches = {str(index): value(pages[layer.window] * PAGE_SIZE, layer) for index, layer in layers}
+        return caches | {LOGITS: value(max(self.cache.rows, TYPICAL.rows), self.paged.logits)}
+
+    def _step(self, function: Callable[..., Any], series: Hashable, *arguments: Mapping[str, Value]) -> Step:
+        cache = self.cache
+        series = self.attached.prefix, cache.replicas, cache.rows, *cache.pages.items(), series
+        return Step.of(function, self.attached, self.paged.twin, self.autocast, *arguments, series=series)
+
+    def _forward_step(self, shape: Shape) -> Step:
+        """A lone token is a series of its own, since its matmuls have kernels that take no symbols."""
+        replicas, kinds = self.cache.replicas, len(self.cache.pages)
+        given = {
+            "tokens": Value((replicas, SLOTS + kinds, shape.tokens), torch.int64),
+            "tables": Value((replicas, kinds, shape.rows, shape.pages), torch.int32),
+        }
+        forbidden = {
+            "length": Value((), torch.int64),
+            "mask": Value((replicas * shape.tokens, 1), torch.int64),
+        }
+        try:
+            step = self._step(self.paged.step, shape.tokens == 1, given, forbidden, self._state())
+        except (DeviceLost, Unsupported):
+            raise
+        except Exception as error:
+            raise Unsupported(f"it cannot be recorded with a paged cache ({describe(error)})") from error
+        graph = step.recorded.graph
+        if any(value in graph.arguments[2:4] for node in graph.nodes for value in node.operands):
+            raise Unsupported("it reads the length of its cache, or the mask")
+        return step
+
+    def _sampling_step(self, sampler: RowSampler, given: Mapping[str, Value]) -> Step:
+        def choose(_: Any, own: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> Any:
+            return sampler.choose(state[LOGITS][:, : own["counts"].shape[1], :, 0].flatten(0, 1), own), {}
+
+        return self._step(choose, sampler, given, {LOGITS: self._state()[LOGITS]})
+
+    def _sized(self, record: Callable[[], Step], step: Step | None = None) -> Sized:
+        """Compile a step. If that adds a guard which its sizes break, it is recorded again."""
+        while True:
+            step = step or record()
+            recorded, function = (
+                step.recorded,
+                step.function(self.cache.leader, partial(self._function, step)),
+            )
+            with self.controller.working():
+                if not (recorded.template and recorded.family):
+                    passes.compiled(self.controller, function)
+                    return Sized(function, ())
+                with with_symbols(recorded.family, recorded.template):
+                    passes.compiled(self.controller, function)
+                    if not broken_guard(self.controller, recorded, step.sizes):
+                        return Sized(function, step.sizes)
+            step = None
+
+    def _function(self, step: Step) -> CompiledFunction:
+        graph, names = step.recorded.graph, list(step.state) or [LOGITS]
+        state = dict(zip(names, graph.arguments[-len(names) :], strict=True))
+        arguments = graph.arguments[: 2 if step.state else -1]
+        prefix = PAGED.removeprefix(STATE) + self.attached.prefix
+        return CompiledFunction(
+            keeping(replace(graph, arguments=arguments), step, state, prefix), self.cache.leader
+        )
+
+    def prepare(self, function: CompiledFunction) -> None:
+        controller = self.controller
+        if function not in self._prepared or function not in controller.programs.functions:
+            if not all(
+                name in self.weights or name.startswith(PAGED) for name in function.graph.state_inputs
+            ):
+                raise Error("the model uses other weights for other counts of tokens; use `generate`")
+            with controller.working():
+                placing.prepare(controller, function, self.weights)
+            self._prepared.add(function)
+        controller.programs.mark_used(function)
+
+    def _found(self, key: Hashable, record: Callable[[], Step]) -> Sized:
+        if key not in self.cache.sized:
+            self.cache.sized[key] = self._sized(record)
+        self.prepare(self.cache.sized[key].function)
+        return self.cache.sized[key]
+
+    def launch(self, batch: Batch, earlier: Launched | None) -> Launched:
+        """Start a step, which may read the tokens of the `earlier` one."""
+        controller, shape = self.controller, (self.cache.replicas, batch.shape.rows)
+        forward = self._found(batch.shape, partial(self._forward_step, batch.shape))
+        sampler, settings = RowSampler.of(batch.sampled, shape, self.paged.logits.heads)
+        values = {name: Value.like(torch.from_numpy(array)) for name, array in settings.items()}
+        key = sampler, *(value.shape for value in values.values())
+        sampling = self._found(key, partial(self._sampling_step, sampler, values))
+        freed = ranks.agree_on_work(controller, "generates", batch.shape)
+        torch_device, executor = controller.host_device, controller.executor
+
+        def run(sized: Sized, arguments: list[Tensor], freed: list[str]) -> list[Tensor]:
+            assert sized.function.executable
+            results = [value.resolved(sized.sizes) for value in sized.function.executable.outputs]
+            binding = Binding(freed=freed, sizes=sized.sizes, recur=True)
+            return executor.run(sized.function.key, arguments, results, torch_device, binding)
+
+        def work() -> Launched:
+            arguments = _uploaded(batch.arrays, torch_device)
+            if earlier:
+                ids = arguments[0][:, IDS]
+                ids.copy_(torch.where(ids < 0, earlier.on_device[(-1 - ids).clamp(min=0), 0], ids))
+            run(forward, arguments, freed)
+            tokens, logprobs = run(sampling, _uploaded(settings, torch_device), [])
+            if tokens.is_cpu:
+                return Launched(tokens, logprobs, tokens, None)
+            chosen, scores = (result.to("cpu", non_blocking=True) for result in (tokens, logprobs))
+            return Launched(chosen, scores, tokens, torch.cuda.current_stream(torch_device).record_event())
+
+        controller.plan = self.attached.plan = passes.compiled(controller, forward.function).plan
+        return controller.do(work)
+
+
+def _uploaded(arrays: Arrays, torch_device: torch.device) -> list[Tensor]:
+    """A copy from memory that is not pinned would wait for the step before."""
+    tensors = list(map(torch.from_numpy, arrays.values()))
+    if torch_device.type == "cpu":
+        return tensors
+    return [tensor.pin_memory().to(torch_device, non_blocking=True) for tensor in tensors]

@@ -1,0 +1,131 @@
+"""`generate_batch`: check prompts and settings, and make requests of them."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from shardwise.base.errors import Error
+from shardwise.control.batches import plain
+from shardwise.control.models import Attached
+from shardwise.hf.lengths import context_length
+from shardwise.kernels.hashing import draw_seed
+from shardwise.serve.engine import open_engine
+from shardwise.serve.request import Completion, Request
+from shardwise.serve.restrictions import Restrictions
+from shardwise.serve.settings import checked_settings, merged_settings, plain_number
+from shardwise.serve.text import TextStream
+
+PER_PROMPT = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
+
+
+class Requests:
+    """Makes the requests of one model. The `arguments` are defaults, over those of its generation config."""
+
+    def __init__(self, model: Any, arguments: Mapping[str, Any], tokenizer: Any = None) -> None:
+        if not hasattr(model, "config") or not getattr(model, "can_generate", bool)():
+            raise Error(
+                f"{type(model).__name__} cannot generate; use a `transformers` model with a language head"
+            )
+        self.tokenizer, self.has_encoder = tokenizer, model.config.is_encoder_decoder
+        self.context, self.settings = (
+            context_length(model.config),
+            merged_settings(model, arguments, Restrictions.model_fields),
+        )
+        self.known = model.get_input_embeddings().weight.shape[0]
+        self.vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", self.known)
+        self.restrictions = Restrictions.of(self.settings, self.vocabulary)
+
+    def make(self, prompt: Any, own: Mapping[str, Any], first_row: int = 0) -> list[Request]:
+        """One for each sequence to return. A temperature of 0 among its `own` settings is greedy."""
+        merged, tokens = {**self.settings, **own}, self._tokens(prompt)
+        settings = checked_settings(merged | ({"do_sample": False} if own.get("temperature") == 0 else {}))
+        is_usual = own.keys().isdisjoint(Restrictions.model_fields)
+        rules = self.restrictions if is_usual else Restrictions.of(merged, self.vocabulary)
+        if rules.stop_strings and self.tokenizer is None:
+            raise Error("stop_strings need the model's tokenizer; pass `tokenizer`")
+        source = list[int]()
+        if self.has_encoder:
+            start = settings.decoder_start_token_id
+            if (start := settings.bos_token_id if start is None else start) is None:
+                raise Error("the model's config has no decoder_start_token_id; pass one")
+            if self.context and len(tokens) > self.context:
+                raise Error(
+                    f"the prompt has {len(tokens)} tokens, and the model's context holds {self.context}; shorten it"
+                )
+            source, tokens = tokens, [start]
+        most, copies = (
+            settings.most_new_tokens(len(tokens), self.context),
+            range(settings.num_return_sequences),
+        )
+        requests = [Request(tokens, settings, rules, most, first_row * len(copies) + copy) for copy in copies]
+        for request in requests:
+            request.source = source
+            request.text = (
+                TextStream(self.tokenizer, tokens, rules.stop_strings, True) if rules.stop_strings else None
+            )
+        return requests
+
+    def _tokens(self, prompt: Any) -> list[int]:
+        tokens = _listed(prompt)
+        are_whole = tokens and all(type(token) is int or isinstance(token, Integral) for token in tokens)
+        if not (tokens and are_whole):
+            raise Error("a prompt must be a list of token ids, with at least one; use the model's tokenizer")
+        if not 0 <= min(tokens) <= max(tokens) < self.known:
+            wrong = next(token for token in tokens if not 0 <= token < self.known)
+            raise Error(
+                f"the model has {self.known} tokens, so {wrong} is none of them; use its own tokenizer"
+            )
+        return list(map(int, tokens))
+
+
+def _listed(given: Any) -> list[Any] | None:
+    if isinstance(given, Tensor | np.ndarray):
+        given = (plain(given) if isinstance(given, Tensor) else given).tolist()
+    return list(given) if isinstance(given, Sequence) and not isinstance(given, str | bytes) else None
+
+
+def generate_batch(
+    model: Any, attached: Attached, prompts: Any, arguments: dict[str, Any]
+) -> list[Completion]:
+    coordinator = attached.controller.coordinator
+    attached.controller.await_ranks()
+    if (prompts := _listed(prompts)) is None:
+        raise Error("`prompts` must be a list that has a list of token ids for each prompt")
+    tokenizer = arguments.pop("tokenizer", None)
+    lists = {name: values for name in PER_PROMPT if (values := _listed(arguments.get(name))) is not None}
+    for name, values in lists.items():
+        if len(values) != len(prompts):
+            raise Error(
+                f"`{name}` has {len(values)} values for {len(prompts)} prompts; give one, or one for each"
+            )
+    maker = Requests(
+        model, {name: value for name, value in arguments.items() if name not in lists}, tokenizer
+    )
+    seeds = lists.get("seed", [maker.settings["seed"]])
+    if maker.settings.get("do_sample") and None in seeds:
+        maker.settings["seed"] = coordinator.gather("draws a seed", draw_seed())[0]
+    requests = list[Request]()
+    for at, prompt in enumerate(prompts):
+        own = {name: plain_number(values[at]) for name, values in lists.items() if values[at] is not None}
+        try:
+            requests += maker.make(prompt, own, 0 if "seed" in own else at)
+        except Error as error:
+            raise Error(f"prompt {at}: {error}") from None
+    coordinator.agree(
+        "generates",
+        lambda: {
+            "the prompts": hash(tuple(hash((*own.source, *own.tokens)) for own in requests)),
+            "the settings": repr({(own.settings, repr(own.restrictions)): 0 for own in requests}),
+        },
+        "pass the same arguments on all",
+    )
+    if requests:
+        with open_engine(model, attached, [request.start + request.most for request in requests]) as engine:
+            for request in requests:
+                engine.add(request)
+            while engine.load.running or engine.load.waiting:
+                engine.step()
+    return [request.completion for request in requests]

@@ -1,0 +1,109 @@
+"""Size a paged cache to the work and to the devices' free memory."""
+
+import bisect
+import math
+from collections.abc import Mapping
+
+from shardwise.base.errors import Error
+from shardwise.control import passes, placing
+from shardwise.control.controller import Controller
+from shardwise.ir.graph import PAGED
+from shardwise.kernels.paged import PAGE_SIZE
+from shardwise.serve.programs import Cache, Programs
+from shardwise.serve.scheduler import Limits, most_held, pages_for
+from shardwise.sharding.shards import shards_on
+
+ON_GPU, ON_CPU = Limits(rows=256, tokens=2048), Limits(rows=64, tokens=512)
+# The shares of the free memory: that a cache may take without a closer look, and that it takes at least and at most.
+SMALL_SHARE, LEAST_SHARE, LARGEST_SHARE = 0.2, 0.4, 0.85
+BYTES_FOR_A_LOGIT = 48  # while tokens are chosen, at worst
+LARGEST_ON_CPU = 2**31  # bytes, unless one request needs more. A host's memory has other users
+
+
+def limits_for(controller: Controller) -> Limits:
+    return ON_CPU if controller.options.cluster.is_cpu else ON_GPU
+
+
+def replicas_of(controller: Controller) -> int:
+    if mesh := controller.compiler.mesh:
+        return math.prod(axis.size for axis in mesh.axes if axis.role == "dp")
+    return max((dict(choice).get("dp", 1) for choice in controller.options.strategy.choices), default=1)
+
+
+def pages_of(programs: Programs, tokens: int) -> dict[int, int]:
+    """By window, the pages of one replica that hold this many tokens, and the page for padding."""
+    limits = limits_for(programs.controller)
+    most = {
+        window: limits.rows * (window + 2 * PAGE_SIZE) + limits.tokens if window else tokens
+        for window in programs.paged.windows
+    }
+    return {window: 1 + pages_for(min(tokens, count)) for window, count in most.items()}
+
+
+def longest_request(cache: Cache, limits: Limits) -> float:
+    """A layer with a window serves any length, once it has pages for one request."""
+    sizes = {window: (pages - 1) * PAGE_SIZE for window, pages in cache.pages.items()}
+    return min(
+        math.inf if window and size >= most_held(window, limits) else size for window, size in sizes.items()
+    )
+
+
+def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bool]:
+    """A cache for `wanted` tokens in each replica, or for as many as fit. Also returns whether it is small."""
+    controller, replicas = programs.controller, replicas_of(programs.controller)
+    limits, layers = limits_for(controller), programs.paged.layers
+
+    def opened(tokens: int) -> Cache:
+        with controller.working():
+            placing.free_pages(controller)
+        programs.adopt(cache := Cache(replicas, limits.rows, pages_of(programs, tokens)))
+        return cache
+
+    def size(tokens: int) -> int:
+        pages = pages_of(programs, tokens)
+        slots = sum(
+            pages[layer.window] * layer.heads * layer.width * layer.dtype.itemsize for layer in layers
+        )
+        return replicas * PAGE_SIZE * slots
+
+    if controller.options.cluster.is_cpu:
+        wanted = max(min(longest, wanted), bisect.bisect(range(1, wanted + 1), LARGEST_ON_CPU, key=size))
+    resident = controller.store.resident
+    missing = sum(
+        value.meta.nbytes for name, value in programs.weights.items() if resident.get(name) is not value
+    )
+    rooms = _rooms(controller, {})
+    if size(wanted) + missing * controller.has_workers <= SMALL_SHARE * min(rooms.values()):
+        return opened(wanted), True
+    # Only the plan says how the weights and the cache are divided, so a cache of one page is planned first.
+    probe = opened(PAGE_SIZE)
+    assert probe.leader
+    programs.prepare(probe.leader)
+    executable = passes.compiled(controller, probe.leader)
+    peaks = {index: device.peak_bytes for index, device in enumerate(executable.plan.in_mesh_order)}
+    rooms, shares = _rooms(controller, peaks), dict.fromkeys(peaks, 0.0)
+    states = {name: value for name, value in executable.graph.state_inputs.items() if name.startswith(PAGED)}
+    for name, value in list(states.items())[:-1]:  # the last holds the logits
+        for index, shard in shards_on(executable.plan.mesh, value.shape, executable.layouts[name]).items():
+            shares[index] += math.prod(shard.shape) * value.dtype.itemsize / size(PAGE_SIZE)
+    reserve = BYTES_FOR_A_LOGIT * limits.rows * programs.paged.logits.heads
+    budget = min(
+        max(LEAST_SHARE * rooms[index], LARGEST_SHARE * rooms[index] - reserve) / share
+        for index, share in shares.items()
+        if share
+    )
+    if (tokens := bisect.bisect(range(1, wanted + 1), budget, key=size)) < PAGE_SIZE <= wanted:
+        raise Error("the weights leave no memory for a key-value cache; add devices, or use a narrower dtype")
+    return opened(tokens), size(tokens) <= budget * SMALL_SHARE / LARGEST_SHARE
+
+
+def _rooms(controller: Controller, peaks: Mapping[int, int]) -> dict[int, float]:
+    """The bytes that each device can still take. One with a cap holds its `peaks` already."""
+    devices = controller.options.cluster.devices
+    free, order = controller.do(lambda: controller.executor.free_bytes()), controller.compiler.order
+    by_number = {device.number: device for device in devices}
+    rooms = {}
+    for index, device in enumerate(map(by_number.__getitem__, order)):
+        capped = device.memory - peaks.get(index, 0) if device.memory else math.inf
+        rooms[index] = max(0, min(capped, (free[index] or math.inf) * device.share))
+    return rooms
