@@ -71,6 +71,14 @@ for causal, rows, keys in ((True, 150, 150), (False, 70, 131)):
     found = *packed_forward(*operands), *packed_backward(*operands, *saved)
     for one, other in zip(found, (*saved[:2], *attention_backward(*operands, *saved))):
         assert torch.allclose(one, other, atol=1e-4)
+
+from paged import CASES, by_definition, paged_step
+from shardwise.kernels.triton_paged import attend_in_triton
+
+for case in CASES:
+    expected = by_definition(*(operands := paged_step(*case)))
+    attend_in_triton(found := torch.full_like(expected, torch.nan), *operands)
+    torch.testing.assert_close(found, expected)
 """
 
 
@@ -123,7 +131,7 @@ def test_the_softmax_joins_no_roundings_and_keeps_subnormals():
     ("capability", "kind", "shared_kibibytes"), [(75, "fp16", 64), (75, "fp32", 64), (86, "bf16", 99)]
 )
 def test_the_kernels_fit_older_gpus(capability, kind, shared_kibibytes):
-    from shardwise.kernels import triton_adam, triton_attention, triton_grouped
+    from shardwise.kernels import triton_adam, triton_attention, triton_grouped, triton_paged
 
     pointers = ("rows", "weights", "left", "right", "out", "query", "key", "value", "mask")
     types = dict.fromkeys(pointers, f"*{kind}") | {"ends": "*i32", "weight_strides": ("i32",) * 3}
@@ -150,6 +158,17 @@ def test_the_kernels_fit_older_gpus(capability, kind, shared_kibibytes):
             "most_rows": 16,
         }
         kernels.append(compiled(triton_attention._stretch, types, sizes, capability, num_stages=2))
+        is_light, paged = width * itemsize <= 256, triton_paged._attend
+        sizes |= dict.fromkeys(("value_width", "padded_values"), width) | {"height": 64 if is_light else 16}
+        sizes |= dict.fromkeys(("groups", "repeats", "padded_repeats", "tokens"), 4) | {"page_size": 16}
+        sizes |= {"window": 128, "softcap": 30.0, "has_sinks": True, "is_stretched": False}
+        own = dict.fromkeys(("cache", "sinks"), f"*{kind}") | {
+            "table": "*i32",
+            "rows": "*i64",
+            "positions": "*i64",
+        }
+        del sizes["most_rows"]
+        kernels.append(compiled(paged, types | own, sizes, capability, num_stages=2))
     assert max(kernel.metadata.shared for kernel in kernels) <= shared_kibibytes * 1024
 
 

@@ -76,6 +76,28 @@ def with_sinks():
     return tf.GptOssForCausalLM(tf.GptOssConfig(**sizes, num_local_experts=4, num_experts_per_tok=2))
 
 
+def latent():
+    sizes = {
+        **DECODER,
+        **TOKENS,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 2,
+    }
+    widths = {
+        "kv_lora_rank": 16,
+        "q_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 12,
+        "v_head_dim": 6,
+    }
+    return tf.DeepseekV3ForCausalLM(tf.DeepseekV3Config(**sizes, **widths))
+
+
+def one_key_head():
+    return tf.LlamaForCausalLM(tf.LlamaConfig(**DECODER, **HEADS | {"num_key_value_heads": 1}, **TOKENS))
+
+
 def model_named(name):
     torch.manual_seed(0)
     return randomized(name()) if callable(name) else build(name)
@@ -89,6 +111,8 @@ def model_named(name):
         ("llama", "cpu/2", "pp"),
         (mixed_windows, "cpu/2", "tp"),
         (with_sinks, "cpu/2", "tp"),
+        (latent, "cpu/2", "tp"),
+        (one_key_head, "cpu/2", "tp"),
         ("llama", "cpu", "auto"),
         ("llama", "cpu/3", "auto"),
         ("llama", "cpu/2", "cp"),
@@ -205,6 +229,7 @@ def test_infinities_that_a_request_left_in_its_pages(engines, monkeypatch):
     [
         {"min_new_tokens": 6, "eos_token_id": list(range(3, 80))},
         {"suppress_tokens": list(range(30, 500)), "begin_suppress_tokens": list(range(20))},
+        {"encoder_no_repeat_ngram_size": 1, "sequence_bias": [[[48], 9.0]]},
         {"no_repeat_ngram_size": 2, "forced_eos_token_id": 9, "forced_bos_token_id": 11},
         {"sequence_bias": [[[40], 2.0], [[40, 41], 9.0]], "bad_words_ids": [[41, 40], [7]], **VARIED},
     ],

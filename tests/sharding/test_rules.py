@@ -16,6 +16,7 @@ import torch
 import shardwise as sw
 from assignments import captured, mesh_of, random_cut, run, step_graph, unsplit
 from models import BUILDERS, build, inputs_for
+from paged import CASES, paged_step
 from shardwise.capture.modules import named_tensors
 from shardwise.capture.structure import flatten
 from shardwise.compiler.compile import capture
@@ -24,6 +25,7 @@ from shardwise.ir.builder import Builder
 from shardwise.ir.evaluate import evaluate
 from shardwise.ir.graph import Graph, Node, Value, aten
 from shardwise.kernels.packing import record_starts
+from shardwise.kernels.paged import paged_attention, write_slots
 from shardwise.lowering.local_ops import on_shards
 from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import PARTIAL, REPLICATED
@@ -62,6 +64,14 @@ def example_graphs():
                 with contextlib.suppress(sw.Error):
                     yield *captured(info.op, sample.input, *sample.args, **sample.kwargs), {}
     yield *captured(rare_ops, torch.randn(2, 3, 4, 5)), {}
+    for case in CASES[:3]:
+        query, cache, *places = (torch.stack([item, item]) for item in paged_step(*case, 40)[:5])
+        yield *captured(paged_ops, query, torch.randn_like(cache), *places, *paged_step(*case)[5:]), {}
+
+
+def paged_ops(query, cache, *others):
+    slots = torch.arange(16, 28).view(2, 6)
+    return paged_attention(query, write_slots(cache, slots, cache[:, :6].cos()), *others)
 
 
 def rare_exact_ops(model, x):

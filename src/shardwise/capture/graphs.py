@@ -149,4 +149,17 @@ def _expanded(
         node = Node(signature.op, *signature.bind(tensors[:-1], numbers), ())
         results = tuple(meta.value for meta in signature.results)
         return drawn(replace(node, results=results), tensors[-1], numbers[-1])
+    if (
+        signature.written == (0,)
+        and torch.Tag.pointwise in signature.op.tags
+        and (pure := _pure(signature.op))
+    ):
+        args, kwargs = signature.bind(tensors, numbers)
+        return pure(*args, **kwargs).to(tensors[0].dtype)
     return signature.call(tensors, numbers, CPU)
+
+
+def _pure(op: Any) -> Any:
+    """The form of an in-place op that writes to nothing. Some of the former take no symbols in torch 2.11."""
+    name, _, overload = op.__name__.partition("_.")
+    return getattr(getattr(torch.ops.aten, name, None), overload, None) if overload else None

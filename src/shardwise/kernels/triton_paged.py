@@ -37,7 +37,7 @@ def _attend(  # type: ignore[no-untyped-def]
     for row in range(tl.load(rows + first).to(tl.int32), tl.max(row_of, 0) + 1):
         position = tl.where(row_of == row, position_of, -1)
         start, stop = 0, tl.max(position, 0) + 1
-        if window:
+        if window > 0:
             start = tl.maximum(0, tl.min(tl.where(position < 0, stop, position), 0) - window + 1)
         if is_stretched:
             span = tl.cdiv(stop - start, count * tile) * tile
@@ -57,10 +57,10 @@ def _attend(  # type: ignore[no-untyped-def]
             keys = tl.load(entry + column, is_written & (column < width), 0.0)
             values = tl.load(entry + width + value_column, is_written & (value_column < value_width), 0.0)
             scores = tl.dot(asked, tl.trans(keys), input_precision="ieee") * scale
-            if softcap:
+            if softcap > 0:
                 scores = (2 * tl.sigmoid(scores * (2 / softcap)) - 1) * softcap
             is_seen = (at[None, :] <= position[:, None]) & (at[None, :] < stop)
-            if window:
+            if window > 0:
                 is_seen &= at[None, :] > position[:, None] - window
             scores = tl.where(is_seen, scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))

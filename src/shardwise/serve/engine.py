@@ -176,7 +176,7 @@ def _with_cache(
     controller = programs.controller
     limits, count = sizing.limits_for(controller), sizing.replicas_of(controller)
     longest = sorted((length + PAGE_SIZE for length in lengths), reverse=True)[: limits.rows * count]
-    wanted = most or rounded_up(max(FEWEST_CACHED, longest[0], sum(longest) // count), 1)
+    wanted = most or rounded_up(max(FEWEST_CACHED, longest[0], sum(longest) // count), 2)
     is_small = True
     if not (kept and _suits(programs, kept, wanted, most) and programs.adopt(kept.cache)):
         cache, is_small = sizing.open_cache(programs, wanted, longest[0])

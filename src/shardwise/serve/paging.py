@@ -6,7 +6,7 @@ through the library's own interface. A model that uses its cache, its length or 
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -17,9 +17,12 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from shardwise.base import torch_compat
 from shardwise.base.errors import Unsupported
+from shardwise.capture.handle import tape_of, view_of
+from shardwise.capture.lazy import Lazy, Trace
 from shardwise.capture.modes import isolated
 from shardwise.capture.modules import has_only_library_code, stand_in
 from shardwise.hf.lengths import context_length
+from shardwise.ir.graph import aten
 from shardwise.kernels.paged import paged_attention, write_slots
 from shardwise.serve.sampling import State
 from shardwise.serve.steps import base_model, cache_name, parameters_of
@@ -27,6 +30,13 @@ from shardwise.serve.steps import base_model, cache_name, parameters_of
 NAME = "shardwise_paged"
 IDS, ROWS, POSITIONS, SLOTS = range(4)  # the lines of a step's `tokens`. Each window has a line of slots
 LOGITS = "logits"
+_EXPANDING = (
+    aten.mm.default,
+    aten.addmm.default,
+    aten.cat.default,
+    aten.slice_scatter.default,
+    aten.copy_.default,
+)
 _STEP = ContextVar["_Step"]("step")
 
 
@@ -106,7 +116,9 @@ class Paged:
             return (logits,), {}
         if found != (self.layers, self.logits):
             raise Unsupported("its cache depends on the batch")
-        return (), step.state | {LOGITS: write_slots(state[LOGITS], tokens[:, ROWS, :rows], logits)}
+        return (), step.state | {
+            LOGITS: write_slots(state[LOGITS], tokens[:, ROWS].narrow(1, 0, rows), logits)
+        }
 
 
 class _Step:
@@ -115,22 +127,26 @@ class _Step:
         self.updates: list[
             tuple[Tensor, Tensor, int]
         ] = []  # what the model has cached, with the cache's window
+        self.attended: list[Tensor] = []  # so that their ids stay theirs
         self.layers, self._indices, self.has_selected = list[Layer](), dict[int, int](), False
 
     def selected(self, hidden: Tensor) -> Tensor:
         """Only the first tokens need logits."""
         self.has_selected = True
         by_replica = hidden.reshape(len(self.given["tokens"]), -1, *hidden.shape[1:])
-        return by_replica[:, : self.rows].flatten(0, 1)
+        return first_rows(by_replica, self.rows)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, window: int, sinks: Tensor | None, *numbers: float
     ) -> Tensor:
         """Several layers may attend to one layer's keys."""
-        kept = next((kept for own, others, kept in self.updates if own is key and others is value), None)
+        kept = next(
+            (kept for *cached, kept in reversed(self.updates) if _is_made_of((key, value), cached)), None
+        )
         tokens, (scale, softcap) = self.given["tokens"], numbers
         if kept not in (0, window) or query.shape[2] != 1 or key.shape[2] != 1:
             raise Unsupported("it attends to other keys than those of its cache")
+        self.attended.append(key)
         is_new, shape = id(key) not in self._indices, (len(tokens), tokens.shape[2], -1)
         index = self._indices.setdefault(id(key), len(self.layers))
         layer = Layer(window, key.shape[1], key.shape[3] + value.shape[3], value.dtype)
@@ -147,6 +163,27 @@ class _Step:
         places = self.given["tables"][:, kind], tokens[:, ROWS], tokens[:, POSITIONS]
         result = paged_attention(asked, self.state[name], *places, sinks, scale, window, softcap)
         return result.reshape(len(query), 1, *result.shape[2:])
+
+
+def first_rows(tensor: Tensor, count: int) -> Tensor:
+    """Those of all replicas, as one batch. Unlike a slice, this is recorded alike if they are all its rows."""
+    return tensor.narrow(1, 0, count).clone(memory_format=torch.contiguous_format).flatten(0, 1)
+
+
+def _is_made_of(results: Sequence[Tensor], cached: Sequence[Tensor]) -> bool:
+    """Whether the model expands each cached token by itself, as latent attention does, with nothing but weights."""
+
+    def value_of(tensor: Tensor) -> Lazy:
+        return tape_of(tensor).current(view_of(tensor))
+
+    known = set(map(value_of, cached))
+    found = Trace(map(value_of, results), known=known)
+    is_plain = all(
+        own.is_view or own.op in _EXPANDING or own.is_element_wise
+        for own in (record.signature for record in found.records)
+    )
+    others = found.sources.keys() - known
+    return is_plain and bool(found.sources.keys() & known) and all(source.weight for source in others)
 
 
 class _PassingLayer(DynamicLayer):
@@ -181,8 +218,10 @@ def _with_our_attention(model: nn.Module) -> nn.Module:
     return twin
 
 
-def _mask(mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Visible:
-    """The mask's function is tried around the diagonal and the window's edge."""
+def _mask(
+    mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> _Visible | None:
+    """None unless it is causal, with at most a window. Its function is tried around the diagonal and the edge."""
     size = local_size or 2**40
     with isolated():
         queries = torch.tensor([0, 1, 7, size - 1, size, size + 1, 3 * size + 5, 100_003]).clamp(max=2**30)[
@@ -191,7 +230,7 @@ def _mask(mask_function: Any, local_size: int | None = None, use_vmap: bool = Fa
         keys = (queries - torch.tensor([-2, -1, 0, 1, 2, 65, size - 1, size, size + 1, 2**31])).clamp(min=0)
         zero, expected = torch.tensor(0), (keys <= queries) & (keys > queries - size)
         if use_vmap or not (mask_function(zero, zero, queries, keys) == expected).all():
-            raise Unsupported("its mask is not causal, with at most a sliding window")
+            return None
     return _Visible(_STEP.get().paged._effective(local_size))
 
 
@@ -212,7 +251,7 @@ def _attention(
     step = _STEP.get()
     has_tensors = any(isinstance(item, Tensor) for name, item in others.items() if name != "cache_position")
     if type(attention_mask) is not _Visible or dropout or has_tensors:
-        raise Unsupported("its attention takes more than keys and values")
+        raise Unsupported("its attention is not plainly causal")
     numbers = (
         float(query.shape[3] ** -0.5 if scaling is None else scaling),
         (softcap or 0.0) * step.paged.caps_scores,

@@ -26,7 +26,7 @@ from shardwise.kernels.paged import PAGE_SIZE
 from shardwise.runtime.buffer import Binding
 from shardwise.serve.batch import Batch, Shape
 from shardwise.serve.functions import Step, keeping
-from shardwise.serve.paging import IDS, LOGITS, SLOTS, Layer, Paged
+from shardwise.serve.paging import IDS, LOGITS, SLOTS, Layer, Paged, first_rows
 from shardwise.serve.row_sampler import Arrays, RowSampler
 
 # Sizes that differ between these become symbols, and the second is planned for. Primes equal no other size by chance.
@@ -124,9 +124,24 @@ class Programs:
 
     def _sampling_step(self, sampler: RowSampler, given: Mapping[str, Value]) -> Step:
         def choose(_: Any, own: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> Any:
-            return sampler.choose(state[LOGITS][:, : own["counts"].shape[1], :, 0].flatten(0, 1), own), {}
+            return sampler.choose(first_rows(state[LOGITS], own["counts"].shape[1])[..., 0], own), {}
 
         return self._step(choose, sampler, given, {LOGITS: self._state()[LOGITS]})
+
+    def _sampling(self, sampler: RowSampler, given: Mapping[str, Value]) -> Step:
+        """A new sampler is first compiled for the typical rows, so that one program serves any count."""
+        replicas, rows = given["counts"].shape[:2]
+
+        def with_rows(count: int) -> Step:
+            shapes = {
+                name: Value((replicas, count, *value.shape[2:]), value.dtype) for name, value in given.items()
+            }
+            return self._sampling_step(sampler, shapes)
+
+        if rows > 1 and sampler not in self.cache.sized:
+            with_rows(FIRST.rows)
+            self.cache.sized[sampler] = self._sized(partial(with_rows, TYPICAL.rows))
+        return with_rows(rows)
 
     def _sized(self, record: Callable[[], Step], step: Step | None = None) -> Sized:
         """Compile a step. If that adds a guard which its sizes break, it is recorded again."""
@@ -180,7 +195,7 @@ class Programs:
         sampler, settings = RowSampler.of(batch.sampled, shape, self.paged.logits.heads)
         values = {name: Value.like(torch.from_numpy(array)) for name, array in settings.items()}
         key = sampler, *(value.shape for value in values.values())
-        sampling = self._found(key, partial(self._sampling_step, sampler, values))
+        sampling = self._found(key, partial(self._sampling, sampler, values))
         freed = ranks.agree_on_work(controller, "generates", batch.shape)
         torch_device, executor = controller.host_device, controller.executor
 

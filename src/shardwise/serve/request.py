@@ -40,7 +40,7 @@ class Request:
     def __init__(
         self, prompt: Sequence[int], settings: Settings, restrictions: Restrictions, most: int, row: int = 0
     ) -> None:
-        self.tokens, self.start, self.source = list(prompt), len(prompt), list[int]()
+        self.prompt, self.tokens, self.start, self.source = prompt, list(prompt), len(prompt), list[int]()
         self.settings, self.restrictions, self.row = settings, restrictions, row
         self.most, self.fewest = most, settings.fewest_new_tokens(len(prompt))
         self.text: TextStream | None = None
@@ -104,7 +104,10 @@ class Request:
             return None
         if forced := rules.forced(self.start + made, made == self.most - 1):
             return _bits(forced, vocabulary)
-        banned = [*rules.banned(self.tokens, not made, ends), *(ends if made < self.fewest else ())]
+        banned = [
+            *rules.banned(self.tokens, self.source or self.prompt, not made, ends),
+            *(ends if made < self.fewest else ()),
+        ]
         allowed = ~_bits(banned, vocabulary) if banned else None
         if self.grammar:
             return self.grammar.allowed() if allowed is None else self.grammar.allowed() & allowed

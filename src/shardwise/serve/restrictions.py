@@ -22,6 +22,7 @@ class Restrictions(BaseModel, frozen=True):
     sequence_bias: tuple[tuple[Tokens, Bias], ...] = ()
     bad_words_ids: tuple[Tokens, ...] = ()
     no_repeat_ngram_size: Token = 0
+    encoder_no_repeat_ngram_size: Token = 0
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
     forced_bos_token_id: Token | None = None
@@ -65,8 +66,10 @@ class Restrictions(BaseModel, frozen=True):
     def read_history(self) -> bool:
         """Whether they depend on which tokens have been made, beyond their count."""
         sequences = (*self.bad_words_ids, *(tokens for tokens, _ in self.sequence_bias))
-        are_counted = self.frequency_penalty or self.presence_penalty or self.no_repeat_ngram_size
-        return bool(are_counted) or any(len(tokens) > 1 for tokens in sequences)
+        are_counted = self.frequency_penalty or self.presence_penalty
+        return bool(are_counted or self.no_repeat_ngram_size or self.encoder_no_repeat_ngram_size) or any(
+            len(tokens) > 1 for tokens in sequences
+        )
 
     def biases(self, tokens: Sequence[int], counts: Counter[int]) -> list[tuple[int, float]]:
         """What to add to the scores of the token after these. `counts` are those of the new tokens."""
@@ -85,15 +88,17 @@ class Restrictions(BaseModel, frozen=True):
             return self.forced_eos_token_id
         return [self.forced_bos_token_id] if length == 1 and self.forced_bos_token_id is not None else ()
 
-    def banned(self, tokens: Sequence[int], is_first: bool, ends: Iterable[int]) -> Iterator[int]:
+    def banned(
+        self, tokens: Sequence[int], prompt: Sequence[int], is_first: bool, ends: Iterable[int]
+    ) -> Iterator[int]:
         yield from self.suppress_tokens
         yield from self.begin_suppress_tokens if is_first else ()
         words = (word for word in self.bad_words_ids if len(word) > 1 or word[0] not in ends)
         yield from (word[-1] for word in words if _ends_with(tokens, word[:-1]))
-        if (size := self.no_repeat_ngram_size) and len(tokens) >= size:
-            latest = tokens[len(tokens) - size + 1 :]
-            starts = range(len(tokens) - size + 1)
-            yield from (tokens[at + size - 1] for at in starts if tokens[at : at + size - 1] == latest)
+        for size, text in ((self.no_repeat_ngram_size, tokens), (self.encoder_no_repeat_ngram_size, prompt)):
+            if 0 < size <= len(tokens) + 1:
+                latest, starts = tokens[len(tokens) - size + 1 :], range(len(text) - size + 1)
+                yield from (text[at + size - 1] for at in starts if text[at : at + size - 1] == latest)
 
 
 def _ends_with(tokens: Sequence[int], ending: tuple[int, ...]) -> bool:

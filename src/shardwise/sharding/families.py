@@ -267,6 +267,20 @@ def attention(node: Node) -> Rule:
     return _rule(node, factors if causal else [*factors, factor(query.shape[2], Place(2), False)])
 
 
+def paged_attention(node: Node) -> Rule:
+    query, cache, *_, sinks = node.args[:6]
+    groups, has_sinks = cache.shape[2], sinks is not None
+
+    def of_heads(size: int, outer: int, in_cache: Place | None) -> Factor:
+        sinks = [Place(0, outer)] * has_sinks
+        return Factor(size, (Place(2, outer), in_cache, None, None, None, *sinks, Place(2, outer)))
+
+    replicas = Factor(query.shape[0], (*[Place(0)] * 5, *[None] * has_sinks, Place(0)))
+    return _rule(
+        node, [replicas, of_heads(groups, 1, Place(2)), of_heads(query.shape[2] // groups, groups, None)]
+    )
+
+
 def digits(node: Node) -> Rule:
     """Element-wise, with one more dimension in the result before the last."""
     rows = " ".join(f"d{dim}" for dim in range(node.operands[0].ndim - 1))

@@ -78,9 +78,7 @@ RULES: dict[Op, Family] = {
     grouped_matmul: line("m k, _ k n, _ -> m n"),
     attention: families.attention,
     write_slots: line("b _ g _, b _, b _ g _ -> b _ g _"),
-    paged_attention: lambda node: families.einsum(
-        f"b _ (g h) _, b _ g _, b _ _, b _, b _{', (g h)' * (node.args[5] is not None)} -> b _ (g h) _", node
-    ),
+    paged_attention: families.paged_attention,
     # Reductions.
     aten.sum.default: linear(summation),
     aten.sum.dim_IntList: linear(summation),

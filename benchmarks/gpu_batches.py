@@ -1,0 +1,112 @@
+"""`generate_batch` on one GPU in bfloat16, against the limit from bytes and arithmetic, and against `transformers`."""
+
+import argparse
+import random
+import statistics
+from functools import partial
+
+import torch
+import transformers
+
+import shardwise as sw
+from common import llama, medians, print_machine, print_times, seconds
+from gpu_decode import worst_shortfall
+
+# The shape, the count of requests, and the ranges of their prompts' and answers' lengths.
+WORKS = {
+    "mixed": ("llama-3.2-1b", 128, (50, 1000), (20, 500)),
+    "long": ("llama-3-8b", 128, (32, 32), (2048, 2048)),
+    "64-rows": ("llama-3-8b", 64, (100, 100), (256, 256)),
+    "1-row": ("llama-3-8b", 1, (100, 100), (256, 256)),
+}
+
+
+def requests(work, seed):
+    """Each seed gives the same lengths with other tokens, so that no prefix is reused."""
+    _, count, prompt_range, answer_range = WORKS[work]
+    lengths, draw = random.Random(0), random.Random(seed)
+    prompts = [draw.choices(range(32000), k=lengths.randint(*prompt_range)) for _ in range(count)]
+    return prompts, [lengths.randint(*answer_range) for _ in range(count)]
+
+
+def rates():
+    """The bytes and the operations a second that this GPU reaches in a sum and in a large matmul."""
+    numbers, matrix = torch.randn(2**29, device="cuda"), torch.randn(8192, 8192, device="cuda").bfloat16()
+    kernels = {"sum": numbers.sum, "matmul": lambda: matrix @ matrix}
+    times = medians({name: lambda run=run: [run() for _ in range(20)] for name, run in kernels.items()}, 2)
+    return 20 * numbers.nbytes / times["sum"], 20 * 2 * 8192**3 / times["matmul"]
+
+
+def seconds_at_the_limit(model, prompts, counts, bandwidth, flops):
+    """The prompts' matmuls at full rate, and then a read of the weights and of the living keys for each step."""
+    config, head = model.config, model.lm_head.weight.numel()
+    body = sum(weight.numel() for weight in model.model.layers.parameters())
+    token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    read = sum(
+        len(prompt) + step for prompt, count in zip(prompts, counts, strict=True) for step in range(1, count)
+    )
+    reading = (max(counts) * 2 * (body + head) + read * token_bytes) / bandwidth
+    return reading + 2 * body * sum(len(prompt) - 1 for prompt in prompts) / flops
+
+
+def by_transformers(model, work):
+    """Its second run, with CUDA graphs, since the first records them."""
+    config = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=WORKS[work][3][1])
+    batching = transformers.ContinuousBatchingConfig(use_cuda_graph=True, max_memory_percent=0.5)
+    with model.continuous_batching_context_manager(config, continuous_batching_config=batching) as manager:
+
+        def run(prompts, counts):
+            for prompt, count in zip(prompts, counts, strict=True):
+                manager.add_request(prompt, max_new_tokens=count)
+            made = [len(manager.get_result(timeout=300).generated_tokens) for _ in prompts]
+            assert sum(made) == sum(counts)
+
+        return [seconds(partial(run, *requests(work, seed))) for seed in range(2)][-1]
+
+
+def measure(parallel, work, rounds, machine):
+    answers = []
+
+    def run(prompts, counts):
+        answers[:] = zip(prompts, parallel.generate_batch(prompts, max_new_tokens=counts), strict=True)
+
+    first, *later = (seconds(partial(run, *requests(work, seed))) for seed in range(2 + rounds))
+    for prompt, completion in answers[:4]:
+        sequence = torch.tensor([prompt + completion.tokens], device="cuda")
+        assert worst_shortfall(parallel.model, sequence, len(prompt)) < 0.5
+    prompts, counts = requests(work, 0)
+    taken, limit = (
+        statistics.median(later[1:]),
+        seconds_at_the_limit(parallel.model, prompts, counts, *machine),
+    )
+    print(
+        f"\n{work}: {sum(counts) / taken:,.0f} tokens/s, {limit / taken:.0%} of the limit; the first call {first:.1f} s"
+    )
+    return taken
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="*", default=list(WORKS))
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument(
+        "--peer", nargs="*", default=list(WORKS), help="the works that `transformers` runs too"
+    )
+    given, machine = parser.parse_args(), rates()
+    print_machine()
+    print(f"{machine[0] / 1e12:.2f} TB/s, {machine[1] / 1e12:.0f} TFLOP/s")
+    for shape in dict.fromkeys(WORKS[work][0] for work in given.works):
+        model, works = (
+            llama(shape, torch.bfloat16, "cuda"),
+            [work for work in given.works if WORKS[work][0] == shape],
+        )
+        with sw.parallelize(model, "cuda:0") as parallel:
+            times = {work: {"Shardwise": measure(parallel, work, given.rounds, machine)} for work in works}
+        for work in works:
+            if work in given.peer:
+                times[work]["transformers, continuous batching"] = by_transformers(model, work)
+            print_times(work, times[work], "Shardwise")
+
+
+if __name__ == "__main__":
+    main()

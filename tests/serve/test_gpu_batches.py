@@ -1,0 +1,58 @@
+"""`generate_batch` on a GPU, on its slices, and on NCCL ranks."""
+
+import pytest
+import torch
+
+import shardwise as sw
+from shardwise.control import passes
+from tests.api.test_gpu import ranks
+from tests.serve.test_batches import (
+    VARIED,
+    assert_completes_alike,
+    engines,  # noqa: F401
+    mixed_windows,
+    model_named,
+    prompts_of,
+    recurrent,
+    with_sinks,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engines")]
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "strategy"),
+    [
+        ("llama", "cuda:0", "auto"),
+        (mixed_windows, "cuda:0", "auto"),
+        (with_sinks, "cuda:0/2", "tp"),
+        ("llama", "cuda:0/2", "dp"),
+        ("mixtral", "cuda:0/2", "pp"),
+        ("llama", "nccl", "tp"),
+        ("llama", "nccl", "dp"),
+        ("llama", "nccl", "pp"),
+        ("llama", "cuda:0,cpu", "tp"),
+        (recurrent, "cuda:0", "auto"),
+    ],
+)
+def test_prompts_of_mixed_lengths(name, devices, strategy):
+    """Without a penalty, each step starts before the last one's tokens are back."""
+    model, counts = model_named(name).cuda(), [30, 9, 1, 20, 14, 3, 25]
+    with sw.parallelize(model, ranks(2) if devices == "nccl" else devices, strategy=strategy) as parallel:
+        for seed, settings in enumerate([VARIED, {"eos_token_id": list(range(0, 101, 9))}]):
+            prompts = prompts_of(1, 70, 16, 33, 5, 17, 48, seed=seed)
+            assert_completes_alike(parallel, model, prompts, counts, 1e-3, **settings)
+        assert all(device.flops for device in parallel.plan.devices)
+
+
+@pytest.mark.parametrize("devices", ["cuda:0", "nccl"])
+def test_fused_steps_draw_the_same_tokens(devices, monkeypatch):
+    model, prompts, found = model_named("llama").cuda(), prompts_of(30, 4, 19), []
+    settings = {"do_sample": True, "seed": [1, 2, 3], "top_p": [0.9, 1, 1], "min_new_tokens": 9, **VARIED}
+    for is_fused in (False, True):
+        monkeypatch.setattr(passes, "fuses", lambda *_, is_fused=is_fused: is_fused)
+        with sw.parallelize(model, ranks(2) if devices == "nccl" else devices, strategy="tp") as parallel:
+            found.append(parallel.generate_batch(prompts, max_new_tokens=12, logit_bias={5: 2.0}, **settings))
+    for one, other in zip(*found, strict=True):
+        assert one.tokens == other.tokens
+        torch.testing.assert_close(one.logprobs, other.logprobs, rtol=0, atol=1e-3)
