@@ -11,11 +11,11 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     PATH=$PATH:/usr/local/nvidia/bin
 
 WORKDIR /opt/shardwise
-COPY constraints.txt .
+COPY constraints.txt ".[serve]"
 RUN pip install --no-cache-dir -c constraints.txt torch transformers peft
 COPY pyproject.toml README.md LICENSE ./
 COPY src src
-RUN pip install --no-cache-dir -c constraints.txt .
+RUN pip install --no-cache-dir -c constraints.txt ".[serve]"
 
 RUN useradd --create-home --uid 1000 shardwise
 USER 1000

@@ -271,3 +271,25 @@ def test_a_script_gets_its_arguments_as_they_were_given(run, tmp_path):
     (tmp_path / "echo.py").write_text("import json, sys; print(json.dumps(sys.argv[1:]))")
     *_, job = yaml.safe_load_all(run(*POD, "--", "echo.py", *HOSTILE)[1])
     assert list(map(json.loads, on_pods(main_of(job), tmp_path))) == [HOSTILE] * 2
+
+
+def test_a_deployment_that_serves(run):
+    status, text, _ = run(*POD, "--gpus", "2", "--secret", "keys", "--", "serve", "a/model", "--port", "9000")
+    validated(objects := list(yaml.safe_load_all(text)))
+    deployment, service = objects
+    assert not status and deployment["spec"]["replicas"] == 1 and service["spec"]["ports"][0]["port"] == 9000
+    assert expanded(main_of(deployment))[0][3:] == [
+        "shardwise",
+        "serve",
+        "--host",
+        "0.0.0.0",
+        "a/model",
+        "--port",
+        "9000",
+    ]
+    for flags in (
+        ["--", "serve", "a/model"],
+        ["--secret", "keys", "--", "serve", "a/model", "--api-key=sesame"],
+    ):
+        status, text, errors = run(*POD, *flags)
+        assert status == 1 and "SHARDWISE_API_KEY" in errors and "sesame" not in text + errors

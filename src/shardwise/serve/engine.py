@@ -12,6 +12,7 @@ from shardwise.base.errors import Error, Unsupported
 from shardwise.capture.autocast import Autocast
 from shardwise.capture.modules import in_eval_mode
 from shardwise.control import placing
+from shardwise.control.batches import device_of
 from shardwise.control.models import Attached
 from shardwise.hf.lengths import rounded_up
 from shardwise.ir.graph import FAST
@@ -24,6 +25,7 @@ from shardwise.serve.request import Request
 from shardwise.serve.row_sampler import deliver
 from shardwise.serve.scheduler import Replica, Scheduler
 
+USUAL_CONTEXT = 4096
 FEWEST_CACHED = 2048  # tokens. A larger cache needs other programs, so small jobs share one size
 
 
@@ -132,6 +134,16 @@ class SerialEngine(Engine):
                 self.running = 0
 
 
+def room_for_conversations(
+    attached: Attached, context: int | None, cache_tokens: int | None, count: int | None = None
+) -> tuple[list[int], int]:
+    """The last arguments of `open_engine` for `count` requests of unknown lengths, or for as many as a step takes."""
+    if cache_tokens:
+        return [cache_tokens], cache_tokens
+    longest = context or USUAL_CONTEXT
+    return [min(longest, USUAL_CONTEXT)], longest * (count or sizing.limits_for(attached.controller).rows)
+
+
 @contextlib.contextmanager
 def open_engine(
     model: Any, attached: Attached, lengths: Sequence[int], most: int | None = None
@@ -149,7 +161,9 @@ def open_engine(
             if controller.is_exact:
                 raise Unsupported("exact arithmetic has no paged attention")
             programs = Programs(
-                model, attached, Autocast.of_caller(attached.device, controller.options.cluster.torch_device)
+                model,
+                attached,
+                Autocast.of_caller(device_of((), attached.device), controller.options.cluster.torch_device),
             )
             kept, is_small = _with_cache(programs, kept, lengths, most)
         except Unsupported as reason:

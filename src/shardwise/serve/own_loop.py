@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise.base import torch_compat
 from shardwise.capture.modules import stand_in
-from shardwise.control.batches import plain
+from shardwise.control.batches import device_of, plain
 from shardwise.control.inference import infer
 from shardwise.control.models import Attached
 from shardwise.serve.request import Request
@@ -21,7 +21,16 @@ _OURS = ("repetition_penalty", "min_length", "min_new_tokens", "max_length", *Re
 
 def generate_by_transformers(model: Any, attached: Attached, *args: Any, **kwargs: Any) -> Any:
     """The loop runs in the caller, and the model on its devices."""
-    twin: Any = stand_in(model)
+
+    def placeholder(tensor: Tensor) -> Tensor:
+        """The loop makes its tensors where the weights say that they are."""
+        return (
+            torch.empty((), dtype=tensor.dtype, device=device_of((), attached.device)).expand(tensor.shape)
+            if tensor.is_meta
+            else tensor
+        )
+
+    twin: Any = stand_in(model, placeholder)
     for module in twin.modules():
         vars(module).pop("generate", None)  # a distributed model's, which would come back here
     own, base = base_model(twin), base_model(model)
@@ -57,7 +66,7 @@ def answer(model: Any, attached: Attached, request: Request) -> None:
     def has_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
         return torch.tensor([bool(request.finish_reason)], device=ids.device)
 
-    ids = torch.tensor([request.source or request.tokens], device=attached.device)
+    ids = torch.tensor([request.source or request.tokens], device=device_of((), attached.device))
     settings: dict[str, Any] = {name: None for name in _OURS if getattr(config, name, None) is not None}
     settings |= {"decoder_start_token_id": request.tokens[0]} if request.source else {}
     generate_by_transformers(

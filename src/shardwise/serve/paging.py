@@ -33,9 +33,9 @@ LOGITS = "logits"
 _EXPANDING = (
     aten.mm.default,
     aten.addmm.default,
+    aten.reshape.default,
     aten.cat.default,
     aten.slice_scatter.default,
-    aten.copy_.default,
 )
 _STEP = ContextVar["_Step"]("step")
 

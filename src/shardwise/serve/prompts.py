@@ -38,6 +38,18 @@ class Requests:
         self.vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", self.known)
         self.restrictions = Restrictions.of(self.settings, self.vocabulary)
 
+    @classmethod
+    def for_conversations(cls, model: Any, tokenizer: Any) -> "Requests":
+        """Each answer is one sequence of its own length, and ends at the tokenizer's last token too."""
+        config = getattr(model, "generation_config", None)
+        ends = getattr(config, "eos_token_id", None)
+        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+        own = {
+            "eos_token_id": [token for token in dict.fromkeys(ends) if token is not None],
+            "top_k": getattr(config, "top_k", None) or 0,
+        }
+        return cls(model, own | dict.fromkeys(("num_beams", "num_return_sequences", "max_length")), tokenizer)
+
     def make(self, prompt: Any, own: Mapping[str, Any], first_row: int = 0) -> list[Request]:
         """One for each sequence to return. A temperature of 0 among its `own` settings is greedy."""
         merged, tokens = {**self.settings, **own}, self._tokens(prompt)

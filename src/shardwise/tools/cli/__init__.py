@@ -11,6 +11,7 @@ import typer
 from shardwise.base.errors import DeviceLost, Error
 from shardwise.base.garbage import collecting_rarely
 from shardwise.distributed.launch import is_first
+from shardwise.tools.cli.chat import chat
 from shardwise.tools.cli.check import check
 from shardwise.tools.cli.doctor import doctor
 from shardwise.tools.cli.export import export
@@ -18,6 +19,7 @@ from shardwise.tools.cli.generate import generate
 from shardwise.tools.cli.manifest import manifest
 from shardwise.tools.cli.plan import plan
 from shardwise.tools.cli.profile import profile
+from shardwise.tools.cli.serve import serve
 from shardwise.tools.cli.train import train
 from shardwise.tools.cli.verify import verify
 
@@ -27,7 +29,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, train, export, plan, check, doctor, profile, verify, manifest):
+for command in (generate, chat, serve, train, export, plan, check, doctor, profile, verify, manifest):
     app.command()(command)
 
 

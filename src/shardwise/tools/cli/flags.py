@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -20,6 +20,9 @@ Dtype = Annotated[str, Option(help="float32, bfloat16, float16, or auto for the 
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 Timeout = Annotated[float | None, Option(help="Seconds before a silent device or rank is an error.")]
 TransferDtype = Annotated[str | None, Option(help="bfloat16: send gradients between hosts in that type.")]
+CacheTokens = Annotated[
+    int | None, Option(min=16, help="The tokens that the key-value cache holds. By default what fits.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON for programs.")]
 Batch = Annotated[int, Option(min=1, help="Rows in the example batch.")]
 Length = Annotated[int, Option(min=1, help="Tokens in each row.")]
@@ -52,6 +55,24 @@ class Arithmetic:
     digits: Annotated[
         int | None, Option(help="For exact numerics: 2 is fastest, 4 most accurate. By default 3.")
     ] = None
+
+
+@dataclass
+class Sampling:
+    temperature: Annotated[float | None, Option(help="0 is greedy. By default the model's own.")] = None
+    top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens.")] = None
+    top_p: Annotated[float | None, Option(help="Sample from this much of the probability.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, repeats are less likely.")] = None
+    seed: Annotated[int | None, Option(help="Makes sampling repeat.")] = None
+
+
+def sampling(shared: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `generate` that the flags of `Sampling` give."""
+    given = {field.name: shared[field.name] for field in fields(Sampling)}
+    settings = {name: value for name, value in given.items() if value is not None}
+    if not settings.keys().isdisjoint(("temperature", "top_k", "top_p")):
+        settings["do_sample"] = given["temperature"] != 0
+    return {name: value for name, value in settings.items() if (name, value) != ("temperature", 0)}
 
 
 def sharing(*groups: type) -> Callable[[Any], Any]:

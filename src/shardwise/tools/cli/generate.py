@@ -32,7 +32,7 @@ class _Watcher:
             self.printer.end()
 
 
-@flags.sharing(flags.Running, flags.Arithmetic)
+@flags.sharing(flags.Sampling, flags.Running, flags.Arithmetic)
 def generate(
     model: flags.Model,
     prompt: Annotated[
@@ -43,11 +43,6 @@ def generate(
     max_new_tokens: Annotated[
         int | None, Option(help=f"By default {DEFAULT_NEW_TOKENS}, or what the context has room for.")
     ] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. By default the model's own.")] = None,
-    top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample from this much of the probability.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, repeats are less likely.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeat.")] = None,
     devices: flags.Devices = "auto",
     receipt: flags.Receipt = None,
     dtype: flags.Dtype = "auto",
@@ -57,11 +52,7 @@ def generate(
 ) -> None:
     """Answer a prompt with a language model."""
     started = time.perf_counter()
-    sampling = {"temperature": temperature or None, "top_k": top_k, "top_p": top_p}
-    given = {**sampling, "repetition_penalty": repetition_penalty, "seed": seed}
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if temperature == 0 or not settings.keys().isdisjoint(sampling):
-        settings["do_sample"] = temperature != 0
+    settings = flags.sampling(shared)
     if receipt is not None and is_first():
         from shardwise.tools.receipts.format import check_target
 

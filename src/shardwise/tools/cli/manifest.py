@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 from shardwise.base.errors import Error
 from shardwise.tools.cli import flags
 
-ON_HOSTS = ("train", "generate", "check", "verify", "plan", "profile")
+ON_HOSTS = ("train", "generate", "serve", "check", "verify", "plan", "profile")
 _EXAMPLE = "-- train MODEL --data chats.jsonl --out run"
 
 
@@ -19,7 +19,10 @@ def manifest(
         list[str], Argument(help=f"A command or a script, after two hyphens: {_EXAMPLE}", show_default=False)
     ],
     image: Annotated[str, Option(help="The image, as the Dockerfile builds it.", show_default=False)],
-    hosts: Annotated[int, Option("--hosts", "--nnodes", min=1, max=4096, help="How many pods.")] = 2,
+    hosts: Annotated[
+        int | None,
+        Option("--hosts", "--nnodes", min=1, max=4096, help="How many pods. By default 2, or 1 to serve."),
+    ] = None,
     gpus: Annotated[int, Option(min=0, max=128, help="GPUs in each pod.")] = 0,
     ranks: Annotated[
         int | None, Option(min=1, max=256, help="Ranks in each pod. By default one for each GPU, or one.")
@@ -51,15 +54,16 @@ def manifest(
     out: Annotated[str | None, Option(help="The file to write. By default standard output.")] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Write a Kubernetes Job, or an Argo Workflow, that runs a command on several hosts."""
+    """Write a Kubernetes Job, or an Argo Workflow, that runs a command on several hosts. For `serve`, a Deployment."""
     from shardwise.base.files import write_whole
     from shardwise.tools.manifests.kubernetes import Pods, as_yaml, objects
 
+    program = program[program[0] == "shardwise" and len(program) > 1 :]
+    hosts = hosts or (1 if program[0] == "serve" else 2)
     sizes = hosts, min_hosts or hosts, gpus, ranks or max(1, gpus), restarts, join_timeout
     pods = Pods(name, image, *sizes, mount, cpus, ram, volume, secret, namespace, service_account, rdma or ())
     if rdma and not gpus:
         raise Error("only NCCL uses RDMA, and CPU workers talk over TCP; give --gpus, or leave out --rdma")
-    program = program[program[0] == "shardwise" and len(program) > 1 :]
     given = _parsed(context, program)
     if program[0] == "train":
         folder = posixpath.normpath(posixpath.join(mount, given["out"] or ""))
@@ -75,6 +79,16 @@ def manifest(
         from shardwise.tools.manifests.argo import workflow
 
         made = [workflow(pods, program, given)]
+    elif program[0] == "serve":
+        from shardwise.tools.manifests.deployment import deployment
+
+        if not secret or any(word.partition("=")[0] in ("--api-key", "--host") for word in program):
+            raise Error("give a --secret that has SHARDWISE_API_KEY, and neither --api-key nor --host")
+        if rdma or ranks or min_hosts or not given["port"]:
+            raise Error(
+                "each pod serves alone, on a fixed port; leave out --rdma, --ranks, --min-hosts and --port 0"
+            )
+        made = deployment(pods, hosts, given["port"], ["serve", "--host", "0.0.0.0", *program[1:]])
     else:
         made = objects(pods, name, program)
     whole = made[0] if argo else {"apiVersion": "v1", "kind": "List", "items": made}

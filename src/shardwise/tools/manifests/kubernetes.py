@@ -80,12 +80,12 @@ class Pods:
         return limits
 
     def metadata(self, name: str) -> Object:
-        return {"name": name, "labels": _labels(name)} | (
+        return {"name": name, "labels": labels(name)} | (
             {"namespace": self.namespace} if self.namespace else {}
         )
 
 
-def _labels(name: str) -> dict[str, str]:
+def labels(name: str) -> dict[str, str]:
     return {"app.kubernetes.io/name": "shardwise", "app.kubernetes.io/instance": name}
 
 
@@ -137,8 +137,8 @@ def surroundings(pods: Pods) -> Object:
 
 def objects(pods: Pods, name: str, program: Sequence[str]) -> list[Object]:
     """`program` is a script with its arguments, or the arguments of `shardwise`."""
-    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": _labels(name)}
-    peers = {"podSelector": {"matchLabels": _labels(name)}}
+    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels(name)}
+    peers = {"podSelector": {"matchLabels": labels(name)}}
     policy = {**peers, "policyTypes": ["Ingress"], "ingress": [{"from": [peers]}]}
     specs = {
         ("networking.k8s.io/v1", "NetworkPolicy"): policy,
@@ -189,7 +189,7 @@ def _job(pods: Pods, name: str, program: Sequence[str]) -> Object:
         "backoffLimit": pods.most_failures,
         # Otherwise a pod's replacement would start while it still saves, and two would have one index and name.
         "podReplacementPolicy": "Failed",
-        "template": {"metadata": {"labels": _labels(name)}, "spec": pod},
+        "template": {"metadata": {"labels": labels(name)}, "spec": pod},
     }
 
 

@@ -1,0 +1,1 @@
+"""The server behind `shardwise serve`, which speaks the API of OpenAI."""
