@@ -19,7 +19,7 @@ from shardwise.compiler import program_cache
 from shardwise.control.families import Family
 from shardwise.runtime import local_executor as executor
 from shardwise.runtime import processes
-from shardwise.serve import loop
+from shardwise.serve import padded
 from shardwise.tools.cli import main
 
 # Tests run side by side, and spinning threads would slow them all.
@@ -142,8 +142,8 @@ def run(monkeypatch, capsys):
 @pytest.fixture
 def small_caches(monkeypatch):
     """The cache of `generate` starts with room for about 16 tokens, so that short answers make it grow."""
-    monkeypatch.setattr(loop, "SMALLEST_CACHE", 8)
-    monkeypatch.setattr(loop, "FIRST_ROOM", 4)
+    monkeypatch.setattr(padded, "SMALLEST_CACHE", 8)
+    monkeypatch.setattr(padded, "FIRST_ROOM", 4)
 
 
 @pytest.fixture

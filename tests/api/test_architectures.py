@@ -223,11 +223,15 @@ def test_caches_that_forget_or_compress(small_caches, kind, devices, strategy):
     ("name", "more", "message"),
     [
         ("whisper", {}, "starts from `input_features`"),
-        ("llava", {"position_ids": torch.zeros(ROWS, 11)}, "'position_ids'"),
-        ("llava", {"do_sample": True, "num_return_sequences": 2}, "cannot repeat `pixel_values`"),
+        ("llava", {"position_ids": torch.arange(11).expand(ROWS, 11)}, "'position_ids'"),
+        ("llava", {"do_sample": True, "top_k": 1, "num_return_sequences": 2}, "cannot repeat `pixel_values`"),
     ],
 )
-def test_what_generate_cannot_carry_is_refused(name, more, message):
-    inputs = {key: each for key, each in batch(name).items() if key != "labels"}
-    with sw.parallelize(build(name), "cpu") as parallel, pytest.raises(sw.Error, match=message):
-        parallel.generate(**inputs, **more)
+def test_what_only_the_loop_of_transformers_can_carry(name, more, message):
+    inputs = (
+        {key: each for key, each in batch(name).items() if key != "labels"} | more | {"max_new_tokens": 3}
+    )
+    with sw.parallelize(model := build(name), "cpu/2", strategy="tp", inline=True) as parallel:
+        assert torch.equal(parallel.generate(**inputs), model.generate(**inputs))
+        with pytest.raises(sw.Error, match=message):
+            parallel.generate(**inputs, seed=1)

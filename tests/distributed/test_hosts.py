@@ -20,7 +20,7 @@ from models import VOCABULARY, build, inputs_for, text
 from namespaces import Network, sent_bytes
 from parity import Apply, assert_divided, assert_same, eager
 from shardwise.cluster.parse import parse_cluster
-from shardwise.serve import loop
+from shardwise.serve import padded
 from steps import assert_step_divided, assert_trains_alike, batch_for, eager_step, sgd, trainable
 
 pytestmark = ON_HOSTS
@@ -67,8 +67,8 @@ def test_inference_and_generation(network, layout, strategy):
 def grow(rank, strategy, devices="auto", **options):
     """The cache of `generate` doubles twice."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "SMALLEST_CACHE", 8)
-        patch.setattr(loop, "FIRST_ROOM", 4)
+        patch.setattr(padded, "SMALLEST_CACHE", 8)
+        patch.setattr(padded, "FIRST_ROOM", 4)
         model = build("llama")
         settings = {
             **text(3, 6, "left"),

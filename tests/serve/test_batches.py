@@ -138,11 +138,13 @@ def test_prompts_of_mixed_lengths(name, devices, strategy, engines):
     assert engines[0].load.free_pages == engines[0].load.pages
 
 
-@pytest.mark.parametrize("strategy", ["tp", "dp", "pp"])
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("strategy", ["tp", "pp", "dp"])
+@pytest.mark.quick_cases(0, 1)
 def test_on_workers(strategy, engines):
     with on(model := build("llama"), strategy=strategy, inline=False) as parallel:
         assert_completes_alike(parallel, model, prompts_of(40, 3, 20), [5, 12, 9], **VARIED)
+        prompts, ends = prompts_of(1, 70, 16, 33, 5, 17, 48, seed=1), list(range(0, VOCABULARY, 9))
+        assert_completes_alike(parallel, model, prompts, [30, 9, 1, 20, 14, 3, 25], eos_token_id=ends)
         assert engines and all(device.flops for device in parallel.plan.devices)
 
 
@@ -159,6 +161,15 @@ def test_requests_are_preempted_when_pages_run_out(name, engines, monkeypatch):
             parallel.generate_batch(prompts_of(3, 100), max_new_tokens=1)
         (cut,) = parallel.generate_batch(prompts_of(90), max_new_tokens=30, eos_token_id=None)
         assert (len(cut.tokens), cut.finish_reason) == (6, "length")
+
+
+def test_the_first_stage_waits_for_no_later_one(engines):
+    with on(build("llama"), strategy="pp", inline=False) as parallel:
+        parallel.generate_batch(prompts_of(4, 5, 6, 7), max_new_tokens=3)
+        functions = [sized.function for sized in engines[0].programs.cache.sized.values()]
+    computations = [own for function in functions for own in function.executable.programs[0].computations]
+    assert not any(transfer.receives for own in computations for transfer in own.transfers.values())
+    assert not any(own.outputs for own in computations) and engines[0].scheduler.groups == 2
 
 
 def test_a_window_frees_its_old_pages(engines, monkeypatch):
@@ -331,6 +342,15 @@ def test_a_model_that_cannot_be_paged(name, owns, engines):
     with runner:
         assert_completes_alike(runner, twin, prompts_of(9, 4), [6, 3], **VARIED)
         assert not engines and all(device.flops for device in runner.plan.devices)
+
+
+def test_an_answer_that_crosses_the_switch_of_its_rope():
+    model, ids = model_named(switching_rope), torch.tensor(prompts_of(9, 9))
+    with on(model) as parallel:
+        assert torch.equal(
+            parallel.generate(ids, max_new_tokens=8, **VARIED),
+            model.generate(ids, max_new_tokens=8, **VARIED),
+        )
 
 
 def test_a_hook_runs_for_each_token():

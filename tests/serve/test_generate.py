@@ -9,7 +9,7 @@ import transformers as tf
 import shardwise as sw
 from models import TOKENS, VOCABULARY, build, randomized, text
 from parity import assert_same
-from shardwise.serve import loop
+from shardwise.serve import padded
 from tests.api.test_architectures import Logits
 
 
@@ -170,18 +170,17 @@ def test_the_generation_config_is_honoured():
     with on(model) as parallel:
         assert torch.equal(parallel.generate(**inputs), model.generate(**inputs))
         model.generation_config.num_beams = 3
+        assert torch.equal(parallel.generate(**inputs), model.generate(**inputs))
         with pytest.raises(sw.Error, match="num_beams=3"):
-            parallel.generate(**inputs)
+            parallel.generate(**inputs, seed=1)
         assert parallel.generate(**inputs, num_beams=1).shape == (1, 11)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"num_beams": 2}, "num_beams"),
-        ({"no_repeat_ngram_size": 2}, "no_repeat_ngram_size"),
-        ({"forced_bos_token_id": 0}, "forced_bos_token_id"),
-        ({"stopping_criteria": [print]}, "stopping_criteria"),
+        ({"num_beams": 2, "seed": 1}, "num_beams"),
+        ({"no_repeat_ngram_size": -2}, "no_repeat_ngram_size"),
         ({"max_tokens": 3}, "max_tokens"),
         ({"do_sample": True, "temperature": 0}, "do_sample=False"),
         ({"do_sample": True, "top_p": 1.5}, "top_p"),
@@ -199,6 +198,27 @@ def test_refusals_name_their_cause_and_end_the_stream(llama, arguments, message)
     with pytest.raises(sw.Error, match=message):
         llama.generate(**{"input_ids": text(1)["input_ids"], "streamer": streamer, **arguments})
     assert streamer.ends == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "is_paged"),
+    [
+        (11, {"eos_token_id": list(range(3, 101, 9)), "repetition_penalty": 3.0}, True),
+        (2, {"suppress_tokens": list(range(50)), "min_length": 12, "max_length": 15}, True),
+        (2, {"stopping_criteria": [lambda ids, _: torch.tensor([ids.shape[1] > 9] * 2)]}, False),
+    ],
+)
+def test_many_rows_and_rare_settings(llama, rows, settings, is_paged):
+    inputs, streamers = text(rows, side="left"), (Recording(), Recording())
+    inputs["input_ids"] = inputs["input_ids"].where(
+        inputs["attention_mask"] == 1, inputs["input_ids"][:, -1:]
+    )
+    found, expected = (
+        own.generate(**inputs, **settings, streamer=streamer)
+        for own, streamer in zip((llama, llama.model), streamers, strict=True)
+    )
+    assert torch.equal(found, expected) and bool(llama._controller.store.paged) == is_paged
+    assert_same(*map(vars, streamers), 0)
 
 
 def test_a_model_without_a_language_head_is_refused():
@@ -278,6 +298,6 @@ def test_growing_keeps_the_samplers_state(small_caches, monkeypatch, numerics):
     with sw.parallelize(build("llama"), "cpu", numerics=numerics) as parallel:
         settings["eos_token_id"] = int(parallel.generate(**settings, eos_token_id=None)[0, 9])
         grown = parallel.generate(**settings)
-        monkeypatch.setattr(loop, "FIRST_ROOM", 24)
+        monkeypatch.setattr(padded, "FIRST_ROOM", 24)
         assert grown.shape[1] == 7 + 24 and not grown[0, 10:].any()
         assert torch.equal(grown, parallel.generate(**settings))

@@ -56,7 +56,7 @@ class _Generate:
         self._model = weakref.ref(model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from shardwise.serve.loop import generate_if_ours
+        from shardwise.serve.generate import generate_if_ours
 
         model: Any = self._model()
         attached = getattr(torch_compat.module_call(model), "attached", None)

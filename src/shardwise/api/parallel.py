@@ -73,8 +73,8 @@ class Parallel:
         return future
 
     def generate(self, inputs: Tensor | None = None, **arguments: Any) -> Tensor:
-        """Greedy or sampled decoding, with the arguments of `transformers` and a `seed`."""
-        from shardwise.serve.loop import generate
+        """As `model.generate`, and it takes a `seed` too."""
+        from shardwise.serve.generate import generate
 
         with self._generating("generate"):
             return generate(self.model, self._attached, inputs, arguments)

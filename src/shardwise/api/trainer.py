@@ -168,7 +168,7 @@ class Trainer(ModelController):
 
     def generate(self, inputs: Tensor | None = None, **arguments: Any) -> Tensor:
         """As `Parallel.generate`, with the latest weights."""
-        from shardwise.serve.loop import generate
+        from shardwise.serve.generate import generate
 
         with self._calling("generate"), in_eval_mode(self.model):
             return generate(self.model, self._attached, inputs, arguments)

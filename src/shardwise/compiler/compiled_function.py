@@ -27,7 +27,6 @@ class CompiledFunction:
 
     graph: Graph
     leader: "CompiledFunction | None" = None
-    replicate_outputs: bool = False
     copies: Copies = ONCE
     is_brief: bool = False  # too little of the time is spent in it for fusion to pay
     slots: Mapping[str, Layout] = field(default_factory=dict)
@@ -41,9 +40,7 @@ class CompiledFunction:
     @cached_property
     def burst(self) -> "CompiledFunction":
         """Several steps in one program. A group's next step begins while the other groups are on their way."""
-        return CompiledFunction(
-            self.graph, self, self.replicate_outputs, self.copies._replace(steps=STEPS_IN_BURST)
-        )
+        return CompiledFunction(self.graph, self, self.copies._replace(steps=STEPS_IN_BURST))
 
     @cached_property
     def custom_ops(self) -> list[Op]:

@@ -21,7 +21,7 @@ from shardwise.compiler import program_cache
 from shardwise.compiler.compile import SEARCH_PASSES, apply_numerics
 from shardwise.compiler.options import Options
 from shardwise.exact.weights import pinned_dims
-from shardwise.ir.graph import REPEATABLE, STATE, SUM, Graph, Value
+from shardwise.ir.graph import PAGED, REPEATABLE, STATE, SUM, Graph, Value
 from shardwise.ir.sizes import Sizes, typical
 from shardwise.ir.text import format_graph
 from shardwise.lowering.check import check_transfers
@@ -103,6 +103,8 @@ def _executable(evaluation: Evaluation, cluster: Cluster, plan_only: bool, is_fu
     )
     debug.show("plan", lambda: _format_plan(plan))
     programs = [] if plan_only else schedule.programs(range(plan.mesh.size))
+    if any(name.startswith(PAGED) for name in evaluation.graph.state_inputs):
+        programs = [replace(program, is_queued=True) for program in programs]
     firsts = range(0, plan.mesh.size, plan.mesh.inner.size)
     debug.show("programs", lambda: "\n".join(map(format_program, programs or schedule.programs(firsts))))
     if programs:
@@ -245,7 +247,6 @@ class Compiler:
         graph: Graph,
         state: Mapping[str, Layout] | None = None,
         *,
-        replicate_outputs: bool = False,
         copies: Copies = ONCE,
         fused: bool = False,
         plan_only: bool = False,
@@ -260,7 +261,6 @@ class Compiler:
         self.quantizers |= quantizers
         problem = replace(
             self._problem(graph, state or {}, fused, plan_only),
-            replicate_outputs=replicate_outputs,
             copies=copies,
         )
         return self._adopted(self._compiled(problem, plan_only)[0])

@@ -206,6 +206,11 @@ class Controller(Tape):
                 self.check_open()
         return future.result()
 
+    def do_safely(self, work: Callable[[], Item]) -> Item:
+        """As `do`, but always on the queue's thread, where Ctrl-C cannot end the workers."""
+        with self.queue.in_background():
+            return self.do(work)
+
     def finish(self) -> None:
         self.queue.drain()
         self.raise_failure()

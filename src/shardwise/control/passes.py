@@ -154,7 +154,6 @@ def _executable(
     return compiler.compile(
         graph,
         compiled(controller, function.leader).layouts if function.leader else slots,
-        replicate_outputs=function.replicate_outputs,
         copies=function.copies,
         fused=fused,
         changing=compiler.parameters if controller.may_train else (),

@@ -16,8 +16,8 @@ from shardwise.sharding.layout import PARTIAL, REPLICATED, Layout, largest_fract
 from shardwise.sharding.rule import operand_layout
 
 
-def lower(assignment: Assignment, cluster: Cluster, replicate_outputs: bool = False) -> list[Steps]:
-    graph, lowering = assignment.graph, _Lowering(assignment, cluster, replicate_outputs)
+def lower(assignment: Assignment, cluster: Cluster) -> list[Steps]:
+    graph, lowering = assignment.graph, _Lowering(assignment, cluster)
     for value in graph.inputs:
         lowering.pass_on(value)
     for node in graph.nodes:
@@ -42,11 +42,11 @@ def lower(assignment: Assignment, cluster: Cluster, replicate_outputs: bool = Fa
 class _Lowering:
     """Each stage's steps follow the graph's order, and a value is sent as soon as it is made."""
 
-    def __init__(self, assignment: Assignment, cluster: Cluster, replicate_outputs: bool) -> None:
+    def __init__(self, assignment: Assignment, cluster: Cluster) -> None:
         graph = assignment.graph
         self.assignment, self.graph, self.sends = assignment, graph, 0
         self.stages = [Stage(assignment, cluster, index) for index in range(assignment.stage_count)]
-        self.is_exact, self.replicate_outputs = graph.numerics == EXACT, replicate_outputs
+        self.is_exact = graph.numerics == EXACT
         self.computes_alike = self.is_exact or (cluster.is_uniform and cluster.is_cpu)
         self.readers = Counter(
             [*graph.results, *(operand for node in graph.nodes for operand in node.operands)]
@@ -78,9 +78,6 @@ class _Lowering:
         for state_input, value in self.pending.items():
             for stage in assignment.stages_of(state_input):
                 needs[value].setdefault(stage, assignment.inputs[state_input])
-        for value, layout in zip(graph.outputs, assignment.outputs, strict=True):
-            for stage in range(len(self.stages) * self.replicate_outputs):
-                needs[value].setdefault(stage, layout)
         return needs
 
     def holder(self, value: Value) -> Stage:
@@ -141,10 +138,9 @@ class _Lowering:
         """Add the optimizer's step and the stores, and give each stage's outputs."""
         graph, outputs = self.graph, [dict[int, Value]() for _ in self.stages]
         for position, (value, layout) in enumerate(zip(graph.outputs, self.assignment.outputs, strict=True)):
-            for stage in self.stages if self.replicate_outputs else [self.holder(value)]:
-                output = stage.fetch(value, layout)
-                is_safe = graph.gradients is not None  # stores wait until the outputs are delivered
-                outputs[stage.index][position] = output if is_safe else stage.detached(output, self.pending)
+            output = (stage := self.holder(value)).fetch(value, layout)
+            is_safe = graph.gradients is not None  # stores wait until the outputs are delivered
+            outputs[stage.index][position] = output if is_safe else stage.detached(output, self.pending)
         pending = [
             {old: new for old, new in self.pending.items() if old in stage.layouts} for stage in self.stages
         ]

@@ -78,7 +78,6 @@ class Problem:
     parameters: frozenset[str]
     passes: SearchPasses
     fixed: Mapping[str, Layout] = field(default_factory=dict)
-    replicate_outputs: bool = False
     copies: Copies = ONCE
     is_fused: bool = False
     pins: Pins = field(default_factory=Pins)
@@ -172,11 +171,11 @@ class _Axis:
     def given(self, unit: Unit) -> OpStrategy | None:
         """The only op strategy of a unit that has no choice."""
         layout: AxisLayout | None = None
-        if unit.node is None and not unit.results:
-            layout = REPLICATED if self.problem.replicate_outputs else None
-        elif unit.node is None and unit.results[0] in self.problem.graph.constants:
+        if unit.node or not unit.results:
+            return None
+        if unit.results[0] in self.problem.graph.constants:
             layout = REPLICATED
-        elif unit.node is None and self.names.get(unit.results[0]) in self.problem.fixed:
+        elif self.names.get(unit.results[0]) in self.problem.fixed:
             layout = self.problem.fixed[self.names[unit.results[0]]][self.index]
         return OpStrategy((layout,), (layout,)) if layout else None
 

@@ -198,7 +198,7 @@ def _assigned(problem: Problem, mesh: Mesh, how: Mapping[str, Any]) -> Assignmen
 
 
 def _lowered(problem: Problem, assignment: Assignment) -> list[Steps]:
-    stages = lower(assignment, problem.cluster, problem.replicate_outputs)
+    stages = lower(assignment, problem.cluster)
     return [run_passes(problem.passes.stage, steps, problem.cluster) for steps in stages]
 
 

@@ -61,7 +61,7 @@ def search_key(problem: Problem, freedom: Freedom) -> str:
     ]
     sources = sorted((path.name, path.stat().st_mtime_ns) for path in Path(__file__).parent.glob("*.py"))
     digest = hashlib.sha256(repr((sources, devices, cluster.hosts, freedom.strategy, emulation())).encode())
-    settings = cluster.transfer_dtype, problem.replicate_outputs, problem.copies, problem.is_fused
+    settings = cluster.transfer_dtype, problem.copies, problem.is_fused
     inputs = problem.pins, graph.arguments, graph.state_inputs
     for item in (settings, problem.optimizer_state, inputs, *(node.signature for node in graph.nodes)):
         digest.update(repr(item).encode(errors="replace"))

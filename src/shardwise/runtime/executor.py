@@ -1,6 +1,6 @@
 """The interface through which a controller drives its devices, wherever they are."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +13,8 @@ from shardwise.runtime.buffer import UNBOUND, Binding, Buffer
 from shardwise.runtime.recorder import Span
 from shardwise.runtime.shard_ops import ShardOps
 
+Launched = Callable[[], list[Tensor]]  # waits for a run, and gives its results
+
 
 class Executor(Protocol):
     """Holds buffers by name and programs by key on a set of devices, and runs the programs.
@@ -22,6 +24,8 @@ class Executor(Protocol):
     only a `collective_rpc` here and its implementation in `LocalExecutor`. The methods without a body move tensors
     or keep processes in step, which each executor does in its own way.
     """
+
+    is_asynchronous: bool = True  # whether `launch` returns before the run has ended
 
     @property
     def is_intact(self) -> bool:
@@ -63,8 +67,10 @@ class Executor(Protocol):
     ) -> list[Tensor]:
         """Run a program on whole arguments, and return its whole results on `torch_device`. Kept ones are empty."""
 
-    def repeat(self, key: int, count: int, groups: int) -> Iterator[list[Any]]:
-        """Run a program without arguments until it `is_done`, at most `count` times. Yields its outputs as lists."""
+    def launch(
+        self, key: int, arguments: Sequence[Tensor], results: Sequence[Value], binding: Binding = UNBOUND
+    ) -> Launched:
+        """As `run` with tensors on the CPU, but it only queues the run, so the devices need not wait for the caller."""
 
     def commit(self, key: int, prefix: str | None) -> None:
         """End the training program that has just run. Each gradient becomes a buffer, named after its weight."""
@@ -93,8 +99,3 @@ class Executor(Protocol):
 
     def close(self) -> None:
         """Free all that the devices hold, and end the workers."""
-
-
-def is_done(outputs: Sequence[Any], groups: int) -> bool:
-    """Each microbatch of a loop's program has one flag among its outputs. The last flag of each group counts."""
-    return all([output for output in outputs if isinstance(output, bool)][-groups:])

@@ -1,9 +1,9 @@
 """Holds the buffers and programs of the devices in this process, and runs the programs."""
 
 import contextlib
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from shardwise.kernels.exact.selftest import check_arithmetic
 from shardwise.lowering.program import COMPUTE, Program
 from shardwise.runtime.buffer import UNBOUND, Binding, Buffer, bytes_in_files, kept_name
 from shardwise.runtime.codegen import Routine, generate
-from shardwise.runtime.executor import Executor, is_done
+from shardwise.runtime.executor import Executor, Launched
 from shardwise.runtime.handover import address_of, commit_of, copy_of, unshared
 from shardwise.runtime.in_process import InProcess
 from shardwise.runtime.program_runner import DeviceProgram, ProgramRunner
@@ -29,14 +29,21 @@ from shardwise.runtime.shard_ops import ShardOps, run_shard_ops
 from shardwise.runtime.stored import Stored
 from shardwise.runtime.tensor_file import Block, read_blocks
 from shardwise.runtime.transport import Transport
-from shardwise.sharding.shards import copy_pieces, overlap, shard_of, take, view_of
+from shardwise.sharding.shards import Piece, copy_pieces, overlap, shard_of, take, view_of
+
+
+class Delivery(NamedTuple):
+    """After the event, the copies bring a run's results into its outputs."""
+
+    event: torch.Event | None
+    copies: Sequence[Callable[[], None]]
 
 
 class LocalExecutor(Executor):
     """Without a `transport` to other processes, `devices` are all the devices there are."""
 
     is_intact = True  # a failed run leaves the buffers where they are
-    # Where transfers pass through the host, a GPU can neither replay them nor run ahead.
+    # Where transfers pass through the host, a GPU cannot replay them.
     is_host_bound = False
 
     def __init__(self, devices: Mapping[int, Device], transport: Transport | None = None) -> None:
@@ -45,6 +52,7 @@ class LocalExecutor(Executor):
         shares = {index: device.share for index, device in devices.items()}
         self.streams = Streams() if others else backend_for(torch_device).streams(shares)
         self.gpu = torch_device if self.streams.is_asynchronous else None  # if all devices are on one
+        self.is_asynchronous = self.streams.is_asynchronous
         self.devices, self.transport = devices, transport or InProcess(torch_devices, self.streams)
         self.buffers: dict[int, dict[str, Tensor]] = {index: {} for index in devices}
         self.runners: dict[int, ProgramRunner] = {}
@@ -193,8 +201,49 @@ class LocalExecutor(Executor):
         self.run_into(key, arguments, outputs, binding)
         return outputs
 
-    def run_into(
+    def launch(
+        self, key: int, arguments: Sequence[Tensor], results: Sequence[Value], binding: Binding = UNBOUND
+    ) -> Launched:
+        outputs = [torch.empty(value.shape, dtype=value.dtype, device="cpu") for value in results]
+        delivery = self.launch_into(key, arguments, outputs, binding)
+
+        def wait() -> list[Tensor]:
+            self.finish(delivery)
+            return outputs
+
+        return wait
+
+    def launch_into(
         self, key: int, arguments: Sequence[Tensor], outputs: Sequence[Tensor], binding: Binding
+    ) -> Delivery:
+        """The pieces are in the outputs after `finish`. Copies go through pinned memory, or they would wait."""
+        copies = list[Callable[[], None]]()
+
+        def fetch(shard: Tensor, whole: Tensor, pieces: tuple[Piece, ...]) -> None:
+            copies.append(partial(copy_pieces, shard.to("cpu", non_blocking=True), whole, pieces))
+
+        if self.gpu is None:
+            self.run_into(key, arguments, outputs, binding)
+            return Delivery(None, ())
+        with self._running():
+            arguments = [tensor.pin_memory().to(self.gpu, non_blocking=True) for tensor in arguments]
+        self.run_into(key, arguments, outputs, binding, fetch)
+        return Delivery(self.streams.record_event(), copies)
+
+    def finish(self, delivery: Delivery) -> None:
+        with self._running():
+            if delivery.event:
+                delivery.event.synchronize()
+            for copy in delivery.copies:
+                copy()
+
+    def run_into(
+        self,
+        key: int,
+        arguments: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        binding: Binding,
+        deliver: Callable[[Tensor, Tensor, tuple[Piece, ...]], None] = copy_pieces,
     ) -> None:
         """Run on whole arguments, and write this process's pieces of the whole outputs."""
         self._free(binding.freed)
@@ -216,8 +265,8 @@ class LocalExecutor(Executor):
                         left.append(shard)
                     elif name := binding.kept.get(window.position):
                         kept[program.index, kept_name(name, window)] = shard
-                    else:
-                        copy_pieces(shard, window.of(outputs), pieces)
+                    elif pieces:
+                        deliver(shard, window.of(outputs), pieces)
             self._keep(kept, runner, [*arguments, *(shard for left in ending_inputs for shard in left)])
             self.ending_inputs, self._argument_addresses = ending_inputs, set(map(address_of, arguments))
             for slots in () if self.commits[key] else self.slots.values():
@@ -308,26 +357,6 @@ class LocalExecutor(Executor):
             for path, (index, names) in local.items():
                 write_tensors(path, {key: self.buffers[index][name] for key, name in names.items()})
         return {path: file_hash(path) for path in local}
-
-    def repeat(self, key: int, count: int, groups: int) -> Iterator[list[Any]]:
-        """A GPU is kept one run ahead, so it may run once more after it `is_done`."""
-        under_way: deque[tuple[list[Tensor], torch.Event | None]] = deque()
-        for step in range(count):
-            with self._running():
-                self._reclaim()
-                outputs = [
-                    output.to("cpu", non_blocking=bool(self.gpu), copy=True)
-                    for output in self.runners[key].run((), self.recorder, False)[0]
-                ]
-                under_way.append((outputs, self.streams.record_event()))
-            while len(under_way) > (self.gpu is not None and not self.is_host_bound and step < count - 1):
-                outputs, event = under_way.popleft()
-                if event:
-                    with self._running():
-                        event.synchronize()
-                yield (listed := [output.tolist() for output in outputs])
-                if is_done(listed, groups):
-                    return
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # a failed kernel makes every later CUDA call fail

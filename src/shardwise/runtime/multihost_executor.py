@@ -7,6 +7,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from shardwise.ir.sizes import resolved
 from shardwise.kernels.memory import as_bytes, host_bytes
 from shardwise.lowering.program import Program, Window, format_program
 from shardwise.runtime.buffer import UNBOUND, Binding, Buffer
-from shardwise.runtime.executor import Executor, is_done
+from shardwise.runtime.executor import Executor, Launched
 from shardwise.runtime.multiproc_executor import MultiprocExecutor, needs_workers
 from shardwise.runtime.network import Peers
 from shardwise.runtime.program_runner import A_TRANSFER
@@ -113,22 +114,37 @@ class MultiHostExecutor(Executor):
         torch_device: torch.device,
         binding: Binding = UNBOUND,
     ) -> list[Tensor]:
-        stamp, deliveries = self.loaded[key]
+        self._agree_on_run(key, arguments, binding)
+        cpu = torch.device("cpu")
+        inner = partial(self.inner.run, key, arguments, results, cpu, binding) if self.inner else None
+        return [
+            output.to(torch_device) for output in self._finished(self.loaded[key][1], inner, results, binding)
+        ]
+
+    def launch(
+        self, key: int, arguments: Sequence[Tensor], results: Sequence[Value], binding: Binding = UNBOUND
+    ) -> Launched:
+        self._agree_on_run(key, arguments, binding)
+        with self._on_workers(has_transfers=True):
+            inner = self.inner.launch(key, arguments, results, binding) if self.inner else None
+        return partial(self._finished, self.loaded[key][1], inner, results, binding)
+
+    def _agree_on_run(self, key: int, arguments: Sequence[Tensor], binding: Binding) -> None:
         self.coordinator.agree(
             "runs",
             lambda: {
-                "the kind of call": stamp,
+                "the kind of call": self.loaded[key][0],
                 "the shapes of the batch": str(binding.sizes),
                 "the batch": list(map(checksum, arguments)),
             },
             SAME_BATCH,
         )
+
+    def _finished(
+        self, deliveries: Deliveries, inner: Launched | None, results: Sequence[Value], binding: Binding
+    ) -> list[Tensor]:
         with self._on_workers(has_transfers=True):
-            outputs = (
-                self.inner.run(key, arguments, results, torch.device("cpu"), binding)
-                if self.inner
-                else _empty(results)
-            )
+            outputs = inner() if inner else _empty(results)
         self.coordinator.gather("has run")
         wanted = {
             host: [
@@ -139,25 +155,7 @@ class MultiHostExecutor(Executor):
             ]
             for host, parts in deliveries.items()
         }
-        return [output.to(torch_device) for output in self._completed(outputs, wanted)]
-
-    def repeat(self, key: int, count: int, groups: int) -> Iterator[list[Any]]:
-        """The host of the first device tells the others each step's outputs."""
-        self.coordinator.gather(
-            f"decodes {count} tokens with program {self.loaded[key][0]:x}", None, self.coordinator.timeout
-        )
-        steps = self.inner.repeat(key, count, groups) if self.inner and self.inner.devices_used[key] else None
-        with contextlib.closing(steps) if steps else contextlib.nullcontext():
-            for _ in range(count):
-                with self._on_workers(has_transfers=True):
-                    own = steps and next(steps)
-                teller = self.control_group.leaders[self.hosts[0]]
-                told = self.coordinator.gather(
-                    "has a token", own if self.coordinator.rank == teller else None, self.coordinator.timeout
-                )
-                yield (outputs := told[teller])
-                if is_done(outputs, groups):
-                    return
+        return self._completed(outputs, wanted)
 
     def start_recording(self) -> None:
         super().start_recording()

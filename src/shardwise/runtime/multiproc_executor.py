@@ -5,8 +5,9 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from shardwise.kernels.portable import dumps
 from shardwise.lowering.program import Program
 from shardwise.runtime import shared_memory
 from shardwise.runtime.buffer import UNBOUND, Binding, Buffer, bytes_in_files
-from shardwise.runtime.executor import Executor, is_done
+from shardwise.runtime.executor import Executor, Launched
 from shardwise.runtime.heap import Heap, for_caller
 from shardwise.runtime.network import Peers
 from shardwise.runtime.processes import Processes
@@ -35,8 +36,15 @@ HAS_SHARED_SEMAPHORES = sys.platform == "linux"
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 SECONDS_TO_WARM_UP = 120.0  # a first run on a GPU loads and builds kernels
 BYTES_STAGED_AT_ONCE = 2**27
-# A caller that stops listening waits for at most this many steps of a loop.
-STEPS_AT_ONCE = 32
+
+
+@dataclass(eq=False)
+class _UnderWay:
+    """A launched run, whose `tensors` must stay in the heap."""
+
+    tensors: Sequence[Tensor]
+    limit: float
+    failure: Survived | None = None
 
 
 def needs_workers(cluster: Cluster) -> bool:
@@ -57,6 +65,7 @@ class MultiprocExecutor(Executor):
         self.devices_used: dict[int, int] = {}
         self.symbolic: dict[int, Program] = {}  # without their instructions
         self.later: set[int] = set()  # the programs that are fused within some later run
+        self.under_way = deque[_UnderWay]()
         self.first_limits: dict[int, float] = {}
         try:
             self.heap = Heap()
@@ -109,8 +118,9 @@ class MultiprocExecutor(Executor):
 
     def load(self, key: int, programs: Sequence[Program], fuse: Fusing, is_short: bool = False) -> None:
         if self.exchange:
-            largest = max(part.buffer_bytes for part in programs[0].parts)
-            self.exchange.grow(shared_memory.file_size(self.sharers, largest))
+            self.exchange.grow(
+                shared_memory.file_size(self.sharers, sum(shared_memory.buffers_of(programs[0])))
+            )
         # Workers without a program must still create the process groups, unless all use shared memory.
         idle = [index for index in self.local if index >= len(programs) and self.sharers != self.count]
         blank = replace(programs[0], computations=(), order=(), ending=None)
@@ -143,15 +153,52 @@ class MultiprocExecutor(Executor):
         torch_device: torch.device,
         binding: Binding = UNBOUND,
     ) -> list[Tensor]:
+        tensors, message = self._call("run", key, arguments, results, binding)
+        self._ask([message] * self.devices_used[key], self._limit(key))
+        return [for_caller(tensor, torch_device) for tensor in tensors[len(arguments) :]]
+
+    def _call(
+        self, command: str, key: int, arguments: Sequence[Tensor], results: Sequence[Value], binding: Binding
+    ) -> tuple[list[Tensor], tuple[Any, ...]]:
+        """The arguments and the results in the heap, and the workers' message."""
         if self.exchange and key in self.symbolic:
-            largest = self.symbolic[key].at(binding.sizes).buffer_bytes
-            self.exchange.grow(shared_memory.file_size(self.sharers, largest))
+            sizes = shared_memory.buffers_of(self.symbolic[key].at(binding.sizes))
+            self.exchange.grow(shared_memory.file_size(self.sharers, sum(sizes)))
         values = [*map(Value.like, arguments), *results]
         offsets, tensors = self.heap.allocate(values)
         _copy(arguments, tensors)
         where = [(offset, value.shape, value.dtype) for offset, value in zip(offsets, values, strict=True)]
-        self._ask([("run", key, len(arguments), where, binding)] * self.devices_used[key], self._limit(key))
-        return [for_caller(tensor, torch_device) for tensor in tensors[len(arguments) :]]
+        return tensors, (command, key, len(arguments), where, binding)
+
+    def launch(
+        self, key: int, arguments: Sequence[Tensor], results: Sequence[Value], binding: Binding = UNBOUND
+    ) -> Launched:
+        if not self.under_way:
+            self._ask([], self.patience)
+        tensors, message = self._call("launch", key, arguments, results, binding)
+        self.under_way.append(own := _UnderWay(tensors, self._limit(key)))
+        with self._ending_on_failure():
+            self.workers.send([message] * self.devices_used[key], self.patience)
+
+        def wait() -> list[Tensor]:
+            while own in self.under_way:
+                self._await_oldest()
+            if own.failure:
+                raise own.failure
+            return [for_caller(tensor, torch.device("cpu")) for tensor in tensors[len(arguments) :]]
+
+        return wait
+
+    def _await_oldest(self) -> None:
+        """A failure spoils the runs behind it too."""
+        try:
+            with self._ending_on_failure():
+                for _ in self.workers.replies(self.under_way[0].limit, len(self.under_way) - 1):
+                    pass
+        except Survived as failure:
+            for spoiled in self.under_way:
+                spoiled.failure = spoiled.failure or failure
+        self.under_way.popleft()
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What the function returns in the first worker, within the timeout."""
@@ -178,16 +225,6 @@ class MultiprocExecutor(Executor):
         self._ask([("read", buffers, offsets)] * self.count, self.patience)
         return [tensor.clone() for tensor in tensors]
 
-    def repeat(self, key: int, count: int, groups: int) -> Generator[list[Any]]:
-        for done in range(0, count, STEPS_AT_ONCE):
-            message, limit = ("repeat", key, min(STEPS_AT_ONCE, count - done), groups), self._limit(key)
-            with self._ending_on_failure():
-                self.workers.send([message] * self.devices_used[key], limit)
-                for outputs in self.workers.replies(limit):
-                    yield outputs
-            if is_done(outputs, groups):
-                return
-
     def close(self) -> None:
         self.workers.end()
         while self.files:
@@ -201,8 +238,10 @@ class MultiprocExecutor(Executor):
         return [pickle.loads(result) for _, result in sorted(self._steps(messages, timeout))]
 
     def _steps(self, messages: Sequence[tuple[Any, ...]], timeout: float) -> Iterator[Any]:
+        while self.under_way:
+            self._await_oldest()
         with self._ending_on_failure():
-            # First drain the replies of a loop that the caller left early.
+            # The workers may still be starting.
             for _ in self.workers.replies(self.patience):
                 pass
             self.workers.send(messages, timeout)

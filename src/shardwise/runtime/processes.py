@@ -88,15 +88,15 @@ class Processes:
             with self._talking_to(index, timeout if len(pickled[id(message)]) > 2**15 else None):
                 self.connections[index].send_bytes(pickled[id(message)])
 
-    def replies(self, timeout: float) -> Iterator[Any]:
-        """The steps that workers report, until all have answered every message."""
+    def replies(self, timeout: float, left: int = 0) -> Iterator[Any]:
+        """The steps that workers report, until none has more than `left` messages to answer."""
         survived: Error | None = None
-        while any(self.unanswered):
+        while max(self.unanswered) > left:
             deadline = time.monotonic() + timeout
             while not (ready := self.selector.select(min(timeout, SECONDS_BETWEEN_CHECKS))):
                 self.check()
                 if time.monotonic() >= deadline:
-                    waiting = [index for index, count in enumerate(self.unanswered) if count]
+                    waiting = [index for index, count in enumerate(self.unanswered) if count > left]
                     raise self._silent(waiting, timeout)
             for key, _ in ready:
                 with self._talking_to(key.data):

@@ -32,6 +32,15 @@ def file_size(count: int, buffer_bytes: int = 0) -> int:
     return 2 * count * count * ALIGNMENT + count * buffer_bytes
 
 
+def buffers_of(program: Program) -> tuple[int, int]:
+    """For each worker, the bytes before the program's buffer, and those of that buffer.
+
+    Queued programs whose buffers differ in size use different parts of the file, since they may run at once.
+    """
+    size = max(part.buffer_bytes for part in program.parts)
+    return (1 << (size - 1).bit_length(),) * 2 if program.is_queued and size else (0, size)
+
+
 def _semaphores(file: MemoryFile, count: int) -> list[ctypes.Array[ctypes.c_char]]:
     memory, kind = file.bytes(0, file_size(count)), ctypes.c_char * ALIGNMENT
     return [kind.from_buffer(memory, offset) for offset in range(0, len(memory), ALIGNMENT)]
@@ -87,8 +96,11 @@ def _sleep_until(moment: float) -> None:
 class _Channel(Channel):
     def __init__(self, transport: SharedMemory, program: Program, event: Event, transfer: Transfer) -> None:
         self.transport, self.transfer, device = transport, transfer, transport.device
-        stride, source = program.buffer_bytes, transfer.source
-        start = file_size(transport.count) + event.offset + ALIGNMENT
+        (before, stride), source = (
+            buffers_of(program) if program.is_queued else (0, program.buffer_bytes),
+            transfer.source,
+        )
+        start = file_size(transport.count, before) + event.offset + ALIGNMENT
         self.low, self.high = event.offset, event.offset + ALIGNMENT + source.nbytes
         self.outbox = transport.file.tensor(start + device * stride, source)
         self.inboxes = {

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
@@ -28,7 +29,7 @@ from shardwise.ir.graph import Value
 from shardwise.kernels.portable import dumps
 from shardwise.runtime.buffer import Binding, Buffer
 from shardwise.runtime.collectives import Collectives
-from shardwise.runtime.local_executor import LocalExecutor
+from shardwise.runtime.local_executor import Delivery, LocalExecutor
 from shardwise.runtime.network import Network, Peers
 from shardwise.runtime.routes import Detour, RouteFailed, check_route
 from shardwise.runtime.shared_memory import SharedMemory
@@ -86,12 +87,13 @@ class Worker:
     def __init__(self, connection: Connection, setup: Setup) -> None:
         self.connection, self.index, device = connection, setup.index, setup.device
         self.detours = setup.detours
-        self.has_own_cores, self.is_first = bool(device.cores), setup.index == setup.local[0]
+        self.has_own_cores = bool(device.cores)
         torch.set_num_threads(device.threads)
         backend_for(device.torch_device).set_device()
         self.heap = MemoryFile(setup.heap)
         self.latest_tensors: Sequence[Any] = ()
         self.shared: list[torch.Tensor] = []
+        self.under_way = deque[Delivery]()
         self.has_stepped = self.is_short = False
         self.executor = LocalExecutor({setup.index: device}, transport := _transport(setup))
         self.executor.is_host_bound = isinstance(transport, Network)
@@ -160,10 +162,22 @@ class Worker:
         self.executor.run_into(key, self.shared[:arguments], self.shared[arguments:], binding)
         self.executor.streams.synchronize()
 
-    def repeat(self, key: int, count: int, groups: int) -> None:
-        for outputs in self.executor.repeat(key, count, groups):
-            if self.is_first:
-                self.connection.send(("step", outputs))
+    def launch(
+        self, key: int, arguments: int, tensors: Sequence[tuple[int, Any, torch.dtype]], binding: Binding
+    ) -> Delivery:
+        shared = [self.heap.tensor(offset, Value(shape, dtype)) for offset, shape, dtype in tensors]
+        return self.executor.launch_into(key, shared[:arguments], shared[arguments:], binding)
+
+    def answer(self, is_patient: bool) -> None:
+        """Answer the launches that are due. If it `is_patient`, it leaves them for a message that has come."""
+        while self.under_way:
+            delivery = self.under_way[0]
+            while is_patient and delivery.event and not delivery.event.query():
+                if self.connection.poll():
+                    return
+                os.sched_yield()
+            self.executor.finish(self.under_way.popleft())
+            self.connection.send(("done", None))
 
 
 def _transport(setup: Setup) -> Transport:
@@ -249,6 +263,13 @@ def main(descriptor: str, caller: str, folder: str) -> None:
                 command, *arguments = pickle.loads(message)
                 if command == "start":
                     worker = Worker(connection, *arguments)
+                elif command == "launch":
+                    allocator.follow(worker.policy(command))
+                    worker.under_way.append(worker.launch(*arguments))
+                    worker.answer(is_patient=True)
+                    if worker.has_own_cores:
+                        _linger(connection)
+                    continue
                 else:
                     allocator.follow(worker.policy(command))
                     getattr(worker, command)(*arguments)
@@ -259,17 +280,15 @@ def main(descriptor: str, caller: str, folder: str) -> None:
                 _start_again(arguments[0], failure.detour)
             except Exception as error:
                 survives = command in (*_WITHOUT_TRANSFERS, "update") and worker.executor.is_protected
-                survives = survives or (command == "run" and isinstance(error, Survived))
+                survives = survives or (command in ("run", "launch") and isinstance(error, Survived))
                 text = str(error) if isinstance(error, Error) else describe(error)
                 kind = "survived" if survives and not isinstance(error, DeviceLost) else "failed"
                 reply = kind, (text, traceback.format_exc())
+                if kind == "survived":  # the answers keep their order
+                    worker.answer(is_patient=False)
             sys.stdout.flush()
             connection.send(reply)
-            if (
-                reply[0] == "done"
-                and command in ("run", "repeat", "commit", "update")
-                and worker.has_own_cores
-            ):
+            if reply[0] == "done" and command in ("run", "commit", "update") and worker.has_own_cores:
                 _linger(connection)
     except (EOFError, OSError):
         _end(folder)

@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 def batch_of(
     replicas: Sequence[Replica], scheduled: Sequence[Sequence[Running]], earlier: Mapping[Request, int]
 ) -> Batch:
-    """A token that is still under way is written as -1 minus its place in the `earlier` step."""
+    """A token that is still under way is written as -1 minus its row in the `earlier` step."""
     shape, sampled, kinds = _shape(scheduled), dict[int, Request](), len(replicas[0].pools)
     tokens = np.zeros((len(replicas), SLOTS + kinds, shape.tokens), np.int64)
     tables = np.zeros((len(replicas), kinds, shape.rows, shape.pages), np.int32)

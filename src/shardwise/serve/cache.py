@@ -17,7 +17,7 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
-from shardwise.base.errors import Error
+from shardwise.base.errors import Unsupported
 from shardwise.serve.sampling import State
 
 _ATTENDING = (DynamicLayer, DynamicSlidingWindowLayer)
@@ -93,7 +93,7 @@ def _layers(config: Any, kinds: tuple[type, ...] = _GROWING) -> list[Any]:
             return compressed()
         if type(layer) in _WITHOUT_KEYS:
             return layer
-        raise Error(
+        raise Unsupported(
             f"`generate` does not support this model's cache ({type(layer).__name__}); call the model"
         )
 

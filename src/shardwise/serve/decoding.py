@@ -1,11 +1,11 @@
-"""The two ways to make tokens: a loop that the devices run by themselves, or the model's Python for each token."""
+"""Decode a padded batch: with programs whose state stays on the devices, or with the model's Python for each token."""
 
 import contextlib
 import itertools
 import math
-import threading
-from collections.abc import Generator, Mapping, Sequence
-from queue import SimpleQueue
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from shardwise.compiler.compiled_function import CompiledFunction
 from shardwise.control import passes, placing, ranks, schedule
 from shardwise.control.models import Attached
 from shardwise.runtime.buffer import Binding
+from shardwise.runtime.executor import Launched
 from shardwise.serve.functions import Step, decoding_task, prefill_task, restoring_task, saving_task, state_of
 from shardwise.serve.sampling import State
 from shardwise.serve.steps import Decoder
@@ -108,40 +109,24 @@ class Programs:
             for function, times in ((burst, bursts), (decoding, count - bursts * burst.copies.steps)):
                 if times:
                     self._prepare(function, recorded.later.weights)
-                    with contextlib.closing(self._repeat(function, times)) as later:
-                        for outputs in later:
-                            yield from (outputs[at : at + width] for at in range(0, len(outputs), width))
+                    for outputs in self._repeated(function, times):
+                        yield from (outputs[at : at + width] for at in range(0, len(outputs), width))
         finally:
             if bursts:
                 self._note_plan(decoding)
 
-    def _repeat(self, function: CompiledFunction, count: int) -> Generator[list[Any]]:
-        """The loop runs on the queue's thread, where Ctrl-C cannot end the workers."""
-        controller, outputs, is_over = self.controller, SimpleQueue[list[Any] | None](), threading.Event()
+    def _repeated(self, function: CompiledFunction, count: int) -> Iterator[list[Any]]:
+        """The devices are kept a run ahead, so they may run once more than the caller asks for."""
+        executor, under_way = self.controller.executor, deque[Launched]()
+        outputs = passes.compiled(self.controller, function).outputs
 
-        def loop() -> None:
-            try:
-                steps: Any = controller.executor.repeat(function.key, count, function.copies.groups)
-                with contextlib.closing(steps):
-                    for step in steps:
-                        outputs.put(step)
-                        if is_over.is_set() and controller.coordinator.size == 1:
-                            return
-            finally:
-                outputs.put(None)
+        def advance(left: int) -> list[Any]:
+            while len(under_way) < min(left, 1 + executor.is_asynchronous):
+                under_way.append(executor.launch(function.key, (), outputs, Binding(recur=True)))
+            return [output.tolist() for output in under_way.popleft()()]
 
-        controller.finish()
-        controller.start(loop, [])
-        try:
-            yield from iter(outputs.get, None)
-        except KeyboardInterrupt:
-            is_over.set()
-            raise
-        except BaseException:
-            is_over.set()
-            controller.finish()
-            raise
-        controller.finish()
+        for left in range(count, 0, -1):
+            yield self.controller.do_safely(partial(advance, left))
 
     def _grow(self, decoder: Decoder, smaller: _Recorded, larger: _Recorded) -> None:
         """Move the state of the `smaller` decoder into that of the `larger` one, which is `decoder`.

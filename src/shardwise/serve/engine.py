@@ -4,26 +4,28 @@ import contextlib
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
 
 from shardwise.base import debug
 from shardwise.base.errors import Error, Unsupported
 from shardwise.capture.autocast import Autocast
-from shardwise.capture.modules import in_eval_mode
 from shardwise.control import placing
 from shardwise.control.batches import device_of
 from shardwise.control.models import Attached
 from shardwise.hf.lengths import rounded_up
 from shardwise.ir.graph import FAST
 from shardwise.kernels.paged import PAGE_SIZE
+from shardwise.runtime.executor import Launched
 from shardwise.serve import sizing
 from shardwise.serve.batch import batch_of
-from shardwise.serve.own_loop import answer
-from shardwise.serve.programs import Cache, Launched, Programs
+from shardwise.serve.programs import Cache, Programs
 from shardwise.serve.request import Request
 from shardwise.serve.row_sampler import deliver
 from shardwise.serve.scheduler import Replica, Scheduler
+from shardwise.serve.transformers_loop import answer
 
 USUAL_CONTEXT = 4096
 FEWEST_CACHED = 2048  # tokens. A larger cache needs other programs, so small jobs share one size
@@ -63,12 +65,22 @@ _KEPT = weakref.WeakKeyDictionary[Attached, _Kept]()
 
 
 class PagedEngine(Engine):
-    """A GPU in this process gets each step before the last one's tokens are back, unless a request needs those."""
+    """The devices get each step before the last one's tokens are back, unless a request's settings need those.
+
+    A pipeline has a step under way for each stage, each with its share of the requests.
+    """
 
     def __init__(self, programs: Programs, replicas: Sequence[Replica]) -> None:
-        self.programs, self.scheduler = programs, Scheduler(replicas)
+        controller, self.feeds = programs.controller, programs.cache.feeds
+        groups = controller.compiler.depth if controller.has_workers else 1
+        self.programs, self.scheduler, self.ahead = (
+            programs,
+            Scheduler(replicas, groups),
+            max(self.feeds, groups - 1),
+        )
         self.longest = sizing.longest_request(programs.cache, replicas[0].limits)
-        self._under_way: tuple[dict[int, Request], Launched] | None = None
+        self._under_way = deque[tuple[dict[int, Request], Launched]]()
+        self._rows: dict[Request, int] = {}  # in the latest step
 
     @property
     def load(self) -> Load:
@@ -86,28 +98,25 @@ class PagedEngine(Engine):
         self.scheduler.waiting.append(request)
 
     def step(self) -> None:
-        scheduled, under_way = self.scheduler.schedule(), None
+        scheduled, start, sampled = self.scheduler.schedule(), None, dict[int, Request]()
         if any(scheduled):
-            placed, launched = self._under_way or ({}, None)
-            earlier = {request: place for place, request in placed.items()}
-            batch = batch_of(self.scheduler.replicas, scheduled, earlier)
-            under_way = batch.sampled, self.programs.launch(batch, launched)
-            for request in batch.sampled.values():
-                request.under_way += 1
-        self._deliver()
-        self._under_way = under_way
-        if under_way and (
-            not under_way[1].event
-            or any(request.reads_history or request.grammar for request in under_way[0].values())
-        ):
-            self._deliver()
+            batch = batch_of(self.scheduler.replicas, scheduled, self._rows)
+            start, sampled = self.programs.launcher(batch), batch.sampled
+            self._rows = {request: place % batch.shape.rows for place, request in sampled.items()}
+        for request in sampled.values():
+            request.under_way += 1
+        is_awaited = self.feeds and any(
+            request.reads_history or request.grammar for request in sampled.values()
+        )
+        ahead = len(self._under_way) - 1 if start is None else 0 if is_awaited else self.ahead
 
-    def _deliver(self) -> None:
-        if self._under_way:
-            (placed, launched), self._under_way = self._under_way, None
-            if launched.event:
-                launched.event.synchronize()
-            deliver(placed, launched.tokens, launched.logprobs)
+        def work() -> list[tuple[dict[int, Request], list[Tensor]]]:
+            self._under_way += [(sampled, start())] if start else []
+            due = [self._under_way.popleft() for _ in range(len(self._under_way) - max(0, ahead))]
+            return [(placed, wait()) for placed, wait in due]
+
+        for placed, results in self.programs.controller.do_safely(work) if start or self._under_way else ():
+            deliver(placed, *results)
 
 
 class SerialEngine(Engine):
@@ -134,6 +143,13 @@ class SerialEngine(Engine):
                 self.running = 0
 
 
+def run_to_end(engine: Engine, requests: Iterable[Request]) -> None:
+    for request in requests:
+        engine.add(request)
+    while engine.load.running or engine.load.waiting:
+        engine.step()
+
+
 def room_for_conversations(
     attached: Attached, context: int | None, cache_tokens: int | None, count: int | None = None
 ) -> tuple[list[int], int]:
@@ -146,14 +162,14 @@ def room_for_conversations(
 
 @contextlib.contextmanager
 def open_engine(
-    model: Any, attached: Attached, lengths: Sequence[int], most: int | None = None
+    model: Any, attached: Attached, lengths: Sequence[int], most: int | None = None, must_page: bool = False
 ) -> Iterator[Engine]:
     """An engine with room for requests of these lengths, but for at `most` so many tokens in each replica.
 
     The model must not change meanwhile. A small cache stays for the next call, until another pass needs the devices.
     """
     controller = attached.controller
-    with controller.lock, in_eval_mode(model):
+    with controller.lock:
         controller.await_ranks()
         attached.begin(model)
         kept = _KEPT.pop(attached, None)
@@ -167,6 +183,8 @@ def open_engine(
             )
             kept, is_small = _with_cache(programs, kept, lengths, most)
         except Unsupported as reason:
+            if must_page:
+                raise
             debug.show("plan", f"the model takes the loop of `transformers`, since {reason}".__str__)
             kept = None
         if kept is None:

@@ -106,9 +106,7 @@ def decoding_task(step: Step, names: list[str], groups: int) -> CompiledFunction
     """The step took the whole state, in the order of `names`, as its arguments."""
     graph = step.recorded.graph
     state = dict(zip(names, graph.arguments, strict=True))
-    return CompiledFunction(
-        keeping(replace(graph, arguments=()), step, state), replicate_outputs=True, copies=Copies(groups)
-    )
+    return CompiledFunction(keeping(replace(graph, arguments=()), step, state), copies=Copies(groups))
 
 
 def prefill_task(step: Step, decoding: CompiledFunction) -> CompiledFunction:

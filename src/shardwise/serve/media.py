@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
-from shardwise.base.errors import Error
+from shardwise.base.errors import Unsupported
 from shardwise.serve.sampling import State
 from shardwise.serve.steps import base_model, parameters_of
 
@@ -18,7 +18,7 @@ def take_media(model: Any, arguments: dict[str, Any]) -> State:
     """Move the media out of `arguments`: the tensors that the model asks for in its first step only."""
     model = base_model(model)
     if model.config.is_encoder_decoder and model.main_input_name != "input_ids":
-        raise Error(
+        raise Unsupported(
             f"{type(model).__name__} starts from `{model.main_input_name}`, and `generate` only from tokens; "
             "call the model for each step"
         )
@@ -35,7 +35,7 @@ def take_media(model: Any, arguments: dict[str, Any]) -> State:
 
     for name in media:
         if not is_usual or not is_given(name, is_first=True) or is_given(name, is_first=False):
-            raise Error(
+            raise Unsupported(
                 f"`generate` does not support the argument {name!r} for {type(model).__name__}; "
                 "leave it out, or call the model for each step"
             )

@@ -29,7 +29,7 @@ from shardwise.serve.steps import base_model, cache_name, parameters_of
 
 NAME = "shardwise_paged"
 IDS, ROWS, POSITIONS, SLOTS = range(4)  # the lines of a step's `tokens`. Each window has a line of slots
-LOGITS = "logits"
+LOGITS, LATEST = "logits", "latest"
 _EXPANDING = (
     aten.mm.default,
     aten.addmm.default,
@@ -95,10 +95,13 @@ class Paged:
         tokens, (replicas, _, rows, _) = given["tokens"], given["tables"].shape
         step, cache = _Step(self, given, state, rows), DynamicCache()
         cache.layers += [_PassingLayer(step, window, forbidden["length"]) for window in self.kept]
+        ids = tokens[:, IDS]
+        if LATEST in state:
+            ids = torch.where(ids < 0, state[LATEST][:, :, 0, 0].gather(1, (-1 - ids).clamp(min=0)), ids)
         marker = _STEP.set(step)
         try:
             logits = twin(
-                input_ids=tokens[:, IDS].reshape(-1, 1),
+                input_ids=ids.reshape(-1, 1),
                 position_ids=tokens[:, POSITIONS].clamp(min=0).reshape(-1, 1),
                 attention_mask=forbidden["mask"],
                 **{self.cache_name: cache},
@@ -116,9 +119,8 @@ class Paged:
             return (logits,), {}
         if found != (self.layers, self.logits):
             raise Unsupported("its cache depends on the batch")
-        return (), step.state | {
-            LOGITS: write_slots(state[LOGITS], tokens[:, ROWS].narrow(1, 0, rows), logits)
-        }
+        written = {name: cache for name, cache in step.state.items() if name != LATEST}
+        return (), written | {LOGITS: write_slots(state[LOGITS], tokens[:, ROWS].narrow(1, 0, rows), logits)}
 
 
 class _Step:

@@ -5,7 +5,7 @@ Their sizes are symbols. The model's Python is recorded once for each size that 
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,11 +22,13 @@ from shardwise.control.binding import broken_guard, with_symbols
 from shardwise.control.models import Attached
 from shardwise.ir.graph import PAGED, STATE, Value
 from shardwise.ir.sizes import Sizes
-from shardwise.kernels.paged import PAGE_SIZE
+from shardwise.kernels.paged import PAGE_SIZE, write_slots
+from shardwise.planner.stages import where_operands_lie
 from shardwise.runtime.buffer import Binding
+from shardwise.runtime.executor import Launched
 from shardwise.serve.batch import Batch, Shape
 from shardwise.serve.functions import Step, keeping
-from shardwise.serve.paging import IDS, LOGITS, SLOTS, Layer, Paged, first_rows
+from shardwise.serve.paging import LATEST, LOGITS, SLOTS, Layer, Paged, first_rows
 from shardwise.serve.row_sampler import Arrays, RowSampler
 
 # Sizes that differ between these become symbols, and the second is planned for. Primes equal no other size by chance.
@@ -40,23 +42,18 @@ class Sized(NamedTuple):
 
 @dataclass
 class Cache:
-    """A cache's size, with the programs for it. `pages` has each window's count of pages in one replica."""
+    """A cache's size, with the programs for it. `pages` has each window's count of pages in one replica.
+
+    If it `feeds`, the devices keep each step's tokens for the next, which can then start before the host has them.
+    """
 
     replicas: int
     rows: int
     pages: Mapping[int, int]
+    feeds: bool = False
     leader: CompiledFunction | None = None  # the typical step, whose layouts all others take
     sized: dict[Hashable, Sized] = field(default_factory=dict)
     weights: "list[weakref.ref[Lazy]]" = field(default_factory=list)  # with which its contents were computed
-
-
-class Launched(NamedTuple):
-    """A step's results. A GPU in this process has them on the host only after `event`."""
-
-    tokens: Tensor
-    logprobs: Tensor
-    on_device: Tensor
-    event: torch.Event | None
 
 
 class Programs:
@@ -93,11 +90,20 @@ class Programs:
         if not pages:
             return {}
         caches = {str(index): value(pages[layer.window] * PAGE_SIZE, layer) for index, layer in layers}
-        return caches | {LOGITS: value(max(self.cache.rows, TYPICAL.rows), self.paged.logits)}
+        return caches | self._shared_state()
+
+    def _shared_state(self) -> dict[str, Value]:
+        """What passes between a step and its sampler."""
+        rows, (_, vocabulary, _, dtype) = (
+            (self.cache.replicas, max(self.cache.rows, TYPICAL.rows)),
+            self.paged.logits,
+        )
+        latest = {LATEST: Value((*rows, 1, 1), torch.int64)} if self.cache.feeds else {}
+        return {LOGITS: Value((*rows, vocabulary, 1), dtype)} | latest
 
     def _step(self, function: Callable[..., Any], series: Hashable, *arguments: Mapping[str, Value]) -> Step:
         cache = self.cache
-        series = self.attached.prefix, cache.replicas, cache.rows, *cache.pages.items(), series
+        series = self.attached.prefix, cache.replicas, cache.rows, cache.feeds, *cache.pages.items(), series
         return Step.of(function, self.attached, self.paged.twin, self.autocast, *arguments, series=series)
 
     def _forward_step(self, shape: Shape) -> Step:
@@ -124,9 +130,17 @@ class Programs:
 
     def _sampling_step(self, sampler: RowSampler, given: Mapping[str, Value]) -> Step:
         def choose(_: Any, own: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> Any:
-            return sampler.choose(first_rows(state[LOGITS], own["counts"].shape[1])[..., 0], own), {}
+            replicas, rows, _ = own["counts"].shape
+            tokens, logprobs = sampler.choose(first_rows(state[LOGITS], rows)[..., 0], own)
+            if LATEST not in state:
+                return (tokens, logprobs), {}
+            slots, chosen = (
+                torch.arange(rows).expand(replicas, rows),
+                tokens[:, 0].reshape(replicas, rows, 1, 1),
+            )
+            return (tokens, logprobs), {LATEST: write_slots(state[LATEST], slots, chosen)}
 
-        return self._step(choose, sampler, given, {LOGITS: self._state()[LOGITS]})
+        return self._step(choose, sampler, given, self._shared_state())
 
     def _sampling(self, sampler: RowSampler, given: Mapping[str, Value]) -> Step:
         """A new sampler is first compiled for the typical rows, so that one program serves any count."""
@@ -162,13 +176,16 @@ class Programs:
             step = None
 
     def _function(self, step: Step) -> CompiledFunction:
-        graph, names = step.recorded.graph, list(step.state) or [LOGITS]
+        """A sampler stays on the stage that has the logits, so that the first stage can go on to the next step."""
+        graph, leader, is_sampler = step.recorded.graph, self.cache.leader, bool(step.outputs)
+        names = list(self._shared_state() if is_sampler else self._state())
         state = dict(zip(names, graph.arguments[-len(names) :], strict=True))
-        arguments = graph.arguments[: 2 if step.state else -1]
+        arguments = graph.arguments[: -len(names) if is_sampler else 2]
         prefix = PAGED.removeprefix(STATE) + self.attached.prefix
-        return CompiledFunction(
-            keeping(replace(graph, arguments=arguments), step, state, prefix), self.cache.leader
-        )
+        graph = keeping(replace(graph, arguments=arguments), step, state, prefix)
+        if is_sampler and leader and leader.executable and leader.executable.plan.mesh.stages.size > 1:
+            graph = where_operands_lie(graph, leader.executable.layouts)
+        return CompiledFunction(graph, leader)
 
     def prepare(self, function: CompiledFunction) -> None:
         controller = self.controller
@@ -188,8 +205,8 @@ class Programs:
         self.prepare(self.cache.sized[key].function)
         return self.cache.sized[key]
 
-    def launch(self, batch: Batch, earlier: Launched | None) -> Launched:
-        """Start a step, which may read the tokens of the `earlier` one."""
+    def launcher(self, batch: Batch) -> Callable[[], Launched]:
+        """Prepare a step. The returned function starts it, and must run as work of the controller."""
         controller, shape = self.controller, (self.cache.replicas, batch.shape.rows)
         forward = self._found(batch.shape, partial(self._forward_step, batch.shape))
         sampler, settings = RowSampler.of(batch.sampled, shape, self.paged.logits.heads)
@@ -197,33 +214,19 @@ class Programs:
         key = sampler, *(value.shape for value in values.values())
         sampling = self._found(key, partial(self._sampling, sampler, values))
         freed = ranks.agree_on_work(controller, "generates", batch.shape)
-        torch_device, executor = controller.host_device, controller.executor
+        controller.plan = self.attached.plan = passes.compiled(controller, forward.function).plan
 
-        def run(sized: Sized, arguments: list[Tensor], freed: list[str]) -> list[Tensor]:
+        def launch(sized: Sized, arrays: Arrays, freed: Sequence[str] = ()) -> Launched:
             assert sized.function.executable
             results = [value.resolved(sized.sizes) for value in sized.function.executable.outputs]
-            binding = Binding(freed=freed, sizes=sized.sizes, recur=True)
-            return executor.run(sized.function.key, arguments, results, torch_device, binding)
+            arguments, binding = (
+                list(map(torch.from_numpy, arrays.values())),
+                Binding({}, {}, freed, sized.sizes, True),
+            )
+            return controller.executor.launch(sized.function.key, arguments, results, binding)
 
-        def work() -> Launched:
-            arguments = _uploaded(batch.arrays, torch_device)
-            if earlier:
-                ids = arguments[0][:, IDS]
-                ids.copy_(torch.where(ids < 0, earlier.on_device[(-1 - ids).clamp(min=0), 0], ids))
-            run(forward, arguments, freed)
-            tokens, logprobs = run(sampling, _uploaded(settings, torch_device), [])
-            if tokens.is_cpu:
-                return Launched(tokens, logprobs, tokens, None)
-            chosen, scores = (result.to("cpu", non_blocking=True) for result in (tokens, logprobs))
-            return Launched(chosen, scores, tokens, torch.cuda.current_stream(torch_device).record_event())
+        def start() -> Launched:
+            launch(forward, batch.arrays, freed)
+            return launch(sampling, settings)
 
-        controller.plan = self.attached.plan = passes.compiled(controller, forward.function).plan
-        return controller.do(work)
-
-
-def _uploaded(arrays: Arrays, torch_device: torch.device) -> list[Tensor]:
-    """A copy from memory that is not pinned would wait for the step before."""
-    tensors = list(map(torch.from_numpy, arrays.values()))
-    if torch_device.type == "cpu":
-        return tensors
-    return [tensor.pin_memory().to(torch_device, non_blocking=True) for tensor in tensors]
+        return start

@@ -8,11 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from shardwise.base.errors import Error
+from shardwise.capture.modules import in_eval_mode
 from shardwise.control.batches import plain
 from shardwise.control.models import Attached
 from shardwise.hf.lengths import context_length
 from shardwise.kernels.hashing import draw_seed
-from shardwise.serve.engine import open_engine
+from shardwise.serve.engine import open_engine, run_to_end
 from shardwise.serve.request import Completion, Request
 from shardwise.serve.restrictions import Restrictions
 from shardwise.serve.settings import checked_settings, merged_settings, plain_number
@@ -25,10 +26,7 @@ class Requests:
     """Makes the requests of one model. The `arguments` are defaults, over those of its generation config."""
 
     def __init__(self, model: Any, arguments: Mapping[str, Any], tokenizer: Any = None) -> None:
-        if not hasattr(model, "config") or not getattr(model, "can_generate", bool)():
-            raise Error(
-                f"{type(model).__name__} cannot generate; use a `transformers` model with a language head"
-            )
+        require_language_head(model)
         self.tokenizer, self.has_encoder = tokenizer, model.config.is_encoder_decoder
         self.context, self.settings = (
             context_length(model.config),
@@ -93,6 +91,13 @@ class Requests:
         return list(map(int, tokens))
 
 
+def require_language_head(model: Any) -> None:
+    if not hasattr(model, "config") or not getattr(model, "can_generate", bool)():
+        raise Error(
+            f"{type(model).__name__} cannot generate; use a `transformers` model with a language head"
+        )
+
+
 def _listed(given: Any) -> list[Any] | None:
     if isinstance(given, Tensor | np.ndarray):
         given = (plain(given) if isinstance(given, Tensor) else given).tolist()
@@ -135,9 +140,9 @@ def generate_batch(
         "pass the same arguments on all",
     )
     if requests:
-        with open_engine(model, attached, [request.start + request.most for request in requests]) as engine:
-            for request in requests:
-                engine.add(request)
-            while engine.load.running or engine.load.waiting:
-                engine.step()
+        with (
+            in_eval_mode(model),
+            open_engine(model, attached, [request.start + request.most for request in requests]) as engine,
+        ):
+            run_to_end(engine, requests)
     return [request.completion for request in requests]

@@ -64,9 +64,12 @@ class Replica:
         self.running: list[Running] = []  # the oldest first
         self._free_rows = list(range(limits.rows))
 
-    def continued(self) -> tuple[int, list[Request]]:
-        """Give the running requests their tokens for a step. Returns the tokens left, and the preempted requests."""
-        budget, preempted = self.limits.tokens, []
+    def continued(self, groups: int) -> tuple[int, list[Request]]:
+        """Give the running requests their tokens for a step. Returns the tokens left, and the preempted requests.
+
+        With several `groups`, a step takes its share of them, and none whose latest token is still under way.
+        """
+        budget, preempted, quota = self.limits.tokens, [], -(-len(self.running) // groups)
         for running in [running for running in self.running if running.request.finish_reason]:
             self._remove(running)
         for running in self.running:
@@ -74,7 +77,10 @@ class Replica:
             if running.computed // PAGE_SIZE > running.noted or self.windows != [0]:
                 self._tidy(running)
         for running in self.running:
-            count = min(running.remaining, budget + 1) if running.request.made < running.request.most else 0
+            request = running.request
+            if not quota or request.made >= request.most or (groups > 1 and request.under_way):
+                continue
+            count, quota = min(running.remaining, budget + 1), quota - 1
             while not (fits := self._grow(running, count)):
                 preempted.append((youngest := self.running[-1]).request)
                 self._remove(youngest)
@@ -184,6 +190,7 @@ def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
 @dataclass
 class Scheduler:
     replicas: Sequence[Replica]
+    groups: int = 1
     waiting: deque[Request] = field(default_factory=deque)
     preemptions: int = 0
     _hashes: tuple[Request, list[bytes]] | None = None  # of the first that waits
@@ -196,7 +203,7 @@ class Scheduler:
         """For each replica, the requests that have tokens in the next step."""
         budgets = {}
         for replica in self.replicas:
-            budget, preempted = replica.continued()
+            budget, preempted = replica.continued(self.groups)
             self.waiting.extendleft(preempted)
             self.preemptions += len(preempted)
             if not preempted:

@@ -9,6 +9,7 @@ from shardwise.control import passes, placing
 from shardwise.control.controller import Controller
 from shardwise.ir.graph import PAGED
 from shardwise.kernels.paged import PAGE_SIZE
+from shardwise.serve.paging import LATEST, LOGITS
 from shardwise.serve.programs import Cache, Programs
 from shardwise.serve.scheduler import Limits, most_held, pages_for
 from shardwise.sharding.shards import shards_on
@@ -22,6 +23,13 @@ LARGEST_ON_CPU = 2**31  # bytes, unless one request needs more. A host's memory 
 
 def limits_for(controller: Controller) -> Limits:
     return ON_CPU if controller.options.cluster.is_cpu else ON_GPU
+
+
+def feeds(controller: Controller) -> bool:
+    """A pipeline's first stage would have to wait for its last. It is given other requests instead."""
+    return controller.executor.is_asynchronous and not (
+        controller.has_workers and controller.compiler.depth > 1
+    )
 
 
 def replicas_of(controller: Controller) -> int:
@@ -56,8 +64,8 @@ def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bo
     def opened(tokens: int) -> Cache:
         with controller.working():
             placing.free_pages(controller)
-        programs.adopt(cache := Cache(replicas, limits.rows, pages_of(programs, tokens)))
-        return cache
+        programs.adopt(cache := Cache(replicas, limits.rows, pages_of(programs, tokens), feeds(controller)))
+        return cache if cache.feeds == feeds(controller) else opened(tokens)  # the plan has chosen a pipeline
 
     def size(tokens: int) -> int:
         pages = pages_of(programs, tokens)
@@ -83,7 +91,7 @@ def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bo
     peaks = {index: device.peak_bytes for index, device in enumerate(executable.plan.in_mesh_order)}
     rooms, shares = _rooms(controller, peaks), dict.fromkeys(peaks, 0.0)
     states = {name: value for name, value in executable.graph.state_inputs.items() if name.startswith(PAGED)}
-    for name, value in list(states.items())[:-1]:  # the last holds the logits
+    for name, value in [pair for pair in states.items() if not pair[0].endswith((LOGITS, LATEST))]:
         for index, shard in shards_on(executable.plan.mesh, value.shape, executable.layouts[name]).items():
             shares[index] += math.prod(shard.shape) * value.dtype.itemsize / size(PAGE_SIZE)
     reserve = BYTES_FOR_A_LOGIT * limits.rows * programs.paged.logits.heads

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from shardwise.base.errors import Error
+from shardwise.base.errors import Error, Unsupported
 from shardwise.serve.cache import (
     common_window,
     compressions,
@@ -88,7 +88,7 @@ class Decoder:
 
     def _widened(self, cache: Any) -> State:
         if not (kept := self._kept(cache)):
-            raise Error(
+            raise Unsupported(
                 "the model keeps no key-value cache, so `generate` does not support it; call the model"
             )
         cached = contents(cache, "own").items()
@@ -171,19 +171,23 @@ class EncoderDecoder(Decoder):
 def decoder_kind(model: Any) -> type[Decoder]:
     recurs, taken = is_recurrent(model.config), parameters_of(model)
     if not cache_name(model):
-        raise Error(f"{type(model).__name__} takes no key-value cache, so `generate` does not support it")
+        raise Unsupported(
+            f"{type(model).__name__} takes no key-value cache, so `generate` does not support it"
+        )
     flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
     if flags and not (
         any(flags) or model.config.is_encoder_decoder or getattr(model.config, "is_decoder", True)
     ):
-        raise Error(f"{type(model).__name__} attends to later tokens, so `generate` needs `is_decoder=True`")
+        raise Unsupported(
+            f"{type(model).__name__} attends to later tokens, so `generate` needs `is_decoder=True`"
+        )
     if recurs and not has_keys(model.config):
         return Decoder
     if model._can_compile_fullgraph:  # how `transformers` says that a model works with a cache of fixed size
         return EncoderDecoder if model.config.is_encoder_decoder else Decoder
     if "position_ids" in taken and not model.config.is_encoder_decoder:
         return ShiftingDecoder
-    raise Error(f"{type(model).__name__} needs a cache that grows, so `generate` does not support it")
+    raise Unsupported(f"{type(model).__name__} needs a cache that grows, so `generate` does not support it")
 
 
 def base_model(model: Any) -> Any:

@@ -10,7 +10,7 @@ from shardwise.api.parallel import Parallel
 from shardwise.base.errors import Error
 from shardwise.capture.interrupts import deferring_interrupts
 from shardwise.hf.chats import ChatEncoder
-from shardwise.serve.engine import Engine, open_engine, room_for_conversations
+from shardwise.serve.engine import Engine, open_engine, room_for_conversations, run_to_end
 from shardwise.serve.prompts import Requests
 from shardwise.serve.request import Request
 from shardwise.serve.text import TextStream
@@ -91,10 +91,8 @@ def _answer(engine: Engine, request: Request, text: TextStream) -> str:
         print(text.take(bool(request.finish_reason)).translate(_CONTROLS), end="", flush=True)
 
     request.listener = show
-    engine.add(request)
     with deferring_interrupts(interrupts):
-        while engine.load.running or engine.load.waiting:
-            engine.step()
+        run_to_end(engine, [request])
         interrupts.clear()
     rate = f", {(len(times) - 1) / (times[-1] - times[0]):.0f} a second" if len(times) > 1 else ""
     ending = {"length": "; cut short", "cancelled": "; stopped"}.get(request.finish_reason, "")

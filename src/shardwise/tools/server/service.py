@@ -11,7 +11,7 @@ from typing import Any
 
 from shardwise.base.errors import DeviceLost, Error, describe
 from shardwise.control.models import Attached
-from shardwise.serve.engine import Engine, Load, open_engine, room_for_conversations
+from shardwise.serve.engine import Engine, Load, open_engine, room_for_conversations, run_to_end
 from shardwise.serve.prompts import Requests
 from shardwise.serve.request import Request
 from shardwise.tools.server.grammar import Grammars
@@ -134,12 +134,12 @@ class Service:
         """So that the first clients wait for no plan."""
         self.longest = int(min(engine.longest, self.requests.context or 2**20))
         for settings in ({}, {"do_sample": True, "seed": 0}):
-            for request in self.requests.make(
-                [0, 0][: self.longest - 1], {"max_new_tokens": min(2, self.longest - 2), **settings}
-            ):
-                engine.add(request)
-            while engine.load.running or engine.load.waiting:
-                engine.step()
+            run_to_end(
+                engine,
+                self.requests.make(
+                    [0, 0][: self.longest - 1], {"max_new_tokens": min(2, self.longest - 2), **settings}
+                ),
+            )
         self.load = engine.load
 
     def _serve(self, engine: Engine) -> None:

@@ -1,25 +1,23 @@
-"""`generate`: prepare the prompt, start the devices' loop, and collect its tokens."""
+"""Generate for a padded batch whose rows go in step: prepare the prompt, start decoding, and collect the tokens."""
 
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import GenerationMixin
 
 from shardwise.base import torch_compat
-from shardwise.base.errors import DeviceLost, Error
+from shardwise.base.errors import Error, Unsupported
 from shardwise.capture.assertions import NeedsContents
 from shardwise.capture.autocast import Autocast
 from shardwise.capture.modules import has_only_library_code
 from shardwise.control.batches import device_of, plain, whole_batch
 from shardwise.control.models import Attached
-from shardwise.distributed.coordinator import Disagreement
 from shardwise.hf.lengths import context_length, rounded_up
 from shardwise.serve.cache import has_keys, is_recurrent
 from shardwise.serve.decoding import Programs, step_by_step
@@ -27,7 +25,7 @@ from shardwise.serve.functions import NotRepeatable
 from shardwise.serve.media import take_media
 from shardwise.serve.sampling import Sampler, State
 from shardwise.serve.settings import Settings, read_settings
-from shardwise.serve.steps import MEDIA, base_model, decoder_kind
+from shardwise.serve.steps import MEDIA, decoder_kind
 
 CPU = torch.device("cpu")
 SHORTEST_PROMPT = 16
@@ -36,48 +34,11 @@ SMALLEST_CACHE = 256
 FIRST_ROOM = 512
 
 
-def generate(model: Any, attached: Attached, inputs: Tensor | None, arguments: dict[str, Any]) -> Tensor:
-    streamer = arguments.pop("streamer", None)
-    if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
-        raise Error(
-            "`streamer` needs the methods `put` and `end`; use one such as `transformers.TextStreamer`"
-        )
-    with attached.controller.lock, _ending(streamer):
-        return _prepared(model, attached, inputs, arguments, streamer, may_step=True)()
-
-
-def generate_if_ours(model: Any, attached: Attached, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """None where `transformers` would do something that this loop does not."""
-    is_usual = getattr(type(base_model(model)), "generate", None) is GenerationMixin.generate
-    if len(args) > 1 or not is_usual or not has_only_library_code(model, lambda _: []):
-        return None
-    arguments = dict(kwargs)
-    streamer, inputs = arguments.pop("streamer", None), args[0] if args else arguments.pop("inputs", None)
-    with attached.controller.lock:
-        attached.controller.finish()
-        try:
-            run = _prepared(model, attached, inputs, arguments, streamer, may_step="seed" in arguments)
-        except (DeviceLost, Disagreement):
-            raise
-        except Error:
-            return None
-        with _ending(streamer):
-            return run()
-
-
-@contextlib.contextmanager
-def _ending(streamer: Any) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        if streamer is not None:  # also after an error, or a thread that reads the stream would wait forever
-            streamer.end()
-
-
-def _prepared(
+def prepare_padded(
     model: Any,
     attached: Attached,
-    inputs: Tensor | None,
+    ids: Any,
+    mask: Any,
     arguments: dict[str, Any],
     streamer: Any,
     may_step: bool,
@@ -87,34 +48,23 @@ def _prepared(
     Where the model's Python must run for each token, it is refused unless it `may_step`.
     """
     controller = attached.controller
-    controller.await_ranks()
-    if not hasattr(model, "config") or not getattr(model, "can_generate", bool)():
-        raise Error(
-            f"{type(model).__name__} cannot generate; use a `transformers` model with a language head"
-        )
-    if inputs is not None and arguments.get("input_ids") is not None:
-        raise Error("`generate` got the prompt twice; pass either `inputs` or `input_ids`")
-    ids, mask = arguments.pop("input_ids", None), arguments.pop("attention_mask", None)
-    ids = inputs if ids is None else ids
-    given = torch_compat.tree_map_only(Tensor, plain, (ids, mask, take_media(model, arguments)))
-    (ids, mask, media), settings = whole_batch(given, controller.options), read_settings(model, arguments)
+    media, settings = take_media(model, arguments), read_settings(model, arguments)
+    media = whole_batch(torch_compat.tree_map_only(Tensor, plain, media), controller.options)
     attached.begin(model)
     if media and settings.num_return_sequences > 1:
-        raise Error(f"num_return_sequences cannot repeat `{min(media)}`; repeat the prompt in the batch")
-    if arguments.get("seed") is None:
-        settings = replace(settings, seed=controller.coordinator.gather("draws a seed", settings.seed)[0])
-    controller.coordinator.agree(
-        "generates",
-        lambda: {f"`{name}`": repr(each) for name, each in asdict(settings).items()},
-        "pass the same arguments on all",
-    )
+        raise Unsupported(
+            f"num_return_sequences cannot repeat `{min(media)}`; repeat the prompt in the batch"
+        )
+    settings = agreed(attached, settings, arguments)
     torch_device = ids.device if isinstance(ids, Tensor) else device_of((), attached.device)
-    ids, mask = _read_prompt(ids, mask, settings)
+    ids, mask = read_prompt(ids, mask, settings)
     context = context_length(model.config)
 
     rope = repr(getattr(model.config.get_text_config(), "rope_parameters", None))
     if "dynamic" in rope or "longrope" in rope:
-        raise Error("the model's rotary scaling depends on the position, which `generate` does not support")
+        raise Unsupported(
+            "the model's rotary scaling depends on the position, which `generate` does not support"
+        )
     # Filling would enter a recurrent state, and would not fit what comes with the tokens.
     prompt = _widened(ids, mask, ids.shape[1] if media or is_recurrent(model.config) else context)
     unfilled = _widened(ids, mask, ids.shape[1])
@@ -151,11 +101,24 @@ def _prepared(
         with contextlib.suppress(NotRepeatable, NeedsContents):
             steps = Programs(model, attached, autocast, decoders, parts).steps(length, count)
     if steps is None and not may_step:
-        raise Error("the model's Python must run for each token")
+        raise Unsupported("the model's Python must run for each token")
     if steps is None:
         ((prompt, numbers),) = _grouped(unfilled, numbers, 1)
         steps = step_by_step(model, attached, autocast, decoders[-1], prompt | media, numbers, count)
     return lambda: _collected(steps, ids, streamer, shows_logits).to(torch_device)
+
+
+def agreed(attached: Attached, settings: Settings, arguments: Mapping[str, Any]) -> Settings:
+    """The settings with rank 0's seed, once it is clear that all ranks have them."""
+    coordinator = attached.controller.coordinator
+    if arguments.get("seed") is None:
+        settings = replace(settings, seed=coordinator.gather("draws a seed", settings.seed)[0])
+    coordinator.agree(
+        "generates",
+        lambda: {f"`{name}`": repr(value) for name, value in asdict(settings).items()},
+        "pass the same arguments on all",
+    )
+    return settings
 
 
 def _collected(steps: Generator[list[Any]], ids: Tensor, streamer: Any, shows_logits: bool) -> Tensor:
@@ -199,7 +162,7 @@ def _grouped(prompt: State, numbers: State, depth: int) -> list[tuple[State, Sta
     ]
 
 
-def _read_prompt(ids: Any, mask: Any, settings: Settings) -> tuple[Tensor, Tensor]:
+def read_prompt(ids: Any, mask: Any, settings: Settings) -> tuple[Tensor, Tensor]:
     if ids is None and settings.bos_token_id is not None:
         ids = torch.tensor([[settings.bos_token_id]], device=CPU)
     if (
