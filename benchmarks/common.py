@@ -92,10 +92,14 @@ def save_llama(shape, folder):
     """A checkpoint in bfloat16, whose tokenizer has the words w0, w1 and so on."""
     model = llama(shape, torch.bfloat16, "cuda" if torch.cuda.is_available() else "cpu")
     model.save_pretrained(folder, max_shard_size="5GB")
-    words = {f"w{number}": number for number in range(model.config.vocab_size)}
+    word_tokenizer(model.config).save_pretrained(folder)
+
+
+def word_tokenizer(config):
+    words = {f"w{number}": number for number in range(config.vocab_size)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 class Block(nn.Module):

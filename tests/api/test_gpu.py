@@ -195,7 +195,7 @@ def test_sibling_matmuls_of_few_rows_are_one_kernel(monkeypatch):
         lambda *given: counts.append(len(given[1])) or products(*given),
     )
     cases = [(1, 301, True, torch.float32), (1, 2304, False, torch.float16), (5, 520, True, torch.bfloat16)]
-    for height, terms, bias, dtype in [*cases, (16, 1024, False, torch.bfloat16)]:
+    for height, terms, bias, dtype in [*cases, *((own, 1024, False, torch.bfloat16) for own in (16, 100))]:
         model, counts[:] = Siblings(terms, bias).to("cuda", dtype), []
         with sw.parallelize(model, "cuda:0", compile=True) as parallel:
             for _ in range(3):

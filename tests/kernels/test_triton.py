@@ -45,7 +45,7 @@ for is_decoupled, factor in ((True, torch.tensor(0.5)), (False, None)):
 
 from shardwise.kernels.triton_skinny_gemm import fused_skinny_gemm
 
-for rows, terms, has_bias in ((1, 1100, True), (1, 512, False), (3, 300, True), (16, 512, False)):
+for rows, terms, has_bias in ((1, 1100, True), (1, 512, False), (3, 300, True), (16, 512, False), (37, 300, True)):
     left, rights = torch.randn(rows, terms), [torch.randn(each, terms + 5)[:, :terms].T for each in (33, 16, 70)]
     biases = [torch.randn(each.shape[1]) * has_bias for each in rights]
     for found, right, bias in zip(fused_skinny_gemm(left, rights, biases * has_bias), rights, biases):

@@ -1,11 +1,16 @@
 """`generate_batch` on a GPU, on its slices, and on NCCL ranks."""
 
+import gc
+
 import pytest
 import torch
 
 import shardwise as sw
 from shardwise.control import passes
-from tests.api.test_gpu import ranks
+from shardwise.runtime import peer_memory
+from shardwise.runtime.collectives import Collectives
+from shardwise.runtime.routes import NO_PEER_TO_PEER
+from tests.api.test_gpu import check_generate, ranks
 from tests.serve.test_batches import (
     VARIED,
     assert_completes_alike,
@@ -56,3 +61,19 @@ def test_fused_steps_draw_the_same_tokens(devices, monkeypatch):
     for one, other in zip(*found, strict=True):
         assert one.tokens == other.tokens
         torch.testing.assert_close(one.logprobs, other.logprobs, rtol=0, atol=1e-3)
+
+
+def has_peer_memory():
+    """For a worker."""
+    transports = [item for item in gc.get_objects() if type(item) is Collectives]
+    return any(buffer is not None for transport in transports for buffer in transport.peer_memory.values())
+
+
+@pytest.mark.parametrize(("count", "is_allowed"), [(2, True), (3, True), (2, False)])
+def test_small_sums_go_through_peer_memory(count, is_allowed, monkeypatch):
+    monkeypatch.setenv(peer_memory.SHARED_GPUS, "1")
+    monkeypatch.setenv(NO_PEER_TO_PEER, str(int(not is_allowed)))
+    with sw.parallelize(model := model_named("llama").cuda(), ranks(count), strategy="tp") as parallel:
+        assert_completes_alike(parallel, model, prompts_of(30, 4, 19), [9, 12, 5], 1e-3)
+        check_generate(parallel, model)
+        assert parallel._controller.executor.apply(has_peer_memory) == is_allowed

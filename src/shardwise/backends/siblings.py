@@ -5,7 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from torch import Tensor
 
 from shardwise.ir.graph import Node, Value, aten
-from shardwise.kernels.skinny_gemm import FEWEST_COLUMNS, skinny_gemm, suits
+from shardwise.ir.sizes import typical
+from shardwise.kernels.skinny_gemm import FEWEST_COLUMNS, MOST_ROWS, skinny_gemm, suits
 from shardwise.lowering.program import Instruction
 
 MOST_SIBLINGS = 4
@@ -32,11 +33,11 @@ def with_siblings_merged(
 
 
 def _is_skinny(node: Node, held: Mapping[Value, Tensor]) -> bool:
-    if node.op not in (aten.mm.default, aten.addmm.default) or node.kwargs or node.symbols:
+    if node.op not in (aten.mm.default, aten.addmm.default) or node.kwargs:
         return False
     *biases, left, right = node.operands
     has_plain_bias = all(bias in held and bias.shape == right.shape[1:] for bias in biases)
-    return has_plain_bias and right in held and suits(left.shape[0], held[right])
+    return has_plain_bias and right in held and suits(typical(left.shape[0]), held[right])
 
 
 def _merged(family: Sequence[Node]) -> Sequence[Instruction]:
@@ -44,6 +45,8 @@ def _merged(family: Sequence[Node]) -> Sequence[Instruction]:
     biases = tuple(bias for node in family for bias in node.operands[:-2])
     results = tuple(node.result for node in family)
     left = family[0].operands[-2]
-    if left.shape[0] > 1 and sum(right.shape[1] for right in rights) < FEWEST_COLUMNS:
+    rows = typical(left.shape[0])
+    is_narrow = rows > 1 and sum(right.shape[1] for right in rights) < FEWEST_COLUMNS
+    if is_narrow or (len(family) == 1 and (rows > MOST_ROWS or left.is_symbolic)):
         return family
     return [Node(skinny_gemm, (left, rights, biases), {}, results, family[0].module)]

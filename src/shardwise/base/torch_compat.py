@@ -276,6 +276,12 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
 
 
+def symmetric_memory() -> Any:
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory
+
+
 def new_shape_env() -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv  # it imports SymPy
 

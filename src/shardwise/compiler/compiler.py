@@ -21,7 +21,7 @@ from shardwise.compiler import program_cache
 from shardwise.compiler.compile import SEARCH_PASSES, apply_numerics
 from shardwise.compiler.options import Options
 from shardwise.exact.weights import pinned_dims
-from shardwise.ir.graph import PAGED, REPEATABLE, STATE, SUM, Graph, Value
+from shardwise.ir.graph import REPEATABLE, STATE, SUM, Graph, Value
 from shardwise.ir.sizes import Sizes, typical
 from shardwise.ir.text import format_graph
 from shardwise.lowering.check import check_transfers
@@ -103,8 +103,8 @@ def _executable(evaluation: Evaluation, cluster: Cluster, plan_only: bool, is_fu
     )
     debug.show("plan", lambda: _format_plan(plan))
     programs = [] if plan_only else schedule.programs(range(plan.mesh.size))
-    if any(name.startswith(PAGED) for name in evaluation.graph.state_inputs):
-        programs = [replace(program, is_queued=True) for program in programs]
+    if evaluation.graph.decodes:
+        programs = [replace(program, decodes=True) for program in programs]
     firsts = range(0, plan.mesh.size, plan.mesh.inner.size)
     debug.show("programs", lambda: "\n".join(map(format_program, programs or schedule.programs(firsts))))
     if programs:

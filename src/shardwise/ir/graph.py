@@ -20,6 +20,7 @@ FAST, REPEATABLE, EXACT = "fast", "repeatable", "exact"  # the kinds of numerics
 STATE = "<state>."  # starts the name of each state input that is not the model's own
 SUM = f"{STATE}sum."  # starts the names of those that add up gradients; they are zero between steps
 PAGED = f"{STATE}paged."  # starts the names of a paged cache's buffers, which any other pass gives back
+PADDED = f"{STATE}padded."  # starts those of the state of a padded batch that is being decoded
 SLOT = f"{STATE}slot."  # starts the names of those that stand for another buffer in each run, such as an earlier result
 
 
@@ -254,6 +255,11 @@ class Graph:
     @property
     def results(self) -> tuple[Value, ...]:
         return (*self.outputs, *self.updates.values(), *(self.gradients or {}).values())
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it keeps the state of generation."""
+        return any(name.startswith((PAGED, PADDED)) for name in self.state_inputs)
 
     @property
     def written(self) -> set[str]:

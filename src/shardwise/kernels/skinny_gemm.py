@@ -10,6 +10,8 @@ from shardwise.kernels.library import define
 from shardwise.kernels.support import has_triton
 
 MOST_ROWS, FEWEST_TERMS = 16, 256
+MOST_MERGED_ROWS = 128  # beyond `MOST_ROWS`, the kernel gains only by merging narrow matrices
+WIDEST_MERGED = 8192  # wider matrices gain up to half as many rows
 FEWEST_COLUMNS = 2048  # of all matrices together. Below it, cuBLAS fills the GPU better for several rows
 
 
@@ -19,16 +21,22 @@ def has_kernel(dtype: torch.dtype, rows: int, terms: int, columns: int) -> bool:
 
 
 def suits(rows: int, right: Tensor) -> bool:
-    if not (right.is_cuda and has_kernel(right.dtype, rows, *right.shape)):
+    fewest = min(rows, MOST_ROWS)
+    if not (right.is_cuda and rows <= MOST_MERGED_ROWS and has_kernel(right.dtype, fewest, *right.shape)):
         return False
     chip: Any = torch.cuda.get_device_properties(right.device)
-    has_room = rows == 1 or chip.shared_memory_per_block_optin >= 2**17  # several rows take 120 KiB
+    has_room = rows == 1 or chip.shared_memory_per_block_optin >= (120 if rows <= MOST_ROWS else 192) * 2**10
     return has_room and right.stride(0) == 1 and has_triton(right.device, right.dtype)
 
 
 def _run(left: Tensor, rights: Sequence[Tensor], biases: Sequence[Tensor]) -> list[Tensor]:
+    """Where the rows are a symbol, they may turn out to be many."""
     from shardwise.kernels.triton_skinny_gemm import fused_skinny_gemm
 
+    is_wide = sum(right.shape[1] for right in rights) > WIDEST_MERGED
+    if len(left) > MOST_MERGED_ROWS // (1 + is_wide) or not suits(len(left), rights[0]):
+        pairs = zip(biases, rights, strict=False)
+        return [torch.addmm(bias, left, right) for bias, right in pairs] or [left @ right for right in rights]
     with torch.cuda.device(left.device):
         return fused_skinny_gemm(left.contiguous(), rights, [bias.contiguous() for bias in biases])
 

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardwise.kernels.skinny_gemm import WIDEST_MERGED
+
 ROWS = 16  # the fewest that the matrix units take
 
 
@@ -34,7 +36,7 @@ def _columns(  # type: ignore[no-untyped-def]
     tl.store(out + row[None, :] * columns + column[:, None], result, is_wanted)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _kernel(  # type: ignore[no-untyped-def]
     left, rights, biases, outs, columns, pitches, rows, count: tl.constexpr,
     terms: tl.constexpr, biased: tl.constexpr, most: tl.constexpr, width: tl.constexpr, depth: tl.constexpr,
@@ -49,8 +51,11 @@ def _kernel(  # type: ignore[no-untyped-def]
         first -= (columns[at] + width - 1) // width * width
 
 
-def _tile(rows: int, terms: int) -> tuple[int, int, int, int]:
+def _tile(rows: int, terms: int, columns: int) -> tuple[int, int, int, int]:
     """A block's rows, columns and terms, and the loads that it has under way. They were swept on an H100."""
+    if rows > ROWS:
+        most = triton.next_power_of_2(rows)
+        return (most, 128, 128, 3) if columns > WIDEST_MERGED else (most, 64, 128, 4)
     return (1, 2, min(2048, triton.next_power_of_2(terms)), 1) if rows == 1 else (ROWS, 64, 128, 6)
 
 
@@ -58,7 +63,7 @@ def fused_skinny_gemm(left: Tensor, rights: Sequence[Tensor], biases: Sequence[T
     """`left` and the biases are dense, and so is each column of the matrices."""
     (rows, terms), columns = left.shape, tuple(right.shape[1] for right in rights)
     outs = tuple(left.new_empty(rows, count) for count in columns)
-    most, width, depth, stages = _tile(rows, terms)
+    most, width, depth, stages = _tile(rows, terms, sum(columns))
     pitches = tuple(right.stride(1) for right in rights)
     _kernel[(sum(triton.cdiv(count, width) for count in columns),)](
         left, tuple(rights), tuple(biases or rights), outs, columns, pitches, rows, len(rights),

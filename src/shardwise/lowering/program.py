@@ -220,8 +220,8 @@ class Program:
 
     `far_pairs` are the groups of the sends between stages that are not neighbours, which are few and mostly small.
     `ending` is the part from the optimizer's step on. `demands` has the bytes that each symbolic transfer of any device
-    needs, with its span. A symbolic program is given the `sizes` of a call by `at`. One that `is_queued` may
-    start on a device while others still run another such program.
+    needs, with its span. A symbolic program is given the `sizes` of a call by `at`. One that `decodes` is
+    queued, so it may start on a device while others still run another such program.
     """
 
     device: int
@@ -236,7 +236,7 @@ class Program:
     demands: tuple[tuple[int, int], ...] = ()
     sizes: Sizes = ()
     stretch: int = 1
-    is_queued: bool = False
+    decodes: bool = False
 
     def at(self, sizes: Sizes) -> "Program":
         """All spans are stretched alike, so that those which lay apart still do."""

@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from shardwise.ir.graph import REPEATABLE
 from shardwise.kernels.memory import as_bytes
 from shardwise.kernels.summation import add_up
 from shardwise.lowering.program import Event, Move, Program, Transfer
+from shardwise.runtime import peer_memory
 from shardwise.runtime.transport import Channel, Transport
 from shardwise.sharding.shards import Box, view
 
@@ -39,6 +40,8 @@ class Collectives(Transport):
                 library, store=store, rank=device, world_size=count, timeout=NO_LIMIT, pg_options=options
             )
         self.store, self.device, self.count, self.torch_device = store, device, count, torch_device
+        self.neighbours: Collection[int] = ()  # the GPUs of this host
+        self.peer_memory: dict[tuple[int, ...], Tensor | None] = {}
         self.groups: dict[tuple[int, ...], Any] = {}
         self.ballots = Counter[tuple[int, ...]]()  # for each set of voters, how many ballots it has held
 
@@ -94,7 +97,15 @@ class Collectives(Transport):
         # NCCL and gloo sum in an order that changes with their algorithm and their settings.
         adds = program.numerics != REPEATABLE and transfer.source.dtype in _SUMMABLE
         if adds and transfer.kind == "all_reduce":
-            return _AllReduce(group)
+            is_near = (
+                program.decodes
+                and peer_memory.suits(transfer)
+                and set(transfer.group) <= set(self.neighbours)
+            )
+            if is_near and transfer.group not in self.peer_memory:
+                self.peer_memory[transfer.group] = peer_memory.open_peer_memory(group, self.torch_device)
+            buffer = self.peer_memory[transfer.group] if is_near else None
+            return _AllReduce(group) if buffer is None else peer_memory.PeerAllReduce(buffer, group)
         return _Exchange(transfer, group, adds)
 
 

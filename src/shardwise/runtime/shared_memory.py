@@ -35,10 +35,10 @@ def file_size(count: int, buffer_bytes: int = 0) -> int:
 def buffers_of(program: Program) -> tuple[int, int]:
     """For each worker, the bytes before the program's buffer, and those of that buffer.
 
-    Queued programs whose buffers differ in size use different parts of the file, since they may run at once.
+    Decoding programs whose buffers differ in size use different parts of the file, since they may run at once.
     """
     size = max(part.buffer_bytes for part in program.parts)
-    return (1 << (size - 1).bit_length(),) * 2 if program.is_queued and size else (0, size)
+    return (1 << (size - 1).bit_length(),) * 2 if program.decodes and size else (0, size)
 
 
 def _semaphores(file: MemoryFile, count: int) -> list[ctypes.Array[ctypes.c_char]]:
@@ -97,7 +97,7 @@ class _Channel(Channel):
     def __init__(self, transport: SharedMemory, program: Program, event: Event, transfer: Transfer) -> None:
         self.transport, self.transfer, device = transport, transfer, transport.device
         (before, stride), source = (
-            buffers_of(program) if program.is_queued else (0, program.buffer_bytes),
+            buffers_of(program) if program.decodes else (0, program.buffer_bytes),
             transfer.source,
         )
         start = file_size(transport.count, before) + event.offset + ALIGNMENT

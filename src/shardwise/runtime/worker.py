@@ -221,6 +221,7 @@ def _collectives(setup: Setup, open_store: Callable[[], Any], rank: int, count: 
     check_route(trial, dist.PrefixStore(f"{attempt} verdict", open_store()), count, seconds_to_connect)
     for detour in setup.detours if rank == 0 else ():
         print(f"warning: {detour}", file=sys.stderr, flush=True)
+    made[0].neighbours = setup.local if setup.peers and setup.peers.are_all_gpus else range(count)
     return made[0]
 
 

@@ -40,7 +40,7 @@ def batch_of(
     tables = np.zeros((len(replicas), kinds, shape.rows, shape.pages), np.int32)
     tokens[:, POSITIONS], tokens[:, ROWS, : shape.rows] = -1, range(shape.rows)
     for number, (replica, lines, table) in enumerate(zip(replicas, tokens, tables, strict=True)):
-        order, at = sorted(scheduled[number], key=lambda running: running.count == 1), shape.rows
+        order, at = sorted(scheduled[number], key=_rank), shape.rows
         width, lasts, ids = min(shape.pages, replica.table.shape[2]), [], []
         table[:, : len(order), :width] = replica.table[:, [running.row for running in order], :width]
         for row, running in enumerate(order):
@@ -61,6 +61,11 @@ def batch_of(
         )
         lines[SLOTS:] = np.where(positions < 0, 0, slots)
     return Batch(shape, {"tokens": tokens, "tables": tables}, sampled)
+
+
+def _rank(running: Running) -> tuple[bool, int]:
+    """Prompts lie together. The longest rows come first, so that a GPU does not end with a few long blocks."""
+    return running.count == 1, -running.computed
 
 
 def _shape(scheduled: Sequence[Sequence[Running]]) -> Shape:

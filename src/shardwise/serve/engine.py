@@ -210,7 +210,7 @@ def _with_cache(
     longest = sorted((length + PAGE_SIZE for length in lengths), reverse=True)[: limits.rows * count]
     wanted = most or rounded_up(max(FEWEST_CACHED, longest[0], sum(longest) // count), 2)
     is_small = True
-    if not (kept and _suits(programs, kept, wanted, most) and programs.adopt(kept.cache)):
+    if not (kept and _suits(programs, kept, wanted, most) and programs.resumes(kept.cache)):
         cache, is_small = sizing.open_cache(programs, wanted, longest[0])
         kept = _Kept(cache, (), wanted if is_small else 0)
     cache, weights = kept.cache, list(programs.weights.values())
@@ -232,4 +232,4 @@ def _suits(programs: Programs, kept: _Kept, wanted: int, most: int | None) -> bo
     cache, controller = kept.cache, programs.controller
     has_room = kept.asked == most if most else kept.asked >= wanted
     is_current = cache.leader and cache.leader.compiler is controller.compiler
-    return bool(has_room and is_current and list(cache.pages) == programs.paged.windows)
+    return bool(has_room and is_current)

@@ -22,7 +22,7 @@ from shardwise.control.binding import bind
 from shardwise.control.families import Recorded
 from shardwise.control.models import Attached, followed, walk
 from shardwise.ir.builder import prune
-from shardwise.ir.graph import STATE, Graph, Value
+from shardwise.ir.graph import PADDED, Graph, Value
 from shardwise.ir.sizes import Sizes
 from shardwise.planner.assign import Copies
 
@@ -111,7 +111,7 @@ def decoding_task(step: Step, names: list[str], groups: int) -> CompiledFunction
 
 def prefill_task(step: Step, decoding: CompiledFunction) -> CompiledFunction:
     """Decoding runs far more often, so it is planned first and prefill adopts its layouts."""
-    kept = [name for name in step.state if STATE + name in decoding.graph.state_inputs]
+    kept = [name for name in step.state if PADDED + name in decoding.graph.state_inputs]
     graph = keeping(step.recorded.graph, step, {name: Value.like(step.state[name]) for name in kept})
     return CompiledFunction(
         graph, decoding, copies=decoding.copies, is_brief=graph.arguments[0].numel < FEWEST_FUSED_TOKENS
@@ -121,7 +121,7 @@ def prefill_task(step: Step, decoding: CompiledFunction) -> CompiledFunction:
 def state_of(decoding: CompiledFunction) -> dict[str, Value]:
     """The entries that the task keeps on the devices."""
     state_inputs = decoding.graph.state_inputs.items()
-    return {name.removeprefix(STATE): value for name, value in state_inputs if name.startswith(STATE)}
+    return {name.removeprefix(PADDED): value for name, value in state_inputs if name.startswith(PADDED)}
 
 
 def saving_task(decoding: CompiledFunction) -> CompiledFunction:
@@ -135,9 +135,9 @@ def restoring_task(step: Step, decoding: CompiledFunction) -> CompiledFunction:
     return replace(prefill_task(step, decoding), is_brief=True)
 
 
-def keeping(graph: Graph, step: Step, state: Mapping[str, Value], prefix: str = "") -> Graph:
-    state_inputs = {STATE + prefix + name: value for name, value in state.items()}
-    updates = {STATE + prefix + name: value for name, value in step.state.items() if name in state}
+def keeping(graph: Graph, step: Step, state: Mapping[str, Value], prefix: str = PADDED) -> Graph:
+    state_inputs = {prefix + name: value for name, value in state.items()}
+    updates = {prefix + name: value for name, value in step.state.items() if name in state}
     return prune(
         replace(
             graph,

@@ -20,7 +20,7 @@ from shardwise.compiler.compiled_function import CompiledFunction
 from shardwise.control import passes, placing, ranks
 from shardwise.control.binding import broken_guard, with_symbols
 from shardwise.control.models import Attached
-from shardwise.ir.graph import PAGED, STATE, Value
+from shardwise.ir.graph import PAGED, Value
 from shardwise.ir.sizes import Sizes
 from shardwise.kernels.paged import PAGE_SIZE, write_slots
 from shardwise.planner.stages import where_operands_lie
@@ -51,6 +51,7 @@ class Cache:
     rows: int
     pages: Mapping[int, int]
     feeds: bool = False
+    contents: Any = None  # the `layers` and the `logits` of `Paged`
     leader: CompiledFunction | None = None  # the typical step, whose layouts all others take
     sized: dict[Hashable, Sized] = field(default_factory=dict)
     weights: "list[weakref.ref[Lazy]]" = field(default_factory=list)  # with which its contents were computed
@@ -64,23 +65,32 @@ class Programs:
         self.paged, self.cache = Paged(model), Cache(1, TYPICAL.rows, {})
         self.weights: Mapping[str, Lazy] = {}
         self._prepared = set[CompiledFunction]()
+
+    def discover(self) -> None:
+        """Find out what the model caches."""
+        self.cache = Cache(1, TYPICAL.rows, {})
         self._forward_step(FIRST)
 
-    def adopt(self, cache: Cache) -> bool:
-        """Use this cache, if it is new or its programs compute what the model now does."""
-        self.cache = cache
-        self._prepared.clear()
-        if cache.leader is None:
-            self._forward_step(FIRST)
-        step = self._forward_step(TYPICAL)
+    def resumes(self, cache: Cache) -> bool:
+        """Go on with an earlier cache, if its programs compute what the model does now."""
+        self.cache, (self.paged.layers, self.paged.logits) = cache, cache.contents
+        try:
+            step = self._forward_step(TYPICAL)
+        except Unsupported:
+            return False
         self.weights = step.weights
-        if cache.leader is None:
-            if self.controller.compiler.mesh is None:
-                self.controller.planned_flops = (
-                    math.inf
-                )  # no later call may choose layouts that make decoding slow
-            cache.leader = self._sized(lambda: self._forward_step(TYPICAL), step).function
         return cache.leader in step.recorded.functions.values()
+
+    def plan(self, cache: Cache) -> None:
+        """Go on with a new cache."""
+        self.cache, cache.contents = cache, (self.paged.layers, self.paged.logits)
+        self._prepared.clear()
+        self.weights = self._forward_step(FIRST).weights
+        if self.controller.compiler.mesh is None:
+            self.controller.planned_flops = (
+                math.inf
+            )  # no later call may choose layouts that make decoding slow
+        cache.leader = self._sized(partial(self._forward_step, TYPICAL)).function
 
     def _state(self) -> dict[str, Value]:
         def value(slots: int, layer: Layer) -> Value:
@@ -157,10 +167,10 @@ class Programs:
             self.cache.sized[sampler] = self._sized(partial(with_rows, TYPICAL.rows))
         return with_rows(rows)
 
-    def _sized(self, record: Callable[[], Step], step: Step | None = None) -> Sized:
+    def _sized(self, record: Callable[[], Step]) -> Sized:
         """Compile a step. If that adds a guard which its sizes break, it is recorded again."""
         while True:
-            step = step or record()
+            step = record()
             recorded, function = (
                 step.recorded,
                 step.function(self.cache.leader, partial(self._function, step)),
@@ -173,7 +183,6 @@ class Programs:
                     passes.compiled(self.controller, function)
                     if not broken_guard(self.controller, recorded, step.sizes):
                         return Sized(function, step.sizes)
-            step = None
 
     def _function(self, step: Step) -> CompiledFunction:
         """A sampler stays on the stage that has the logits, so that the first stage can go on to the next step."""
@@ -181,7 +190,7 @@ class Programs:
         names = list(self._shared_state() if is_sampler else self._state())
         state = dict(zip(names, graph.arguments[-len(names) :], strict=True))
         arguments = graph.arguments[: -len(names) if is_sampler else 2]
-        prefix = PAGED.removeprefix(STATE) + self.attached.prefix
+        prefix = PAGED + self.attached.prefix
         graph = keeping(replace(graph, arguments=arguments), step, state, prefix)
         if is_sampler and leader and leader.executable and leader.executable.plan.mesh.stages.size > 1:
             graph = where_operands_lie(graph, leader.executable.layouts)

@@ -59,12 +59,13 @@ def longest_request(cache: Cache, limits: Limits) -> float:
 def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bool]:
     """A cache for `wanted` tokens in each replica, or for as many as fit. Also returns whether it is small."""
     controller, replicas = programs.controller, replicas_of(programs.controller)
+    programs.discover()
     limits, layers = limits_for(controller), programs.paged.layers
 
     def opened(tokens: int) -> Cache:
         with controller.working():
             placing.free_pages(controller)
-        programs.adopt(cache := Cache(replicas, limits.rows, pages_of(programs, tokens), feeds(controller)))
+        programs.plan(cache := Cache(replicas, limits.rows, pages_of(programs, tokens), feeds(controller)))
         return cache if cache.feeds == feeds(controller) else opened(tokens)  # the plan has chosen a pipeline
 
     def size(tokens: int) -> int:
@@ -76,12 +77,9 @@ def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bo
 
     if controller.options.cluster.is_cpu:
         wanted = max(min(longest, wanted), bisect.bisect(range(1, wanted + 1), LARGEST_ON_CPU, key=size))
-    resident = controller.store.resident
-    missing = sum(
-        value.meta.nbytes for name, value in programs.weights.items() if resident.get(name) is not value
-    )
-    rooms = _rooms(controller, {})
-    if size(wanted) + missing * controller.has_workers <= SMALL_SHARE * min(rooms.values()):
+    weights = () if controller.store.resident else programs.paged.twin.parameters()
+    missing, rooms = sum(weight.nbytes for weight in weights), _rooms(controller, {})
+    if size(wanted) <= SMALL_SHARE * (min(rooms.values()) - missing):
         return opened(wanted), True
     # Only the plan says how the weights and the cache are divided, so a cache of one page is planned first.
     probe = opened(PAGE_SIZE)
