@@ -16,6 +16,9 @@ class Refilling:
 
     inputs, refills = None, 0
 
+    def fresh(self, may_record):
+        return self
+
     def run(self, runner, arguments):
         if self.inputs is None:
             self.inputs = runner.inputs([argument.clone() for argument in arguments])

@@ -50,7 +50,9 @@ def own_names(tree):
     """The functions, classes and attributes that the source itself defines."""
     for node in ast.walk(tree):
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
-            yield from (item.name for item in node.body if isinstance(item, ast.FunctionDef))
+            yield from (
+                item.name for item in node.body if isinstance(item, ast.FunctionDef | ast.AsyncFunctionDef)
+            )
         if isinstance(node, ast.ClassDef):
             yield from (item.target.id for item in node.body if isinstance(item, ast.AnnAssign))
         if (

@@ -18,9 +18,8 @@ def test_tracing_leaves_no_mutation():
         """\
 argument v0: float32[3]
 v1: float32[3] = mul.Tensor(v0, 2)
-v2: float32[3] = clone(v1)
-v3: float32[3] = add.Tensor(v2, 1)
-return v3""",
+v2: float32[3] = add.Tensor(v1, 1)
+return v2""",
     )
 
 

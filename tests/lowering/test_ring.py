@@ -128,6 +128,7 @@ def test_memory_falls_with_the_device_count(train, masked):
     ],
 )
 def test_a_mask_too_large_to_compute_is_proved_causal(monkeypatch, make, is_proved):
+    monkeypatch.setattr(masks, "QUICKLY_COMPUTED", 24)
     monkeypatch.setattr(masks, "LARGEST_COMPUTED", 24)
 
     def attend(x):

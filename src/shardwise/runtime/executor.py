@@ -25,7 +25,10 @@ class Executor(Protocol):
     or keep processes in step, which each executor does in its own way.
     """
 
-    is_asynchronous: bool = True  # whether `launch` returns before the run has ended
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether `launch` returns before the run has ended."""
+        return True
 
     @property
     def is_intact(self) -> bool:

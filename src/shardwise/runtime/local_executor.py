@@ -52,7 +52,6 @@ class LocalExecutor(Executor):
         shares = {index: device.share for index, device in devices.items()}
         self.streams = Streams() if others else backend_for(torch_device).streams(shares)
         self.gpu = torch_device if self.streams.is_asynchronous else None  # if all devices are on one
-        self.is_asynchronous = self.streams.is_asynchronous
         self.devices, self.transport = devices, transport or InProcess(torch_devices, self.streams)
         self.buffers: dict[int, dict[str, Tensor]] = {index: {} for index in devices}
         self.runners: dict[int, ProgramRunner] = {}
@@ -64,6 +63,10 @@ class LocalExecutor(Executor):
         self.uncleared: list[Tensor] = []
         self.is_protected, self._argument_addresses = False, set[int]()
         self.recorder: Recorder | None = None
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.streams.is_asynchronous
 
     def collective_rpc(self, method: str, *arguments: Any) -> list[Any]:
         return [getattr(self, method)(*arguments)]

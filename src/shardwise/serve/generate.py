@@ -99,7 +99,11 @@ def _prepared(
     given = torch_compat.tree_map_only(Tensor, plain, (ids if inputs is None else inputs, mask))
     ids, mask = whole_batch(given, controller.options)
     by_engine = partial(_prepare_engine, model, attached, ids, mask, arguments, streamer, stack)
-    if isinstance(ids, Tensor) and ids.ndim == 2 and len(ids) > MOST_PADDED_ROWS:
+    has_many_rows = isinstance(ids, Tensor) and ids.ndim == 2 and len(ids) > MOST_PADDED_ROWS
+    # On CPUs the engine gains only by leaving out the padding.
+    if has_many_rows and (
+        not controller.options.cluster.is_cpu or (isinstance(mask, Tensor) and not mask.all())
+    ):
         with contextlib.suppress(Unsupported):
             return by_engine(must_page=True)
     try:
