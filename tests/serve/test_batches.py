@@ -10,7 +10,7 @@ import torch
 import transformers as tf
 
 import shardwise as sw
-from models import DECODER, HEADS, TOKENS, VOCABULARY, build, randomized
+from models import DECODER, HEADS, TOKENS, VOCABULARY, build, randomized, text
 from shardwise.serve import engine, sizing
 from shardwise.serve.scheduler import Limits
 from steps import batch_for, sgd
@@ -314,6 +314,8 @@ def test_a_stop_string_over_two_tokens(llama, folder):
         [prompt], max_new_tokens=9, stop_strings=stop, tokenizer=tokenizer, **VARIED
     )
     assert (cut.tokens, cut.finish_reason) == (whole.tokens[:5], "stop")
+    across = {"stop_strings": tokenizer.decode([prompt[-1], whole.tokens[0]]), "tokenizer": tokenizer}
+    assert llama.generate_batch([prompt], **across, **VARIED)[0].tokens == whole.tokens[:1]
 
 
 def recurrent():
@@ -353,6 +355,46 @@ def test_an_answer_that_crosses_the_switch_of_its_rope():
         )
 
 
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_generation_config_that_asks_for_beams(name):
+    (model := build(name)).generation_config.update(num_beams=3, return_dict_in_generate=True)
+    ids = torch.tensor(prompts_of(6))
+    with on(model) as parallel:
+        (found,) = parallel.generate_batch(ids, max_new_tokens=4)
+    expected = model.generate(ids, max_new_tokens=4, output_logits=True)
+    logits = tuple(step.log_softmax(1) for step in expected.logits)
+    scores = model.compute_transition_scores(expected.sequences, logits, expected.beam_indices)
+    assert found.tokens == expected.sequences[0, -4:].tolist()
+    assert found.logprobs == pytest.approx(scores[0].tolist(), abs=1e-3)
+
+
+def test_an_adapter_that_adds_to_the_prompt():
+    model = peft.get_peft_model(
+        build("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    ).eval()
+    settings = {"input_ids": torch.tensor(prompts_of(5)), "max_new_tokens": 4, **VARIED}
+    with on(model) as parallel:
+        assert torch.equal(parallel.generate(**settings), model.generate(**settings))
+
+
+@pytest.mark.parametrize("rows", [3, 10])
+def test_a_streamer_that_uses_the_same_devices(rows):
+    class Scoring:
+        def put(self, _):
+            assert model(torch.tensor(prompts_of(4))).logits.isfinite().all()
+            assert model.generate(torch.tensor(prompts_of(*[7] * rows, seed=1)), max_new_tokens=2).shape == (
+                rows,
+                9,
+            )
+
+        def end(self):
+            pass
+
+    twin, settings = copy.deepcopy(model := build("llama")), {**text(rows, side="left"), "max_new_tokens": 4}
+    with sw.controller(sw.distribute(model, "cpu/2", strategy="tp", inline=True)), torch.no_grad():
+        assert torch.equal(model.generate(**settings, streamer=Scoring()), twin.generate(**settings))
+
+
 def test_a_hook_runs_for_each_token():
     model, calls = build("llama"), []
     model.register_forward_hook(lambda *_: calls.append(None))
@@ -386,7 +428,9 @@ def test_exact_numerics_give_the_tokens_of_generate():
         ([[5]], {"stop_strings": ["a"]}, "pass `tokenizer`"),
         ([[5]], {"logit_bias": {500: 1.0}}, "logit_bias has the token 500"),
         ([[5]], {"logit_bias": {5: float("nan")}}, "logit_bias is invalid"),
-        ([[5]], {"num_beams": 2}, "num_beams"),
+        ([[5]], {"return_dict_in_generate": True}, "return_dict_in_generate"),
+        ([[5]], {"do_sample": [False]}, "takes one value"),
+        ([[5]], {"generation_config": 3}, "must be a `GenerationConfig`"),
         ([[5]], {"temprature": 2}, "temprature"),
     ],
 )

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import tokenizers
+import transformers as tf
 
 import shardwise as sw
 from chatting import byte_tokenizer, save_chat_model
@@ -57,6 +58,21 @@ def test_streamed_text_has_no_broken_character_and_no_part_of_a_stop_string(seed
     first_end = min((text.find(stop) + len(stop) for stop in stops if stop in text), default=len(text))
     end = min((text.find(stop) for stop in stops if stop in text[:first_end]), default=len(text))
     assert "".join(parts) + stream.take(is_final=True) == text[:end]
+
+
+@pytest.mark.parametrize(("prompt", "answer"), [("a😀\n", "\na"), ("a鬱鬱", "鬱a")])
+def test_a_tokenizer_that_falls_back_on_bytes(prompt, answer):
+    vocabulary = {"a": 0} | {f"<0x{byte:02X}>": byte + 1 for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+    )
+    stream = TextStream(
+        tokenizer := tf.PreTrainedTokenizerFast(tokenizer_object=backend), tokenizer.encode(prompt)
+    )
+    for token in tokenizer.encode(answer):
+        stream.put(token)
+    assert stream.take(is_final=True) == answer
 
 
 @pytest.mark.parametrize("is_cut_short", [False, True])

@@ -15,6 +15,8 @@ from chatting import CONTEXT, save_chat_model, serving
 
 openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.xdist_group("server")
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"max_tokens": 3900, "extra_body": {"ignore_eos": True}}
 WEATHER = {
@@ -134,7 +136,31 @@ def test_a_stop_string_and_characters_of_several_tokens(client):
         for chunk in chat(client, stream=True, stop=["zz", " then"], max_tokens=40, **settings)
     ]
     assert "".join(part.delta.content for part in parts) == '"ab€😀' and parts[-1].finish_reason == "stop"
-    assert chat(client, stop="€😀", **settings).choices[0].message.content == '"ab'
+    (choice,) = chat(client, stop=["😀", ""], logprobs=True, **settings).choices
+    assert bytes(byte for entry in choice.logprobs.content for byte in entry.bytes) == '"ab€'.encode()
+    assert choice.message.content == '"ab€'
+
+
+def test_equal_prompts_without_a_seed_draw_apart(client):
+    choices = client.completions.create(model="tiny", prompt=["Once"] * 3, temperature=1.0).choices
+    assert len({choice.text for choice in choices}) == 3
+
+
+def test_each_forced_tool_keeps_its_own_definitions(client):
+    def tool(name):
+        own = {"properties": {"u": {"$ref": "#/definitions/u"}}, "definitions": {"u": {"const": name}}}
+        parameters = WEATHER | own | {"required": ["u"]}
+        return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+    settings = {
+        "tools": [tool("a"), tool("b")],
+        "tool_choice": "required",
+        "n": 12,
+        "seed": 0,
+        "max_tokens": 60,
+    }
+    calls = [choice.message.tool_calls[0].function for choice in chat(client, **settings).choices]
+    assert {(call.name, json.loads(call.arguments)["u"]) for call in calls} == {("a", "a"), ("b", "b")}
 
 
 def test_json_and_tool_calls(client):
@@ -238,16 +264,7 @@ def test_many_clients_of_whom_some_leave(client, url, saved):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.quick_cases(0)
 def test_a_key_and_a_signal_during_an_answer(saved, ranks):
-    start = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        "--master-port=0",
-    ]
-    start = [*start[:3], "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"] * (
-        ranks > 1
-    )
+    start = TORCHRUN * (ranks > 1)
     with serving(saved[0], "--strategy", "dp", start=start, SHARDWISE_API_KEY="sesame") as (process, url):
         with pytest.raises(openai.AuthenticationError):
             chat(client_of(url, "other"))
@@ -282,8 +299,13 @@ def test_a_lost_worker(saved, is_busy):
         assert process.wait(30) == 1
 
 
-def test_a_model_that_cannot_be_paged(saved):
-    with serving(saved[0], "--devices", "cpu", "--numerics", "exact") as (_, url):
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.quick_cases(0)
+def test_a_model_that_cannot_be_paged(saved, ranks):
+    with serving(saved[0], "--devices", "cpu", "--numerics", "exact", start=TORCHRUN * (ranks > 1)) as (
+        _,
+        url,
+    ):
         with chat(client_of(url), stream=True, **ENDLESS) as stream:
             next(stream)
         assert (

@@ -77,7 +77,7 @@ class Controller(Tape):
         self.hint: gradients.Hint | None = None  # what a trainer knows of its backward pass
         self.is_holding = False  # whether an optimizer's step is to stay pending
         self.preloading: Future[Any] | None = None
-        self.is_recording = self._is_protected = False
+        self.is_recording = self.is_generating = self._is_protected = False
         # From a call with gradients to the end of its step. A collection would make the step's records count as old,
         # and so bring on a full one every few steps, although they are about to be freed.
         self.without_collections = contextlib.ExitStack()
@@ -169,6 +169,15 @@ class Controller(Tape):
             raise Error(contents.FORKED)
         with self.lock, isolated():
             yield
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Within the block a cache is in use, although a streamer may run other passes."""
+        outer, self.is_generating = self.is_generating, True
+        try:
+            yield
+        finally:
+            self.is_generating = outer
 
     def start(self, work: Callable[[], Item], undos: list[Undo], waits: bool = False) -> "Future[Item]":
         """Queue work on the executor. `make_room` must come first. `waits` says that the caller will wait for it."""

@@ -47,7 +47,8 @@ def prepare(
     executable, store, quantizers = function.executable, controller.store, controller.compiler.quantizers
     assert executable
     controller.make_room()
-    if not (function.follows or any(name.startswith(PAGED) for name in executable.graph.state_inputs)):
+    uses_pages = any(name.startswith(PAGED) for name in executable.graph.state_inputs)
+    if not (function.follows or uses_pages or controller.is_generating):
         free_pages(controller)
     if function.custom_ops and controller.has_workers:
         _unload_if_kernels_differ(controller, function)

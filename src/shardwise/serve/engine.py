@@ -174,6 +174,8 @@ def open_engine(
         attached.begin(model)
         kept = _KEPT.pop(attached, None)
         try:
+            if controller.is_generating:
+                raise Unsupported("another generation is under way on these devices")
             if controller.is_exact:
                 raise Unsupported("exact arithmetic has no paged attention")
             programs = Programs(
@@ -192,7 +194,8 @@ def open_engine(
             return
         engine = PagedEngine(programs, kept.replicas)
         try:
-            yield engine
+            with controller.generating():
+                yield engine
         finally:
             if not is_small and controller.is_open and controller.executor.is_intact:
                 with controller.working():

@@ -21,14 +21,13 @@ from shardwise.capture.modules import has_only_library_code
 from shardwise.control.batches import device_of, plain, whole_batch
 from shardwise.control.models import Attached
 from shardwise.distributed.coordinator import Disagreement
-from shardwise.kernels.hashing import draw_seed
 from shardwise.serve.engine import open_engine, run_to_end
 from shardwise.serve.padded import agreed, prepare_padded, read_prompt
 from shardwise.serve.prompts import Requests, require_language_head
 from shardwise.serve.request import Request
 from shardwise.serve.settings import checked_settings
 from shardwise.serve.steps import base_model
-from shardwise.serve.transformers_loop import generate_by_transformers
+from shardwise.serve.transformers_loop import generate_as_asked
 
 MOST_PADDED_ROWS = 8
 
@@ -48,7 +47,8 @@ def generate(model: Any, attached: Attached, inputs: Tensor | None, arguments: d
             if is_bound:
                 raise
             run = partial(_by_transformers, model, attached, inputs, arguments, streamer)
-        return run()
+        with controller.generating():
+            return run()
 
 
 def generate_if_ours(model: Any, attached: Attached, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -66,7 +66,7 @@ def generate_if_ours(model: Any, attached: Attached, args: Any, kwargs: dict[str
             raise
         except Error:
             return None
-        with _ending(streamer):
+        with _ending(streamer), attached.controller.generating():
             return run()
 
 
@@ -93,6 +93,8 @@ def _prepared(
     controller, arguments = attached.controller, dict(arguments)
     controller.await_ranks()
     require_language_head(model)
+    if controller.is_generating:
+        raise Unsupported("`generate` was called from a streamer on the same devices; call it afterwards")
     if inputs is not None and arguments.get("input_ids") is not None:
         raise Error("`generate` got the prompt twice; pass either `inputs` or `input_ids`")
     ids, mask = arguments.pop("input_ids", None), arguments.pop("attention_mask", None)
@@ -146,7 +148,11 @@ def _prepare_engine(
         "min_new_tokens": settings.fewest_new_tokens(length),
         "num_return_sequences": 1,
         "seed": settings.seed,
-    }
+    } | (
+        {"forced_bos_token_id": None}
+        if length > 1 and maker.restrictions.forced_bos_token_id is not None
+        else {}
+    )
     requests = [
         maker.make(tokens[kept > 0], own, row)[0]
         for row, (tokens, kept) in enumerate(zip(ids, mask, strict=True))
@@ -193,18 +199,8 @@ class _Columns:
 def _by_transformers(
     model: Any, attached: Attached, inputs: Any, arguments: dict[str, Any], streamer: Any
 ) -> Any:
-    coordinator, given = (
-        attached.controller.coordinator,
-        {name: item for name, item in arguments.items() if name != "seed"},
-    )
-    given |= {} if inputs is None else {"inputs": inputs}
+    given = arguments | ({} if inputs is None else {"inputs": inputs})
     given |= {} if streamer is None else {"streamer": SimpleNamespace(put=streamer.put, end=lambda: None)}
-    if attached.controller.options.per_rank and coordinator.size > 1:
+    if attached.controller.options.per_rank and attached.controller.coordinator.size > 1:
         raise Error("with these settings, `generate` needs the same batch on all ranks; use batches='whole'")
-    with torch.random.fork_rng([], enabled=coordinator.size > 1):
-        if coordinator.size > 1:
-            torch.manual_seed(coordinator.gather("draws a seed", draw_seed())[0])
-        try:
-            return generate_by_transformers(model, attached, **given)
-        except (ValueError, TypeError) as error:
-            raise Error(f"`generate` cannot follow these arguments: {error}") from error
+    return generate_as_asked(model, attached, given)

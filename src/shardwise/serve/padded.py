@@ -69,17 +69,7 @@ def prepare_padded(
     prompt = _widened(ids, mask, ids.shape[1] if media or is_recurrent(model.config) else context)
     unfilled = _widened(ids, mask, ids.shape[1])
     if has_encoder := model.config.is_encoder_decoder:
-        start = (
-            settings.bos_token_id
-            if settings.decoder_start_token_id is None
-            else settings.decoder_start_token_id
-        )
-        if start is None:
-            raise Error("the model's config has no decoder_start_token_id; pass one")
-        if context and ids.shape[1] > context:
-            raise Error(
-                f"the prompt has {ids.shape[1]} tokens, and the model's context holds {context}; shorten it"
-            )
+        start = settings.decoder_start(ids.shape[1], context)
         ids = prompt["start"] = unfilled["start"] = ids.new_full((len(ids), 1), start)
     count = settings.most_new_tokens(ids.shape[1], context)
     length = ids.shape[1]

@@ -199,6 +199,10 @@ class Programs:
     def prepare(self, function: CompiledFunction) -> None:
         controller = self.controller
         if function not in self._prepared or function not in controller.programs.functions:
+            if self._prepared and not controller.store.paged:
+                raise Error(
+                    "the weights moved during generation, and its cache is lost; call the model once first"
+                )
             if not all(
                 name in self.weights or name.startswith(PAGED) for name in function.graph.state_inputs
             ):

@@ -7,19 +7,30 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from shardwise.base.errors import Error
+from shardwise.base.errors import Error, Unsupported
 from shardwise.capture.modules import in_eval_mode
 from shardwise.control.batches import plain
 from shardwise.control.models import Attached
 from shardwise.hf.lengths import context_length
 from shardwise.kernels.hashing import draw_seed
-from shardwise.serve.engine import open_engine, run_to_end
+from shardwise.serve.engine import Engine, open_engine, run_to_end
 from shardwise.serve.request import Completion, Request
 from shardwise.serve.restrictions import Restrictions
 from shardwise.serve.settings import checked_settings, merged_settings, plain_number
 from shardwise.serve.text import TextStream
+from shardwise.serve.transformers_loop import complete
 
 PER_PROMPT = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
+LONGEST_WITHOUT_CONTEXT = 2**20
+_NOT_IN_CONVERSATIONS = ("num_beams", "num_return_sequences", "max_length", "remove_invalid_values")
+# A generation config may ask for these, which only change the form of what `generate` returns.
+_FORMS = (
+    "return_dict_in_generate",
+    "output_scores",
+    "output_logits",
+    "output_attentions",
+    "output_hidden_states",
+)
 
 
 class Requests:
@@ -46,26 +57,19 @@ class Requests:
             "eos_token_id": [token for token in dict.fromkeys(ends) if token is not None],
             "top_k": getattr(config, "top_k", None) or 0,
         }
-        return cls(model, own | dict.fromkeys(("num_beams", "num_return_sequences", "max_length")), tokenizer)
+        return cls(model, own | dict.fromkeys((*_FORMS, *_NOT_IN_CONVERSATIONS)), tokenizer)
 
     def make(self, prompt: Any, own: Mapping[str, Any], first_row: int = 0) -> list[Request]:
         """One for each sequence to return. A temperature of 0 among its `own` settings is greedy."""
-        merged, tokens = {**self.settings, **own}, self._tokens(prompt)
+        merged, tokens = {**self.settings, **own}, _checked(prompt, self.known)
         settings = checked_settings(merged | ({"do_sample": False} if own.get("temperature") == 0 else {}))
         is_usual = own.keys().isdisjoint(Restrictions.model_fields)
         rules = self.restrictions if is_usual else Restrictions.of(merged, self.vocabulary)
-        if rules.stop_strings and self.tokenizer is None:
+        if rules.stop_strings and not hasattr(self.tokenizer, "decode"):
             raise Error("stop_strings need the model's tokenizer; pass `tokenizer`")
         source = list[int]()
         if self.has_encoder:
-            start = settings.decoder_start_token_id
-            if (start := settings.bos_token_id if start is None else start) is None:
-                raise Error("the model's config has no decoder_start_token_id; pass one")
-            if self.context and len(tokens) > self.context:
-                raise Error(
-                    f"the prompt has {len(tokens)} tokens, and the model's context holds {self.context}; shorten it"
-                )
-            source, tokens = tokens, [start]
+            source, tokens = tokens, [settings.decoder_start(len(tokens), self.context)]
         most, copies = (
             settings.most_new_tokens(len(tokens), self.context),
             range(settings.num_return_sequences),
@@ -73,22 +77,26 @@ class Requests:
         requests = [Request(tokens, settings, rules, most, first_row * len(copies) + copy) for copy in copies]
         for request in requests:
             request.source = source
-            request.text = (
-                TextStream(self.tokenizer, tokens, rules.stop_strings, True) if rules.stop_strings else None
-            )
+            if rules.stop_strings:
+                request.text = TextStream(self.tokenizer, tokens, rules.stop_strings, True)
+                # As in `transformers`, a stop string may begin in the prompt.
+                request.text.text = self.tokenizer.decode(tokens[-max(map(len, rules.stop_strings)) :])
         return requests
 
-    def _tokens(self, prompt: Any) -> list[int]:
-        tokens = _listed(prompt)
-        are_whole = tokens and all(type(token) is int or isinstance(token, Integral) for token in tokens)
-        if not (tokens and are_whole):
-            raise Error("a prompt must be a list of token ids, with at least one; use the model's tokenizer")
-        if not 0 <= min(tokens) <= max(tokens) < self.known:
-            wrong = next(token for token in tokens if not 0 <= token < self.known)
-            raise Error(
-                f"the model has {self.known} tokens, so {wrong} is none of them; use its own tokenizer"
-            )
-        return list(map(int, tokens))
+    def longest(self, engine: Engine) -> int:
+        """The most tokens of a request, with its prompt."""
+        return int(min(engine.longest, self.context or LONGEST_WITHOUT_CONTEXT))
+
+
+def _checked(prompt: Any, known: int) -> list[int]:
+    tokens = _listed(prompt)
+    are_whole = tokens and all(type(token) is int or isinstance(token, Integral) for token in tokens)
+    if not (tokens and are_whole):
+        raise Error("a prompt must be a list of token ids, with at least one; use the model's tokenizer")
+    if not 0 <= min(tokens) <= max(tokens) < known:
+        wrong = next(token for token in tokens if not 0 <= token < known)
+        raise Error(f"the model has {known} tokens, so {wrong} is none of them; use its own tokenizer")
+    return list(map(int, tokens))
 
 
 def require_language_head(model: Any) -> None:
@@ -118,15 +126,30 @@ def generate_batch(
             raise Error(
                 f"`{name}` has {len(values)} values for {len(prompts)} prompts; give one, or one for each"
             )
-    maker = Requests(
-        model, {name: value for name, value in arguments.items() if name not in lists}, tokenizer
-    )
+    common = dict.fromkeys(_FORMS) | {name: value for name, value in arguments.items() if name not in lists}
+    owns = [
+        {name: plain_number(values[at]) for name, values in lists.items() if values[at] is not None}
+        for at in range(len(prompts))
+    ]
+    try:
+        maker = Requests(model, common, tokenizer)
+    except Unsupported:
+        if attached.controller.is_exact or any(common[name] for name in _FORMS):
+            raise
+        known = model.get_input_embeddings().weight.shape[0]
+        common |= {"tokenizer": tokenizer} if tokenizer else {}
+        with in_eval_mode(model):
+            pairs = zip(prompts, owns, strict=True)
+            return [
+                found
+                for prompt, own in pairs
+                for found in complete(model, attached, _checked(prompt, known), common | own)
+            ]
     seeds = lists.get("seed", [maker.settings["seed"]])
     if maker.settings.get("do_sample") and None in seeds:
         maker.settings["seed"] = coordinator.gather("draws a seed", draw_seed())[0]
     requests = list[Request]()
-    for at, prompt in enumerate(prompts):
-        own = {name: plain_number(values[at]) for name, values in lists.items() if values[at] is not None}
+    for at, (prompt, own) in enumerate(zip(prompts, owns, strict=True)):
         try:
             requests += maker.make(prompt, own, 0 if "seed" in own else at)
         except Error as error:

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from shardwise.base.errors import Error
-from shardwise.serve.settings import plain_number
 
 Token = Annotated[int, Field(ge=0)]
 Tokens = Annotated[tuple[Token, ...], Field(min_length=1)]
@@ -42,7 +41,12 @@ class Restrictions(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], vocabulary: int) -> "Restrictions":
-        given = {name: plain_number(settings.get(name)) for name in cls.model_fields}
+        given = {name: settings.get(name) for name in cls.model_fields}
+        given |= {
+            name: value.tolist()
+            for name, value in given.items()
+            if value is not None and hasattr(value, "tolist")
+        }
         try:
             rules = cls(**{name: value for name, value in given.items() if value is not None})
         except ValidationError as error:

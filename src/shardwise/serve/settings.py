@@ -118,6 +118,17 @@ class Settings:
             )
         return self.max_new_tokens
 
+    def decoder_start(self, length: int, context: int | None) -> int:
+        """The first token of a decoder whose encoder reads a prompt of this length."""
+        start = self.bos_token_id if self.decoder_start_token_id is None else self.decoder_start_token_id
+        if start is None:
+            raise Error("the model's config has no decoder_start_token_id; pass one")
+        if context and length > context:
+            raise Error(
+                f"the prompt has {length} tokens, and the model's context holds {context}; shorten it"
+            )
+        return start
+
     def fewest_new_tokens(self, length: int) -> int:
         return max(0, self.min_length - length) if self.min_new_tokens is None else self.min_new_tokens
 
@@ -129,7 +140,9 @@ def read_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
 def merged_settings(model: Any, arguments: Mapping[str, Any], also: Collection[str] = ()) -> dict[str, Any]:
     """The arguments over the generation config. Beside those of `Settings`, only the settings in `also` may be on."""
     given = dict(arguments)
-    if isinstance(given.get("generation_config"), (Mapping, str)):
+    if isinstance(given.get("do_sample"), list | tuple):
+        raise Error("`do_sample` takes one value; for a greedy prompt, put 0 in a list of temperatures")
+    if not hasattr(given.get("generation_config") or model, "__dict__"):
         raise Error("`generation_config` must be a `GenerationConfig`; pass single settings as arguments")
     seed, of_model = given.pop("seed", None), getattr(model, "generation_config", None)
     configs = [config for config in (of_model, given.pop("generation_config", None)) if config is not None]

@@ -174,6 +174,10 @@ def decoder_kind(model: Any) -> type[Decoder]:
         raise Unsupported(
             f"{type(model).__name__} takes no key-value cache, so `generate` does not support it"
         )
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise Unsupported(
+            "the adapter puts tokens of its own before the prompt, which a padded batch cannot follow"
+        )
     flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
     if flags and not (
         any(flags) or model.config.is_encoder_decoder or getattr(model.config, "is_decoder", True)

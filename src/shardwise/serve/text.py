@@ -15,6 +15,8 @@ class TextStream:
         self.tokenizer, self.stops, self.shows_special = tokenizer, stops, shows_special
         self.text, self.has_stopped = "", False
         self._tokens = list(before[-CONTEXT:])
+        while self._tokens and self._spelled(self._tokens).startswith("\ufffd"):
+            del self._tokens[0]  # half a character would spoil all bytes after it
         self._read, self._taken = len(self._tokens), 0
 
     def put(self, token: int) -> None:
@@ -29,13 +31,12 @@ class TextStream:
         start, self._taken = self._taken, max(end, self._taken)
         return self.text[start : self._taken]
 
+    def _spelled(self, tokens: Sequence[int]) -> str:
+        skips = not self.shows_special
+        return self.tokenizer.decode(tokens, skip_special_tokens=skips, clean_up_tokenization_spaces=False)
+
     def _decode(self, is_final: bool) -> None:
-        old, new = (
-            self.tokenizer.decode(
-                tokens, skip_special_tokens=not self.shows_special, clean_up_tokenization_spaces=False
-            )
-            for tokens in (self._tokens[: self._read], self._tokens)
-        )
+        old, new = self._spelled(self._tokens[: self._read]), self._spelled(self._tokens)
         is_unfinished = new.endswith("\ufffd") and len(self._tokens) - self._read < 2 * CONTEXT
         if self.has_stopped or (is_unfinished and not is_final):
             return

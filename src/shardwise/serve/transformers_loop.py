@@ -1,5 +1,6 @@
 """The loop of `transformers`, for what neither the paged engine nor the padded loop can do."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -7,11 +8,13 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_compat
+from shardwise.base.errors import Error
 from shardwise.capture.modules import stand_in
 from shardwise.control.batches import device_of, plain
 from shardwise.control.inference import infer
 from shardwise.control.models import Attached
-from shardwise.serve.request import Request
+from shardwise.kernels.hashing import draw_seed
+from shardwise.serve.request import Completion, Request
 from shardwise.serve.restrictions import Restrictions
 from shardwise.serve.row_sampler import RowSampler, deliver
 from shardwise.serve.steps import base_model
@@ -19,8 +22,8 @@ from shardwise.serve.steps import base_model
 _OURS = ("repetition_penalty", "min_length", "min_new_tokens", "max_length", *Restrictions.model_fields)
 
 
-def generate_by_transformers(model: Any, attached: Attached, *args: Any, **kwargs: Any) -> Any:
-    """The loop runs in the caller, and the model on its devices."""
+def _on_devices(model: Any, attached: Attached) -> Any:
+    """A stand-in whose loop runs in the caller, and whose calls run on the devices."""
 
     def placeholder(tensor: Tensor) -> Tensor:
         """The loop makes its tensors where the weights say that they are."""
@@ -38,11 +41,53 @@ def generate_by_transformers(model: Any, attached: Attached, *args: Any, **kwarg
     for copy, module in pairs:
         call = module if attached.controller.owns else partial(_called, attached, model, module)
         torch_compat.set_module_call(copy, call)
-    return twin.generate(*args, **kwargs)
+    return twin
 
 
 def _called(attached: Attached, model: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return infer(attached, model, args, kwargs, at_once=True, function=function)()
+
+
+def generate_as_asked(model: Any, attached: Attached, arguments: Mapping[str, Any]) -> Any:
+    """With the settings and the random numbers of `transformers`. A `seed` seeds those, and all ranks draw alike."""
+    coordinator, given = attached.controller.coordinator, dict(arguments)
+    if (seed := given.pop("seed", None)) is None and coordinator.size > 1:
+        seed = coordinator.gather("draws a seed", draw_seed())[0]
+    with torch.random.fork_rng(
+        [attached.device] * (attached.device.type == "cuda"), enabled=seed is not None
+    ):
+        try:
+            if seed is not None:
+                torch.manual_seed(seed)
+            return _on_devices(model, attached).generate(**given)
+        except (ValueError, TypeError) as error:
+            raise Error(f"`generate` cannot follow these arguments: {error}") from error
+
+
+def complete(
+    model: Any, attached: Attached, prompt: list[int], arguments: Mapping[str, Any]
+) -> list[Completion]:
+    """For settings such as beam search. The tokens are scored by one more pass."""
+    ids, has_encoder = (
+        torch.tensor([prompt], device=device_of((), attached.device)),
+        model.config.is_encoder_decoder,
+    )
+    given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "return_dict_in_generate": False}
+    greedy = {"do_sample": False, "temperature": None} if arguments.get("temperature") == 0 else {}
+    ends = arguments.get("eos_token_id", model.generation_config.eos_token_id)
+    ends, found = [] if ends is None else torch.as_tensor(ends).flatten().tolist(), []
+    for row in plain(generate_as_asked(model, attached, {**arguments, **given, **greedy})):
+        start = 1 if has_encoder else len(prompt)
+        new = row[start:].tolist()
+        new = new[: next((at + 1 for at, token in enumerate(new) if token in ends), len(new))]
+        read = row[None, : start + len(new) - 1]
+        inputs = {"input_ids": ids, "decoder_input_ids": read} if has_encoder else {"input_ids": read}
+        logits = (
+            plain(infer(attached, model, (), inputs, at_once=True)().logits)[0, -len(new) :].float().cpu()
+        )
+        logprobs = logits.log_softmax(1)[range(len(new)), new].tolist()
+        found.append(Completion(new, logprobs, "stop" if new[-1] in ends else "length"))
+    return found
 
 
 def answer(model: Any, attached: Attached, request: Request) -> None:
@@ -69,9 +114,7 @@ def answer(model: Any, attached: Attached, request: Request) -> None:
     ids = torch.tensor([request.source or request.tokens], device=device_of((), attached.device))
     settings: dict[str, Any] = {name: None for name in _OURS if getattr(config, name, None) is not None}
     settings |= {"decoder_start_token_id": request.tokens[0]} if request.source else {}
-    generate_by_transformers(
-        model,
-        attached,
+    _on_devices(model, attached).generate(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
         logits_processor=[choose],
@@ -81,5 +124,6 @@ def answer(model: Any, attached: Attached, request: Request) -> None:
         num_beams=1,
         num_return_sequences=1,
         eos_token_id=None,
+        return_dict_in_generate=False,
         **settings,
     )

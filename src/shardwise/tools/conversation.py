@@ -36,7 +36,7 @@ def converse(
     requests.make([0], {**settings, "max_new_tokens": 1})
     room, turns = room_for_conversations(parallel._attached, requests.context, cache_tokens, 1), list(opening)
     with open_engine(parallel.model, parallel._attached, *room) as engine:
-        longest = int(min(engine.longest, requests.context or 2**20))
+        longest = requests.longest(engine)
         for message in _messages():
             if message == "/reset":
                 turns = list(opening)

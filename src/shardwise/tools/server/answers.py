@@ -4,6 +4,8 @@ import functools
 import json
 import math
 import uuid
+from bisect import bisect_left
+from collections.abc import Callable
 from typing import Any
 
 from shardwise.serve.request import Request
@@ -17,7 +19,8 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 class Speller:
     """A token's text. Some tokenizers drop a first token's space, so it is decoded behind another."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, bytes_of: Callable[[int], bytes | None] = lambda _: None) -> None:
+        self.bytes_of = bytes_of  # of a token that holds part of a character
         self.tokenizer, self.before = tokenizer, tokenizer.encode("a", add_special_tokens=False)[-1:]
         self.of = functools.cache(self._of)
 
@@ -47,7 +50,10 @@ class Answer:
         self.text = TextStream(speller.tokenizer, before, body.stop, self.is_parsed)
         self.read = self._sent = self._offset = 0  # tokens, tokens, and characters
         self.finish_reason: str | None = None
-        self.is_sent = False
+        self.is_sent, self._starts = (
+            False,
+            list[int](),
+        )  # where each token's text starts. An end token has none
 
     def advance(self) -> None:
         """The engine's thread goes on meanwhile, so the reason is read before the tokens."""
@@ -56,6 +62,7 @@ class Answer:
         while self.read < count and not self.text.has_stopped:
             token, self.read = request.tokens[request.start + self.read], self.read + 1
             if token not in request.settings.eos_token_id or self.is_parsed:
+                self._starts.append(len(self.text.text))
                 self.text.put(token)
         if fault := reason and getattr(request.grammar, "fault", ""):
             raise Refusal(400, f"cannot follow the JSON schema: {fault}", param="response_format")
@@ -67,7 +74,8 @@ class Answer:
         text, self.is_sent = self.text.take(bool(self.finish_reason)), bool(self.finish_reason)
         if not (text or self.is_sent):
             return None
-        tokens, self._sent, body = range(self._sent, self.read), self.read, self.body
+        shown = bisect_left(self._starts, len(self.text.text)) if self.text.has_stopped else len(self._starts)
+        tokens, self._sent, body = range(self._sent, shown), self.read, self.body
         choice: Json = {"index": self.index, "finish_reason": self.finish_reason}
         if isinstance(body, CompletionBody):
             return choice | {"text": text, "logprobs": None if body.logprobs is None else self._lists(tokens)}
@@ -99,7 +107,7 @@ class Answer:
             tokens = self.request.tokens[self.request.start :][: self.read]
             return {"content": self.speller.tokenizer.decode(tokens, skip_special_tokens=True)}
         others = {
-            "tool_calls": calls,
+            "tool_calls": calls if body.parallel_tool_calls else calls[:1],
             "reasoning_content": parsed.get("reasoning_content") or parsed.get("thinking"),
         }
         return {"content": parsed.get("content") or (None if calls else "")} | {
@@ -108,11 +116,11 @@ class Answer:
 
     def _scored(self, token: int, logprob: float) -> Json:
         text = self.speller.of(token)
-        spelled = None if "\ufffd" in text else list(text.encode())
+        spelled = self.speller.bytes_of(token) if "\ufffd" in text else text.encode()
         return {
             "token": text,
             "logprob": logprob if math.isfinite(logprob) else LEAST_LOGPROB,
-            "bytes": spelled,
+            "bytes": None if spelled is None else list(spelled),
         }
 
     def _entry(self, at: int) -> Json:

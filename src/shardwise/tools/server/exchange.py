@@ -70,7 +70,7 @@ class Exchanges:
         self.service, self.name, self.tokenizer = service, name, tokenizer
         self.encoder, self.speller, self.metrics = (
             ChatEncoder(tokenizer),
-            Speller(tokenizer),
+            Speller(tokenizer, service.grammars.bytes_of),
             Metrics(lambda: service.load),
         )
         self._open = dict[Exchange, None]()
@@ -95,8 +95,8 @@ class Exchanges:
             assert isinstance(body, CompletionBody)
             self.service.check_room(len(body.prompt) * body.n)
             prompts, alternatives = list(map(self._tokens, body.prompt)), body.logprobs or 0
-        settings = body.settings() | {"seed": secrets.randbits(62) if body.seed is None else body.seed}
-        job = self.service.job_for(Order(prompts, body.n, most, settings, alternatives, schema))
+        seeds = [secrets.randbits(62) if body.seed is None else body.seed for _ in prompts]
+        job = self.service.job_for(Order(prompts, seeds, body.n, most, body.settings(), alternatives, schema))
         answers = [
             Answer(at, request, body, self.speller, opening) for at, request in enumerate(job.requests)
         ]

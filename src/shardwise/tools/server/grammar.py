@@ -25,6 +25,12 @@ class Grammars:
         size = max(self.vocabulary, len(self.tokenizer))
         return llguidance.hf.from_tokenizer(self.tokenizer, size, list(self.ends) or None)
 
+    def bytes_of(self, token: int) -> bytes | None:
+        try:
+            return self._tokens.decode_bytes([token])
+        except ValueError:  # the library does not know this kind of tokenizer
+            return None
+
     def of(self, schema: dict[str, Any], count: int) -> list["JsonGrammar"]:
         try:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=_SPACING)

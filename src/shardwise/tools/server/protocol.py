@@ -10,15 +10,7 @@ from shardwise.serve.row_sampler import MOST_ALTERNATIVES
 
 MOST_CHOICES, MOST_PROMPTS, MOST_STOPS = 128, 2048, 32
 # These change no answer. Any other unknown field is refused, since to ignore it might.
-_IGNORED = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "parallel_tool_calls",
-}
+_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _ONLY_AS = {"echo": False, "best_of": 1, "suffix": "", "modalities": ["text"]}
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -86,7 +78,8 @@ class Body(BaseModel):
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, given: Any) -> Any:
-        return [given] * bool(given) if isinstance(given, str) else given
+        given = [given] if isinstance(given, str) else given
+        return [stop for stop in given if stop != ""] if isinstance(given, list) else given
 
     @property
     def json_schema(self) -> dict[str, Any] | None:
@@ -192,6 +185,7 @@ class ChatBody(Body):
     top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
     tools: list[_Tool] = []
     tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     chat_template_kwargs: dict[Literal["enable_thinking", "thinking"], bool] = {}
 
@@ -211,11 +205,10 @@ class ChatBody(Body):
         if not (functions := [tool.function for tool in self.tools if name in (None, tool.function.name)]):
             raise Refusal(400, "`tool_choice` asks for a tool that `tools` lacks", param="tool_choice")
         calls, definitions = [], dict[str, Any]()
-        for function in functions:
+        for at, function in enumerate(functions):
             parameters = function.parameters or {"type": "object", "additionalProperties": False}
-            if isinstance(own := parameters.get("$defs"), dict):
-                definitions |= own  # references start at the root
-            properties = {"name": {"const": function.name}, "arguments": parameters}
+            definitions[str(at)] = _moved(parameters, root := f"#/$defs/{at}")
+            properties = {"name": {"const": function.name}, "arguments": {"$ref": root}}
             calls.append(
                 {
                     "type": "object",
@@ -225,3 +218,12 @@ class ChatBody(Body):
                 }
             )
         return {"anyOf": calls, "$defs": definitions}
+
+
+def _moved(schema: Any, root: str) -> Any:
+    """The schema with its references to itself pointing into `root`."""
+    if not isinstance(schema, dict):
+        return [_moved(part, root) for part in schema] if isinstance(schema, list) else schema
+    is_own = isinstance(target := schema.get("$ref"), str) and target.partition("/")[0] == "#"
+    moved = {name: _moved(part, root) for name, part in schema.items()}
+    return moved | ({"$ref": root + str(target)[1:]} if is_own else {})

@@ -5,13 +5,14 @@ import queue
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shardwise.base.errors import DeviceLost, Error, describe
 from shardwise.control.models import Attached
-from shardwise.serve.engine import Engine, Load, open_engine, room_for_conversations, run_to_end
+from shardwise.serve.engine import Engine, Load, SerialEngine, open_engine, room_for_conversations, run_to_end
 from shardwise.serve.prompts import Requests
 from shardwise.serve.request import Request
 from shardwise.tools.server.grammar import Grammars
@@ -25,6 +26,7 @@ class Order:
     """What a client wants of the engine, as JSON values. `most` is None to go on until the context is full."""
 
     prompts: Sequence[Sequence[int]]
+    seeds: Sequence[int]
     copies: int
     most: int | None
     settings: dict[str, Any]
@@ -54,12 +56,13 @@ class Service:
         self.cache_tokens, self.most_queued = cache_tokens, most_queued
         self.on_progress: Callable[[], None] = lambda: None
         self.load, self.longest, self.fault, self.is_stopping = Load(0, 0), 0, "", False
+        self._given_up = weakref.WeakSet[Request]()
         self._inbox = queue.SimpleQueue[Any]()
         self._jobs, self._lock = dict[int, Job](), threading.Lock()
 
     def job_for(self, order: Order) -> Job:
         requests = list[Request]()
-        for prompt in order.prompts:
+        for prompt, seed in zip(order.prompts, order.seeds, strict=True):
             room = self.longest - (1 if self.requests.has_encoder else len(prompt))
             if len(prompt) >= self.longest or (order.most or 0) > room:
                 raise Refusal(
@@ -68,16 +71,12 @@ class Service:
                     f"but the context holds {self.longest}; shorten them",
                     "context_length_exceeded",
                 )
-            settings = order.settings | {"max_new_tokens": order.most or room}
+            settings = order.settings | {"max_new_tokens": order.most or room, "seed": seed}
             requests += (self.requests.make(prompt, settings, row)[0] for row in range(order.copies))
         grammars = [] if order.schema is None else self.grammars.of(order.schema, len(requests))
         for request, grammar in itertools.zip_longest(requests, grammars):
             request.grammar, request.alternatives = grammar, order.alternatives
-            request.listener = self._progress if self.load.pages == 0 else None  # a paged step reports once
         return Job(order, requests)
-
-    def _progress(self, _: Request) -> None:
-        self.on_progress()
 
     def check_room(self, count: int) -> None:
         if self.fault:
@@ -100,6 +99,7 @@ class Service:
         if self.coordinator.size == 1:
             job.requests[index].cancel()
         elif not job.requests[index].finish_reason:
+            self._given_up.add(job.requests[index])
             self._inbox.put((job.number, index))
 
     def forget(self, job: Job) -> None:
@@ -132,7 +132,7 @@ class Service:
 
     def _warm_up(self, engine: Engine) -> None:
         """So that the first clients wait for no plan."""
-        self.longest = int(min(engine.longest, self.requests.context or 2**20))
+        self.longest = self.requests.longest(engine)
         for settings in ({}, {"do_sample": True, "seed": 0}):
             run_to_end(
                 engine,
@@ -158,6 +158,14 @@ class Service:
                 "stops": self.is_stopping,
             }
 
+        def between_tokens(request: Request) -> None:
+            """For an engine whose step is a whole answer."""
+            controller.await_ranks()
+            if self.coordinator.gather("has a token", request in self._given_up)[0]:
+                request.cancel()
+            self.load = engine.load._replace(waiting=engine.load.waiting + self._inbox.qsize())
+            self.on_progress()
+
         while True:
             controller.await_ranks()
             is_idle = not (self.load.running or self.load.waiting)
@@ -166,6 +174,7 @@ class Service:
             for number, order in found["orders"]:
                 running[number] = running.get(number) or self.job_for(Order(**order))
                 for request in running[number].requests:
+                    request.listener = between_tokens if isinstance(engine, SerialEngine) else None
                     engine.add(request)
             for number, index in found["cancelled"]:
                 if number in running:
