@@ -308,6 +308,7 @@ def test_a_model_that_cannot_be_paged(saved, ranks):
     ):
         with chat(client_of(url), stream=True, **ENDLESS) as stream:
             next(stream)
+            assert metric(url, "requests_running") == 1
         assert (
             chat(client_of(url), max_tokens=3).choices[0].message.content == eager_answer(saved, count=3)[0]
         )
