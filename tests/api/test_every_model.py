@@ -194,7 +194,7 @@ def test_batches_of_a_causal_language_model(kind):
         patch.setitem(SIZE_OF, "sliding_window", 6)
         try:
             model, _ = working_model(kind, some_ids(8))
-            prompts = [some_ids(length)[0].tolist() for length in (21, 3)]
+            prompts = [some_ids(length)[0].tolist() for length in (37, 3)]
             expected_for(randomized(model), prompts[0], max_new_tokens=4)
         except Exception:
             pytest.skip("no tiny form of it generates in eager")

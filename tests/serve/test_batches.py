@@ -11,6 +11,7 @@ import transformers as tf
 
 import shardwise as sw
 from models import DECODER, HEADS, TOKENS, VOCABULARY, build, randomized, text
+from shardwise.kernels.paged import write_slots, write_slots_
 from shardwise.serve import engine, sizing
 from shardwise.serve.scheduler import Limits
 from steps import batch_for, sgd
@@ -324,6 +325,41 @@ def recurrent():
     )
 
 
+def hybrid():
+    widths = {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    }
+    layers = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+    return tf.Qwen3_5ForCausalLM(tf.Qwen3_5TextConfig(**DECODER, **HEADS, **TOKENS, **widths, **layers))
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "inline"),
+    [
+        (hybrid, "tp", True),
+        (recurrent, "dp", False),
+        (hybrid, "pp", False),
+        (hybrid, "dp", True),
+        (recurrent, "tp", True),
+    ],
+)
+@pytest.mark.quick_cases(0)
+def test_recurrent_layers_have_a_slot_for_each_request(name, strategy, inline, engines, computations):
+    """Slots are reused, and equal beginnings must not be shared."""
+    prompts, model = prompts_of(70, 32, 1, 45, 5), model_named(name)
+    with on(model, strategy=strategy, inline=inline) as parallel:
+        counts = [9, 4, 12, 7, 3, 6, 5]
+        assert_completes_alike(
+            parallel, model, [*prompts, prompts[0][:66], prompts[3]], counts, 1e-3, **VARIED
+        )
+        assert engines and all(device.flops for device in parallel.plan.devices)
+    ops = {node.op for computation in computations for node in computation.nodes}
+    assert write_slots not in ops and (write_slots_ in ops or not inline)
+
+
 def switching_rope():
     factors = {
         "rope_type": "longrope",
@@ -336,8 +372,8 @@ def switching_rope():
 
 
 @pytest.mark.parametrize("owns", [False, True])
-@pytest.mark.parametrize("name", [switching_rope, recurrent, "t5"])
-@pytest.mark.quick_cases(0, 3, 4)
+@pytest.mark.parametrize("name", [switching_rope, "t5"])
+@pytest.mark.quick_cases(0, 3)
 def test_a_model_that_cannot_be_paged(name, owns, engines):
     twin = copy.deepcopy(model := model_named(name))
     runner = sw.controller(sw.distribute(model, "cpu/2", strategy="tp", inline=True)) if owns else on(model)

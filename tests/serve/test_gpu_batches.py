@@ -15,10 +15,12 @@ from tests.serve.test_batches import (
     VARIED,
     assert_completes_alike,
     engines,  # noqa: F401
+    hybrid,
     mixed_windows,
     model_named,
     prompts_of,
     recurrent,
+    switching_rope,
     with_sinks,
 )
 
@@ -38,6 +40,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engines")]
         ("llama", "nccl", "pp"),
         ("llama", "cuda:0,cpu", "tp"),
         (recurrent, "cuda:0", "auto"),
+        (hybrid, "cuda:0", "auto"),
+        (switching_rope, "cuda:0", "auto"),
     ],
 )
 def test_prompts_of_mixed_lengths(name, devices, strategy):

@@ -25,7 +25,7 @@ from shardwise.ir.builder import Builder
 from shardwise.ir.evaluate import evaluate
 from shardwise.ir.graph import Graph, Node, Value, aten
 from shardwise.kernels.packing import record_starts
-from shardwise.kernels.paged import paged_attention, write_slots
+from shardwise.kernels.paged import paged_attention, read_slots, write_slots
 from shardwise.lowering.local_ops import on_shards
 from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import PARTIAL, REPLICATED
@@ -71,7 +71,7 @@ def example_graphs():
 
 def paged_ops(query, cache, *others):
     slots = torch.arange(16, 28).view(2, 6)
-    return paged_attention(query, write_slots(cache, slots, cache[:, :6].cos()), *others)
+    return paged_attention(query, write_slots(cache, slots, read_slots(cache, slots + 3).cos()), *others)
 
 
 def rare_exact_ops(model, x):

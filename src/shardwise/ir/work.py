@@ -14,7 +14,7 @@ from shardwise.kernels.exact.matmuls import (
     scaled_matmul,
 )
 from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
-from shardwise.kernels.paged import paged_attention, write_slots, write_slots_
+from shardwise.kernels.paged import paged_attention, read_slots, write_slots, write_slots_
 from shardwise.kernels.wide_matmul import add_matmul, wide_matmul
 
 
@@ -78,7 +78,7 @@ def flops(node: Node) -> int:
 def traffic(node: Node) -> list[int]:
     """The bytes that the node reads of each operand, and then writes of each result."""
     sizes = [0 if node.is_view else value.nbytes for value in (*node.operands, *node.results)]
-    if node.op in LOOKUPS:
+    if node.op in LOOKUPS or node.op is read_slots:
         sizes[0] = min(sizes[0], sizes[-1])
     elif node.op in _CACHE_WRITES:
         sizes[0] = sizes[-1] = 0

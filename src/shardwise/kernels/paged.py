@@ -40,6 +40,13 @@ write_slots_ = define(
 )
 
 
+read_slots = define(
+    "read_slots(Tensor cache, Tensor slots) -> Tensor",
+    lambda cache, slots: cache[torch.arange(len(cache), device=cache.device)[:, None], slots],
+    lambda cache, slots: cache.new_empty((*slots.shape, *cache.shape[2:])),
+)
+
+
 def _attend(
     query: Tensor,
     cache: Tensor,

@@ -8,6 +8,7 @@ import torch
 from shardwise.cluster.cluster import Cluster
 from shardwise.ir.graph import EXACT, SUM, Node, Value, aten
 from shardwise.kernels.exact.norms import BINS, norm_of_bins, square_bins
+from shardwise.kernels.paged import read_slots
 from shardwise.lowering.program import Optimize
 from shardwise.lowering.stage import IN_PLACE, Stage
 from shardwise.lowering.steps import Send, Steps
@@ -112,6 +113,8 @@ class _Lowering:
 
     def compute(self, node: Node) -> None:
         stages, graph = self.assignment.stages_of(node), self.graph
+        if node.op is read_slots:  # it copies, and what is written back comes from that copy
+            self.readers[node.operands[0]] -= 1
         target = node.operands[0] if node.op in IN_PLACE and node.operands else None
         is_kept = target is not None and self.pending.get(target) is node.result
         # A training step must be able to fail without effect, except on its sums.

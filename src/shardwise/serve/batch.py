@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwise.hf.lengths import rounded_up
 from shardwise.kernels.paged import PAGE_SIZE
-from shardwise.serve.paging import IDS, POSITIONS, ROWS, SLOTS
+from shardwise.serve.paging import IDS, POSITIONS, ROWS, SLOTS, STATES
 from shardwise.serve.request import Request
 from shardwise.serve.row_sampler import Arrays
 from shardwise.serve.scheduler import Replica, Running
@@ -35,7 +35,11 @@ def batch_of(
     replicas: Sequence[Replica], scheduled: Sequence[Sequence[Running]], earlier: Mapping[Request, int]
 ) -> Batch:
     """A token that is still under way is written as -1 minus its row in the `earlier` step."""
-    shape, sampled, kinds = _shape(scheduled), dict[int, Request](), len(replicas[0].pools)
+    shape, sampled, kinds = (
+        _shape(scheduled, replicas[0].limits.chunk > 0),
+        dict[int, Request](),
+        len(replicas[0].pools),
+    )
     tokens = np.zeros((len(replicas), SLOTS + kinds, shape.tokens), np.int64)
     tables = np.zeros((len(replicas), kinds, shape.rows, shape.pages), np.int32)
     tokens[:, POSITIONS], tokens[:, ROWS, : shape.rows] = -1, range(shape.rows)
@@ -55,6 +59,7 @@ def batch_of(
                 lines[POSITIONS, chunk] = np.arange(running.computed, last)
                 lines[ROWS, chunk.start :] = row
         lines[IDS, : len(order)], lines[POSITIONS, : len(order)] = ids, lasts
+        lines[STATES, : len(order)] = [running.row + 1 for running in order]
         positions = lines[POSITIONS]
         slots = (
             table[:, lines[ROWS], positions // PAGE_SIZE].astype(np.int64) * PAGE_SIZE + positions % PAGE_SIZE
@@ -68,14 +73,14 @@ def _rank(running: Running) -> tuple[bool, int]:
     return running.count == 1, -running.computed
 
 
-def _shape(scheduled: Sequence[Sequence[Running]]) -> Shape:
+def _shape(scheduled: Sequence[Sequence[Running]], is_recurrent: bool) -> Shape:
     rows, pages = max(map(len, scheduled)), NARROWEST_TABLE
     earlier = max(sum(running.count - 1 for running in own) for own in scheduled)
     longest = max(running.held for own in scheduled for running in own)
     while pages < longest:
         pages *= 4
-    if not earlier:
+    if is_recurrent or not earlier:
         rows = rounded_up(rows, 1 if rows < 16 else 2)
-        return Shape(rows, rows, pages)
+        return Shape(rows * max(running.count for own in scheduled for running in own), rows, pages)
     rows = max(2, rounded_up(rows, 1))
     return Shape(rounded_up(max(16, rows + earlier), 4 if rows + earlier > 512 else 2), rows, pages)

@@ -80,7 +80,7 @@ _GROWING = (DynamicLayer, _HYBRID[0], _CompressedLayer)
 _FIXED = (_FixedLayer, _FixedHybridLayer, _FixedCompressedLayer)
 
 
-def _layers(config: Any, kinds: tuple[type, ...] = _GROWING) -> list[Any]:
+def empty_layers(config: Any, kinds: tuple[Any, ...] = _GROWING) -> list[Any]:
     """Empty layers. They keep every token, also where the model has a window."""
     attending, hybrid, compressed = kinds
 
@@ -101,12 +101,12 @@ def _layers(config: Any, kinds: tuple[type, ...] = _GROWING) -> list[Any]:
 
 
 def has_keys(config: Any) -> bool:
-    return any(isinstance(each, DynamicLayer) for each in _layers(config))
+    return any(isinstance(each, DynamicLayer) for each in empty_layers(config))
 
 
 def is_recurrent(config: Any) -> bool:
     """Whether some layer sums its tokens up in a state, from which no mask can take one out again."""
-    return any(isinstance(each, (LinearAttentionLayer, _Compressed)) for each in _layers(config))
+    return any(isinstance(each, (LinearAttentionLayer, _Compressed)) for each in empty_layers(config))
 
 
 def common_window(config: Any) -> int | None:
@@ -120,7 +120,7 @@ def common_window(config: Any) -> int | None:
 
 def empty_cache(config: Any) -> Cache:
     cache = DynamicCache()
-    cache.layers += _layers(config)
+    cache.layers += empty_layers(config)
     return cache
 
 
@@ -143,6 +143,15 @@ def recurrences(cache: Cache) -> State:
         for number, each in getattr(layer, f"{kind}_states", {}).items()
         if each is not None
     }
+
+
+def restore_recurrences(layer: Any, index: int, state: State, seen: Tensor) -> None:
+    for number in range(layer.number_of_states):
+        if (stored := state.get(f"conv.{index}.{number}")) is not None:
+            layer.update_conv_state(stored, state_idx=number)
+        if (stored := state.get(f"recurrent.{index}.{number}")) is not None:
+            layer.update_recurrent_state(stored, state_idx=number)
+    layer.cumulative_length_linear = seen.clone()
 
 
 def compressions(cache: Cache, capacity: int) -> State:
@@ -170,12 +179,7 @@ def _fill(cache: Cache, state: State, prefix: str, seen: Tensor) -> Cache:
             layer.keys, layer.values = (state.get(f"{prefix}.{index}.{kind}") for kind in ("keys", "values"))
             layer.is_initialized = layer.keys is not None
         if isinstance(layer, LinearAttentionLayer):
-            for number in range(layer.number_of_states):
-                if (stored := state.get(f"conv.{index}.{number}")) is not None:
-                    layer.update_conv_state(stored, state_idx=number)
-                if (stored := state.get(f"recurrent.{index}.{number}")) is not None:
-                    layer.update_recurrent_state(stored, state_idx=number)
-            layer.cumulative_length_linear = seen.clone()
+            restore_recurrences(layer, index, state, seen)
         if isinstance(layer, _CompressedLayer):
             layer.compressed_states = _under(state, f"groups.{index}.")
             layer.compression_tails = _under(state, f"tail.{index}.")
@@ -187,7 +191,7 @@ def filled_cache(state: State, prefix: str, config: Any) -> Cache:
 
 
 def fixed_cache(state: State, prefix: str, config: Any, capacity: int) -> Cache:
-    layers = _layers(config, _FIXED)
+    layers = empty_layers(config, _FIXED)
     for layer in layers:
         layer.cursor, layer.capacity = state["cursor"], capacity
     return _fill(Cache(layers=layers), state, prefix, state["cursor"])

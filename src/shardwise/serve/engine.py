@@ -225,7 +225,12 @@ def _with_cache(
     )
     cache.weights = list(map(weakref.ref, weights))
     if not all(controller.coordinator.gather("looks at its cache", bool(is_filled))):
-        kept = kept._replace(replicas=[Replica(cache.pages, limits) for _ in range(count)])
+        kept = kept._replace(
+            replicas=[
+                Replica(cache.pages, limits._replace(rows=cache.rows, chunk=cache.chunk))
+                for _ in range(count)
+            ]
+        )
     assert cache.leader
     programs.prepare(cache.leader)
     return kept, is_small

@@ -18,9 +18,11 @@ from transformers import GenerationMixin
 from shardwise.base import torch_compat
 from shardwise.base.errors import DeviceLost, Error, Unsupported
 from shardwise.capture.modules import has_only_library_code
+from shardwise.control import placing
 from shardwise.control.batches import device_of, plain, whole_batch
 from shardwise.control.models import Attached
 from shardwise.distributed.coordinator import Disagreement
+from shardwise.serve.cache import is_recurrent
 from shardwise.serve.engine import open_engine, run_to_end
 from shardwise.serve.padded import agreed, prepare_padded, read_prompt
 from shardwise.serve.prompts import Requests, require_language_head
@@ -46,6 +48,9 @@ def generate(model: Any, attached: Attached, inputs: Tensor | None, arguments: d
         except Unsupported:
             if is_bound:
                 raise
+            if not controller.is_generating:
+                with controller.working():
+                    placing.free_pages(controller)
             run = partial(_by_transformers, model, attached, inputs, arguments, streamer)
         with controller.generating():
             return run()
@@ -102,12 +107,12 @@ def _prepared(
     ids, mask = whole_batch(given, controller.options)
     by_engine = partial(_prepare_engine, model, attached, ids, mask, arguments, streamer, stack)
     has_many_rows = isinstance(ids, Tensor) and ids.ndim == 2 and len(ids) > MOST_PADDED_ROWS
-    # On CPUs the engine gains only by leaving out the padding.
-    if has_many_rows and (
-        not controller.options.cluster.is_cpu or (isinstance(mask, Tensor) and not mask.all())
-    ):
+    is_padded = isinstance(mask, Tensor) and not mask.all()
+    # On CPUs the engine gains only by leaving out the padding, and a recurrent model's prompts take it many steps.
+    if has_many_rows and (is_padded or not controller.options.cluster.is_cpu):
         with contextlib.suppress(Unsupported):
-            return by_engine(must_page=True)
+            if not is_recurrent(model.config):
+                return by_engine(must_page=True)
     try:
         return prepare_padded(model, attached, ids, mask, dict(arguments), streamer, may_step)
     except Unsupported:

@@ -3,17 +3,20 @@
 Each token is a row of the batch, of length 1, so tokens can meet only in attention. The model's attention is replaced
 through the library's own interface. A model that uses its cache, its length or its mask in any other way is
 `Unsupported`, and takes the loop of `transformers`.
+
+Recurrent layers need a request's tokens in one row. So such a model's step has equally many tokens of each request.
 """
 
 import copy
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionAndFullAttentionLayer
 
 from shardwise.base import torch_compat
 from shardwise.base.errors import Unsupported
@@ -24,11 +27,14 @@ from shardwise.capture.modules import has_only_library_code, stand_in
 from shardwise.hf.lengths import context_length
 from shardwise.ir.graph import aten
 from shardwise.kernels.paged import paged_attention, write_slots
+from shardwise.serve import slots
+from shardwise.serve.cache import empty_layers, has_keys, is_recurrent
 from shardwise.serve.sampling import State
 from shardwise.serve.steps import base_model, cache_name, parameters_of
 
 NAME = "shardwise_paged"
-IDS, ROWS, POSITIONS, SLOTS = range(4)  # the lines of a step's `tokens`. Each window has a line of slots
+# The lines of a step's `tokens`. Each window has a line of slots, and `STATES` has those of recurrent layers.
+IDS, ROWS, POSITIONS, STATES, SLOTS = range(5)
 LOGITS, LATEST = "logits", "latest"
 _EXPANDING = (
     aten.mm.default,
@@ -55,38 +61,41 @@ class _Visible(NamedTuple):
     window: int
 
 
+class Contents(NamedTuple):
+    """What the state of a step holds."""
+
+    layers: Sequence[Layer] = ()
+    states: slots.Kinds = MappingProxyType({})
+    logits: Layer = Layer(0, 0, 1, torch.float32)
+
+    @property
+    def windows(self) -> list[int]:
+        """A model without attention has pages that nothing reads, so that it is scheduled like any other."""
+        return sorted({layer.window for layer in self.layers}) or [1]
+
+
 class Paged:
-    """After a first `step` without a state, `layers` and `logits` say what the state must hold."""
+    """A first `step` without a state finds the `contents`."""
 
     def __init__(self, model: Any) -> None:
-        base = base_model(model)
-        self.cache_name = cache_name(model)
+        self.config, self.cache_name = base_model(model).config, cache_name(model)
+        self.takes_positions, self.contents = "position_ids" in parameters_of(model), Contents()
         if (
-            base.config.is_encoder_decoder
+            self.config.is_encoder_decoder
             or not self.cache_name
-            or "position_ids" not in parameters_of(model)
+            or (has_keys(self.config) and not self.takes_positions)
         ):
             raise Unsupported("it is no decoder that takes positions")
         if not has_only_library_code(model, torch_compat.forward_hooks):
             raise Unsupported("its Python must run for each token")
-        layers = DynamicCache(config=base.config).layers
-        if not all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
-            raise Unsupported("its cache holds more than keys and values")
-        self.context = context_length(base.config)
+        self.context, self.is_recurrent = context_length(self.config), is_recurrent(self.config)
+        layers = DynamicCache(config=self.config).layers
         self.kept = [self._effective(getattr(layer, "sliding_window", 0)) for layer in layers]
-        self.caps_scores = base.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
-        self.twin, self.layers, self.logits = (
-            _with_our_attention(model),
-            list[Layer](),
-            Layer(0, 0, 1, torch.float32),
-        )
+        self.caps_scores = self.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
+        self.twin = _with_our_attention(model)
 
     def _effective(self, window: int | None) -> int:
         return window if window and (self.context is None or window < self.context) else 0
-
-    @property
-    def windows(self) -> list[int]:
-        return sorted({layer.window for layer in self.layers})
 
     def step(
         self, twin: Any, given: State, forbidden: State, state: State
@@ -94,49 +103,74 @@ class Paged:
         """`given` has the `tokens` and the page `tables`. The graph must not depend on what is `forbidden`."""
         tokens, (replicas, _, rows, _) = given["tokens"], given["tables"].shape
         step, cache = _Step(self, given, state, rows), DynamicCache()
-        cache.layers += [_PassingLayer(step, window, forbidden["length"]) for window in self.kept]
-        ids = tokens[:, IDS]
+        cache.layers += empty_layers(self.config, (_PassingLayer, _PassingHybridLayer, _refuse_summaries))
+        for layer, window in zip(cache.layers, self.kept, strict=True):
+            layer.step, layer.window, layer.length = step, window, forbidden["length"]
+        ids, positions = tokens[:, IDS], tokens[:, POSITIONS].clamp(min=0)
         if LATEST in state:
             ids = torch.where(ids < 0, state[LATEST][:, :, 0, 0].gather(1, (-1 - ids).clamp(min=0)), ids)
+        own_slots, is_first = tokens[:, STATES].narrow(1, 0, rows), positions.narrow(1, 0, rows) < step.length
+        if state:
+            slots.load(cache, self.contents.states, state, own_slots, is_first, forbidden["length"])
+        arguments = {
+            self.cache_name: cache,
+            "attention_mask": None if self.is_recurrent else forbidden["mask"],
+        }
+        arguments |= {"position_ids": step.as_rows(positions)} if self.takes_positions else {}
         marker = _STEP.set(step)
         try:
-            logits = twin(
-                input_ids=ids.reshape(-1, 1),
-                position_ids=tokens[:, POSITIONS].clamp(min=0).reshape(-1, 1),
-                attention_mask=forbidden["mask"],
-                **{self.cache_name: cache},
-                use_cache=True,
-                return_dict=True,
-            ).logits
+            logits = twin(input_ids=step.as_rows(ids), **arguments, use_cache=True, return_dict=True).logits
         finally:
             _STEP.reset(marker)
-        if not step.layers or len(step.layers) < len(step.updates) or logits.shape[1] != 1:
+        logits, states = logits if step.has_selected else step.selected(logits), slots.kinds_in(cache)
+        if not (step.layers or states) or len(step.layers) < len(step.updates) or logits.shape[1] != 1:
             raise Unsupported("it attends in its own way")
-        logits = (logits if step.has_selected else step.selected(logits)).reshape(replicas, rows, -1, 1)
-        found = step.layers, Layer(0, logits.shape[2], 1, logits.dtype)
+        logits = logits.reshape(replicas, rows, -1, 1)
+        found = Contents(step.layers, states, Layer(0, logits.shape[2], 1, logits.dtype))
         if not state:
-            self.layers, self.logits = found
+            self.contents = found
             return (logits,), {}
-        if found != (self.layers, self.logits):
+        if found != self.contents:
             raise Unsupported("its cache depends on the batch")
-        written = {name: cache for name, cache in step.state.items() if name != LATEST}
+        written = {name: new for name, new in step.state.items() if name != LATEST} | slots.stored(
+            cache, state, own_slots
+        )
         return (), written | {LOGITS: write_slots(state[LOGITS], tokens[:, ROWS].narrow(1, 0, rows), logits)}
 
 
 class _Step:
+    """The model's batch has rows of this `length`. `updates` has what it has cached, with the cache's window."""
+
     def __init__(self, paged: Paged, given: State, state: Mapping[str, Tensor], rows: int) -> None:
         self.paged, self.given, self.state, self.rows = paged, given, dict(state), rows
-        self.updates: list[
-            tuple[Tensor, Tensor, int]
-        ] = []  # what the model has cached, with the cache's window
+        self.replicas, _, count = given["tokens"].shape
+        self.length, self.updates = (
+            count // rows if paged.is_recurrent else 1,
+            list[tuple[Tensor, Tensor, int]](),
+        )
         self.attended: list[Tensor] = []  # so that their ids stay theirs
         self.layers, self._indices, self.has_selected = list[Layer](), dict[int, int](), False
 
+    def as_rows(self, listed: Tensor) -> Tensor:
+        """From (replicas, tokens, ...) to the model's (rows, length, ...)."""
+        if self.length == 1:
+            return listed.reshape(-1, 1, *listed.shape[2:])
+        earlier = listed[:, self.rows :].unflatten(1, (self.rows, self.length - 1))
+        return torch.cat([earlier, listed[:, : self.rows, None]], 2).flatten(0, 1)
+
+    def as_list(self, heads: Tensor) -> Tensor:
+        """From attention's (rows, heads, length, width) to (replicas, tokens, heads, width)."""
+        if self.length == 1:
+            return heads.reshape(self.replicas, -1, heads.shape[1], heads.shape[3])
+        rows = heads.transpose(1, 2).unflatten(0, (self.replicas, self.rows))
+        return torch.cat([rows[:, :, -1], rows[:, :, :-1].flatten(1, 2)], 1)
+
     def selected(self, hidden: Tensor) -> Tensor:
-        """Only the first tokens need logits."""
-        self.has_selected = True
-        by_replica = hidden.reshape(len(self.given["tokens"]), -1, *hidden.shape[1:])
-        return first_rows(by_replica, self.rows)
+        """Only each request's last token needs logits."""
+        self.has_selected, last = True, hidden.narrow(1, hidden.shape[1] - 1, 1)
+        if hidden.shape[1] != self.length:
+            raise Unsupported("it adds tokens of its own")
+        return first_rows(last.reshape(self.replicas, -1, *last.shape[1:]), self.rows)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, window: int, sinks: Tensor | None, *numbers: float
@@ -146,25 +180,25 @@ class _Step:
             (kept for *cached, kept in reversed(self.updates) if _is_made_of((key, value), cached)), None
         )
         tokens, (scale, softcap) = self.given["tokens"], numbers
-        if kept not in (0, window) or query.shape[2] != 1 or key.shape[2] != 1:
+        if kept not in (0, window) or {query.shape[2], key.shape[2]} != {self.length}:
             raise Unsupported("it attends to other keys than those of its cache")
         self.attended.append(key)
-        is_new, shape = id(key) not in self._indices, (len(tokens), tokens.shape[2], -1)
+        is_new = id(key) not in self._indices
         index = self._indices.setdefault(id(key), len(self.layers))
         layer = Layer(window, key.shape[1], key.shape[3] + value.shape[3], value.dtype)
         self.layers += [layer] * is_new
         if self.layers[index] != layer:
             raise Unsupported("its layers see shared keys through different windows")
         if not self.state:
-            return query.new_zeros(len(query), 1, query.shape[1], value.shape[3], dtype=value.dtype)
-        kind, name = self.paged.windows.index(window), str(index)
+            return query.new_zeros(len(query), self.length, query.shape[1], value.shape[3], dtype=value.dtype)
+        kind, name = self.paged.contents.windows.index(window), str(index)
         if is_new:
-            entries = torch.cat([key.to(value.dtype), value], 3).reshape(*shape, layer.width)
+            entries = self.as_list(torch.cat([key.to(value.dtype), value], 3))
             self.state[name] = write_slots(self.state[name], tokens[:, SLOTS + kind], entries)
-        asked = query.to(value.dtype).reshape(*shape, query.shape[3])
+        asked = self.as_list(query.to(value.dtype))
         places = self.given["tables"][:, kind], tokens[:, ROWS], tokens[:, POSITIONS]
         result = paged_attention(asked, self.state[name], *places, sinks, scale, window, softcap)
-        return result.reshape(len(query), 1, *result.shape[2:])
+        return self.as_rows(result)
 
 
 def first_rows(tensor: Tensor, count: int) -> Tensor:
@@ -190,10 +224,9 @@ def _is_made_of(results: Sequence[Tensor], cached: Sequence[Tensor]) -> bool:
 
 class _PassingLayer(DynamicLayer):
     is_compileable = True  # or the model would take a single query to need no mask
-
-    def __init__(self, step: _Step, window: int, length: Tensor) -> None:
-        super().__init__()
-        self.step, self.window, self.length = step, window, length
+    step: _Step
+    window: int
+    length: Tensor
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.step.updates.append((keys, values, self.window))
@@ -204,6 +237,15 @@ class _PassingLayer(DynamicLayer):
 
     def get_seq_length(self) -> Tensor:
         return self.length.clone()
+
+
+class _PassingHybridLayer(LinearAttentionAndFullAttentionLayer):
+    is_compileable, update = True, _PassingLayer.update
+    get_mask_sizes, get_seq_length = _PassingLayer.get_mask_sizes, _PassingLayer.get_seq_length
+
+
+def _refuse_summaries() -> None:
+    raise Unsupported("its cache sums up groups of tokens")
 
 
 def _with_our_attention(model: nn.Module) -> nn.Module:

@@ -3,6 +3,7 @@
 Their sizes are symbols. The model's Python is recorded once for each size that occurs, which checks the formulas.
 """
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -22,17 +23,19 @@ from shardwise.control.binding import broken_guard, with_symbols
 from shardwise.control.models import Attached
 from shardwise.ir.graph import PAGED, Value
 from shardwise.ir.sizes import Sizes
-from shardwise.kernels.paged import PAGE_SIZE, write_slots
+from shardwise.kernels.paged import PAGE_SIZE, read_slots, write_slots
 from shardwise.planner.stages import where_operands_lie
 from shardwise.runtime.buffer import Binding
 from shardwise.runtime.executor import Launched
+from shardwise.serve import slots
 from shardwise.serve.batch import Batch, Shape
 from shardwise.serve.functions import Step, keeping
-from shardwise.serve.paging import LATEST, LOGITS, SLOTS, Layer, Paged, first_rows
+from shardwise.serve.paging import LATEST, LOGITS, SLOTS, Contents, Layer, Paged, first_rows
 from shardwise.serve.row_sampler import Arrays, RowSampler
 
 # Sizes that differ between these become symbols, and the second is planned for. Primes equal no other size by chance.
 FIRST, TYPICAL = Shape(83, 29, 127), Shape(101, 37, 131)
+CHUNK = 32  # a recurrent layer loops over its tokens, so a longer chunk would make a long graph
 
 
 class Sized(NamedTuple):
@@ -51,7 +54,8 @@ class Cache:
     rows: int
     pages: Mapping[int, int]
     feeds: bool = False
-    contents: Any = None  # the `layers` and the `logits` of `Paged`
+    contents: Contents = field(default_factory=Contents)
+    chunk: int = 0  # for a recurrent model, the tokens of a prompt that one step takes
     leader: CompiledFunction | None = None  # the typical step, whose layouts all others take
     sized: dict[Hashable, Sized] = field(default_factory=dict)
     weights: "list[weakref.ref[Lazy]]" = field(default_factory=list)  # with which its contents were computed
@@ -69,13 +73,16 @@ class Programs:
     def discover(self) -> None:
         """Find out what the model caches."""
         self.cache = Cache(1, TYPICAL.rows, {})
-        self._forward_step(FIRST)
+        self._forward_step(self._example(FIRST, 2))
+
+    def _example(self, shape: Shape, length: int = 1) -> Shape:
+        return shape._replace(tokens=shape.rows * length) if self.paged.is_recurrent else shape
 
     def resumes(self, cache: Cache) -> bool:
         """Go on with an earlier cache, if its programs compute what the model does now."""
-        self.cache, (self.paged.layers, self.paged.logits) = cache, cache.contents
+        self.cache, self.paged.contents = cache, cache.contents
         try:
-            step = self._forward_step(TYPICAL)
+            step = self._forward_step(self._example(TYPICAL))
         except Unsupported:
             return False
         self.weights = step.weights
@@ -83,30 +90,36 @@ class Programs:
 
     def plan(self, cache: Cache) -> None:
         """Go on with a new cache."""
-        self.cache, cache.contents = cache, (self.paged.layers, self.paged.logits)
+        self.cache, cache.contents = cache, self.paged.contents
         self._prepared.clear()
-        self.weights = self._forward_step(FIRST).weights
+        self.weights = self._forward_step(self._example(FIRST)).weights
         if self.controller.compiler.mesh is None:
             self.controller.planned_flops = (
                 math.inf
             )  # no later call may choose layouts that make decoding slow
-        cache.leader = self._sized(partial(self._forward_step, TYPICAL)).function
+        cache.leader = self._sized(partial(self._forward_step, self._example(TYPICAL))).function
+        if self.paged.is_recurrent:
+            cache.chunk = 1
+            with contextlib.suppress(Unsupported):  # some models go on from a state only by one token
+                self._forward_step(self._example(FIRST, CHUNK))
+                cache.chunk = CHUNK
 
     def _state(self) -> dict[str, Value]:
         def value(slots: int, layer: Layer) -> Value:
             return Value((self.cache.replicas, slots, layer.heads, layer.width), layer.dtype)
 
-        pages, layers = self.cache.pages, enumerate(self.paged.layers)
+        pages, layers = self.cache.pages, enumerate(self.paged.contents.layers)
         if not pages:
             return {}
         caches = {str(index): value(pages[layer.window] * PAGE_SIZE, layer) for index, layer in layers}
-        return caches | self._shared_state()
+        states = slots.buffers_for(self.paged.contents.states, self.cache.replicas, self.cache.rows)
+        return caches | states | self._shared_state()
 
     def _shared_state(self) -> dict[str, Value]:
         """What passes between a step and its sampler."""
         rows, (_, vocabulary, _, dtype) = (
             (self.cache.replicas, max(self.cache.rows, TYPICAL.rows)),
-            self.paged.logits,
+            self.paged.contents.logits,
         )
         latest = {LATEST: Value((*rows, 1, 1), torch.int64)} if self.cache.feeds else {}
         return {LOGITS: Value((*rows, vocabulary, 1), dtype)} | latest
@@ -128,7 +141,8 @@ class Programs:
             "mask": Value((replicas * shape.tokens, 1), torch.int64),
         }
         try:
-            step = self._step(self.paged.step, shape.tokens == 1, given, forbidden, self._state())
+            series = shape.tokens == 1, self.paged.is_recurrent and shape.tokens // shape.rows
+            step = self._step(self.paged.step, series, given, forbidden, self._state())
         except (DeviceLost, Unsupported):
             raise
         except Exception as error:
@@ -136,6 +150,8 @@ class Programs:
         graph = step.recorded.graph
         if any(value in graph.arguments[2:4] for node in graph.nodes for value in node.operands):
             raise Unsupported("it reads the length of its cache, or the mask")
+        if kinds and sum(node.op is read_slots for node in graph.nodes) != len(self.paged.contents.states):
+            raise Unsupported("it does not go on from its recurrent states")
         return step
 
     def _sampling_step(self, sampler: RowSampler, given: Mapping[str, Value]) -> Step:
@@ -144,11 +160,11 @@ class Programs:
             tokens, logprobs = sampler.choose(first_rows(state[LOGITS], rows)[..., 0], own)
             if LATEST not in state:
                 return (tokens, logprobs), {}
-            slots, chosen = (
+            places, chosen = (
                 torch.arange(rows).expand(replicas, rows),
                 tokens[:, 0].reshape(replicas, rows, 1, 1),
             )
-            return (tokens, logprobs), {LATEST: write_slots(state[LATEST], slots, chosen)}
+            return (tokens, logprobs), {LATEST: write_slots(state[LATEST], places, chosen)}
 
         return self._step(choose, sampler, given, self._shared_state())
 
@@ -222,7 +238,7 @@ class Programs:
         """Prepare a step. The returned function starts it, and must run as work of the controller."""
         controller, shape = self.controller, (self.cache.replicas, batch.shape.rows)
         forward = self._found(batch.shape, partial(self._forward_step, batch.shape))
-        sampler, settings = RowSampler.of(batch.sampled, shape, self.paged.logits.heads)
+        sampler, settings = RowSampler.of(batch.sampled, shape, self.paged.contents.logits.heads)
         values = {name: Value.like(torch.from_numpy(array)) for name, array in settings.items()}
         key = sampler, *(value.shape for value in values.values())
         sampling = self._found(key, partial(self._sampling, sampler, values))

@@ -19,10 +19,14 @@ from shardwise.serve.request import Request
 
 
 class Limits(NamedTuple):
-    """The most requests and tokens of one replica in a step. The tokens do not count each request's last."""
+    """The most requests and tokens of one replica in a step. The tokens do not count each request's last.
+
+    With a `chunk`, the model is recurrent. A step then takes either that many tokens of each request, or one.
+    """
 
     rows: int
     tokens: int
+    chunk: int = 0
 
 
 def pages_for(tokens: int) -> int:
@@ -62,13 +66,14 @@ class Replica:
         self.windows, self.pools, self.limits = list(pages), list(map(PagePool, pages.values())), limits
         self.table = np.zeros((len(pages), limits.rows, 1), np.int32)
         self.running: list[Running] = []  # the oldest first
-        self._free_rows = list(range(limits.rows))
+        self._free_rows, self._takes_chunks = list(range(limits.rows)), False
 
-    def continued(self, groups: int) -> tuple[int, list[Request]]:
+    def continued(self, groups: int, takes_chunks: bool) -> tuple[int, list[Request]]:
         """Give the running requests their tokens for a step. Returns the tokens left, and the preempted requests.
 
         With several `groups`, a step takes its share of them, and none whose latest token is still under way.
         """
+        self._takes_chunks = takes_chunks
         budget, preempted, quota = self.limits.tokens, [], -(-len(self.running) // groups)
         for running in [running for running in self.running if running.request.finish_reason]:
             self._remove(running)
@@ -80,7 +85,8 @@ class Replica:
             request = running.request
             if not quota or request.made >= request.most or (groups > 1 and request.under_way):
                 continue
-            count, quota = min(running.remaining, budget + 1), quota - 1
+            count = self._count(running, budget)
+            quota -= count > 0
             while not (fits := self._grow(running, count)):
                 preempted.append((youngest := self.running[-1]).request)
                 self._remove(youngest)
@@ -110,15 +116,26 @@ class Replica:
         for table, pool, first in zip(self.table, self.pools, firsts, strict=True):
             table[running.row, first:shared] = list(map(pool.share, hashes[first:shared]))
         self.running.append(running)
-        running.count = min(running.remaining, budget + 1)
+        running.count = self._count(running, budget)
         self._grow(running, running.count)
         # All of a step's writes come before its reads, so another prompt of this step may share these pages.
         self._note(running, running.computed + running.count)
         request.reused = running.computed if length == request.start else request.reused
-        return budget - running.count + 1
+        return budget - max(0, running.count - 1)
+
+    def _count(self, running: Running, budget: int) -> int:
+        if not (chunk := self.limits.chunk):
+            return min(running.remaining, budget + 1)
+        if not self._takes_chunks:
+            return int(running.remaining < chunk or chunk == 1)
+        return (
+            chunk if running.remaining >= chunk and (budget >= chunk or budget == self.limits.tokens) else 0
+        )
 
     def shared_pages(self, request: Request, hashes: Sequence[bytes]) -> int:
         """The length of the longest prefix that need not be computed. The last token always is, for its logits."""
+        if self.limits.chunk:  # the recurrent states of a prefix are not kept
+            return 0
         found, streaks = 0, [0] * len(self.pools)
         for count, digest in enumerate(hashes[: (len(request.tokens) - 1) // PAGE_SIZE], 1):
             streaks = [
@@ -193,6 +210,7 @@ class Scheduler:
     groups: int = 1
     waiting: deque[Request] = field(default_factory=deque)
     preemptions: int = 0
+    _takes_chunks: bool = False
     _hashes: tuple[Request, list[bytes]] | None = None  # of the first that waits
 
     @property
@@ -200,10 +218,17 @@ class Scheduler:
         return sum(len(replica.running) for replica in self.replicas)
 
     def schedule(self) -> list[list[Running]]:
-        """For each replica, the requests that have tokens in the next step."""
+        """For each replica, the requests that have tokens in the next step. Chunks and single tokens take turns."""
+        for _ in range(2 if (has_chunks := self.replicas[0].limits.chunk > 1) else 1):
+            self._takes_chunks = has_chunks and not self._takes_chunks
+            if any(scheduled := self._scheduled()):
+                break
+        return scheduled
+
+    def _scheduled(self) -> list[list[Running]]:
         budgets = {}
         for replica in self.replicas:
-            budget, preempted = replica.continued(self.groups)
+            budget, preempted = replica.continued(self.groups, self._takes_chunks)
             self.waiting.extendleft(preempted)
             self.preemptions += len(preempted)
             if not preempted:

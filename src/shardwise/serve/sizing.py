@@ -9,7 +9,6 @@ from shardwise.control import passes, placing
 from shardwise.control.controller import Controller
 from shardwise.ir.graph import PAGED
 from shardwise.kernels.paged import PAGE_SIZE
-from shardwise.serve.paging import LATEST, LOGITS
 from shardwise.serve.programs import Cache, Programs
 from shardwise.serve.scheduler import Limits, most_held, pages_for
 from shardwise.sharding.shards import shards_on
@@ -17,6 +16,7 @@ from shardwise.sharding.shards import shards_on
 ON_GPU, ON_CPU = Limits(rows=256, tokens=2048), Limits(rows=64, tokens=512)
 # The shares of the free memory: that a cache may take without a closer look, and that it takes at least and at most.
 SMALL_SHARE, LEAST_SHARE, LARGEST_SHARE = 0.2, 0.4, 0.85
+STATES_SHARE = 0.15  # for recurrent states
 BYTES_FOR_A_LOGIT = 48  # while tokens are chosen, at worst
 LARGEST_ON_CPU = 2**31  # bytes, unless one request needs more. A host's memory has other users
 
@@ -43,7 +43,7 @@ def pages_of(programs: Programs, tokens: int) -> dict[int, int]:
     limits = limits_for(programs.controller)
     most = {
         window: limits.rows * (window + 2 * PAGE_SIZE) + limits.tokens if window else tokens
-        for window in programs.paged.windows
+        for window in programs.paged.contents.windows
     }
     return {window: 1 + pages_for(min(tokens, count)) for window, count in most.items()}
 
@@ -60,12 +60,12 @@ def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bo
     """A cache for `wanted` tokens in each replica, or for as many as fit. Also returns whether it is small."""
     controller, replicas = programs.controller, replicas_of(programs.controller)
     programs.discover()
-    limits, layers = limits_for(controller), programs.paged.layers
+    limits, layers = limits_for(controller), programs.paged.contents.layers
 
     def opened(tokens: int) -> Cache:
         with controller.working():
             placing.free_pages(controller)
-        programs.plan(cache := Cache(replicas, limits.rows, pages_of(programs, tokens), feeds(controller)))
+        programs.plan(cache := Cache(replicas, rows, pages_of(programs, tokens), feeds(controller)))
         return cache if cache.feeds == feeds(controller) else opened(tokens)  # the plan has chosen a pipeline
 
     def size(tokens: int) -> int:
@@ -79,7 +79,8 @@ def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bo
         wanted = max(min(longest, wanted), bisect.bisect(range(1, wanted + 1), LARGEST_ON_CPU, key=size))
     weights = () if controller.store.resident else programs.paged.twin.parameters()
     missing, rooms = sum(weight.nbytes for weight in weights), _rooms(controller, {})
-    if size(wanted) <= SMALL_SHARE * (min(rooms.values()) - missing):
+    rows = _rows(programs, min(rooms.values()) * len(rooms) - missing * replicas, replicas)
+    if not layers or size(wanted) <= SMALL_SHARE * (min(rooms.values()) - missing):
         return opened(wanted), True
     # Only the plan says how the weights and the cache are divided, so a cache of one page is planned first.
     probe = opened(PAGE_SIZE)
@@ -88,11 +89,11 @@ def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bo
     executable = passes.compiled(controller, probe.leader)
     peaks = {index: device.peak_bytes for index, device in enumerate(executable.plan.in_mesh_order)}
     rooms, shares = _rooms(controller, peaks), dict.fromkeys(peaks, 0.0)
-    states = {name: value for name, value in executable.graph.state_inputs.items() if name.startswith(PAGED)}
-    for name, value in [pair for pair in states.items() if not pair[0].endswith((LOGITS, LATEST))]:
+    for name in (f"{PAGED}{programs.attached.prefix}{index}" for index in range(len(layers))):
+        value = executable.graph.state_inputs[name]
         for index, shard in shards_on(executable.plan.mesh, value.shape, executable.layouts[name]).items():
             shares[index] += math.prod(shard.shape) * value.dtype.itemsize / size(PAGE_SIZE)
-    reserve = BYTES_FOR_A_LOGIT * limits.rows * programs.paged.logits.heads
+    reserve = BYTES_FOR_A_LOGIT * limits.rows * programs.paged.contents.logits.heads
     budget = min(
         max(LEAST_SHARE * rooms[index], LARGEST_SHARE * rooms[index] - reserve) / share
         for index, share in shares.items()
@@ -101,6 +102,15 @@ def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bo
     if (tokens := bisect.bisect(range(1, wanted + 1), budget, key=size)) < PAGE_SIZE <= wanted:
         raise Error("the weights leave no memory for a key-value cache; add devices, or use a narrower dtype")
     return opened(tokens), size(tokens) <= budget * SMALL_SHARE / LARGEST_SHARE
+
+
+def _rows(programs: Programs, room: float, replicas: int) -> int:
+    """The requests of one replica for whose recurrent states there is room. A step holds a few more copies of them."""
+    controller, states = programs.controller, programs.paged.contents.states.values()
+    size = replicas * sum(math.prod(shape) * dtype.itemsize for shape, dtype in states)
+    room = min(STATES_SHARE * room, LARGEST_ON_CPU / 2 if controller.options.cluster.is_cpu else math.inf)
+    count = int(max(1, min(limits_for(controller).rows, room / size if size else math.inf)))
+    return 1 << count.bit_length() - 1
 
 
 def _rooms(controller: Controller, peaks: Mapping[int, int]) -> dict[int, float]:

@@ -26,7 +26,7 @@ from shardwise.kernels.exact.windows import from_windows, to_windows
 from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
 from shardwise.kernels.hashing import absorb
 from shardwise.kernels.packing import record_starts
-from shardwise.kernels.paged import paged_attention, write_slots
+from shardwise.kernels.paged import paged_attention, read_slots, write_slots
 from shardwise.kernels.wide_matmul import wide_matmul
 from shardwise.sharding import families
 from shardwise.sharding.families import Family, along, blocks, last, line, linear, pointwise, summation
@@ -77,6 +77,7 @@ RULES: dict[Op, Family] = {
     record_starts: line("b _ -> b _"),
     grouped_matmul: line("m k, _ k n, _ -> m n"),
     attention: families.attention,
+    read_slots: line("b _ g _, b _ -> b _ g _"),
     write_slots: line("b _ g _, b _, b _ g _ -> b _ g _"),
     paged_attention: families.paged_attention,
     # Reductions.
