@@ -350,7 +350,7 @@ def test_a_config_without_a_type_takes_that_of_local_weights(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, r"quantized \(gptq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantized \(hqq\)"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}, "custom"),
         ({"intermediate_size": -1}, "cannot build"),
     ],

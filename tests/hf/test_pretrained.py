@@ -109,7 +109,7 @@ def configure(**changes):
         (lambda folder: (folder / "config.json").rename(folder / "checkpoint.json"), "trainer.export"),
         (lambda folder: (folder / "config.json").write_text("{"), "cannot read.*config.json"),
         (lambda folder: (folder / "model.safetensors.index.json").write_text("[]"), "cannot read.*index"),
-        (configure(quantization_config={"quant_method": "gptq"}), r"quantized \(gptq\)"),
+        (configure(quantization_config={"quant_method": "hqq"}), r"quantized \(hqq\)"),
         (lambda folder: retype(folder, torch.int8), "quantized"),
         (lambda folder: retype(folder, torch.float8_e4m3fn), "quantized"),
         (configure(intermediate_size=90), "has the shape"),

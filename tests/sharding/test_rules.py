@@ -26,6 +26,7 @@ from shardwise.ir.evaluate import evaluate
 from shardwise.ir.graph import Graph, Node, Value, aten
 from shardwise.kernels.packing import record_starts
 from shardwise.kernels.paged import paged_attention, read_slots, write_slots
+from shardwise.kernels.quantized import dequantize, pack, quantize, unpack
 from shardwise.lowering.local_ops import on_shards
 from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import PARTIAL, REPLICATED
@@ -64,6 +65,7 @@ def example_graphs():
                 with contextlib.suppress(sw.Error):
                     yield *captured(info.op, sample.input, *sample.args, **sample.kwargs), {}
     yield *captured(rare_ops, torch.randn(2, 3, 4, 5)), {}
+    yield *captured(narrow_ops, torch.randn(2, 6, 32), torch.randint(4, (2, 3, 32), dtype=torch.int32)), {}
     for case in CASES[:3]:
         query, cache, *places = (torch.stack([item, item]) for item in paged_step(*case, 40)[:5])
         yield *captured(paged_ops, query, torch.randn_like(cache), *places, *paged_step(*case)[5:]), {}
@@ -72,6 +74,17 @@ def example_graphs():
 def paged_ops(query, cache, *others):
     slots = torch.arange(16, 28).view(2, 6)
     return paged_attention(query, write_slots(cache, slots, read_slots(cache, slots + 3).cos()), *others)
+
+
+def narrow_ops(weight, groups):
+    codes, scales, zeros = quantize(weight, "uint4", 8)
+    by_row = quantize(weight, "fp8", 32)
+    return (
+        dequantize(codes, scales, zeros, None, "uint4", torch.float32),
+        dequantize(codes, scales, zeros, groups, "uint4", torch.float32),
+        dequantize(by_row[0], by_row[1][:, :2], None, None, "fp8", torch.float32),
+        pack(unpack(groups * 0x01234567, 4, True)),
+    )
 
 
 def rare_exact_ops(model, x):

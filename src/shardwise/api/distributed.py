@@ -48,14 +48,17 @@ def distribute(
     dtype: torch.dtype | str = "auto",
     revision: str | None = None,
     model_class: type | None = None,
+    quantize: str | None = None,
     **options: Any,
 ) -> Any:
     """Put `model` on `devices`, in place, and return it. Use it as you would on one device.
 
-    `model` may be a checkpoint's name or folder, which `dtype`, `revision` and `model_class` are for.
+    `model` may be a checkpoint's name or folder, which `dtype`, `revision`, `model_class` and `quantize` are for.
     The options are those of `parallelize`.
     """
     is_named = isinstance(model, (str, os.PathLike))
+    if not is_named and quantize:
+        raise Error("`quantize` narrows weights as they are read; give the checkpoint's name or folder")
     if not is_named and (dtype, revision, model_class) != ("auto", None, None):
         raise Error(
             "`dtype`, `revision` and `model_class` are for a checkpoint's name; use `model.to(dtype)`"
@@ -74,7 +77,7 @@ def distribute(
             from shardwise.hf.model import open_pretrained
 
             origin = os.fspath(model), revision
-            model, stored = open_pretrained(model, dtype, revision, model_class)
+            model, stored = open_pretrained(model, dtype, revision, model_class, quantize)
         if controller is None:
             controller = Controller(plain_model(model), chosen, executor, owns=True, remedy=_REMEDY)
             _SHARED[controller] = chosen

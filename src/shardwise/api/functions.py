@@ -75,6 +75,7 @@ def from_pretrained(
     dtype: torch.dtype | str = "auto",
     revision: str | None = None,
     model_class: type | None = None,
+    quantize: str | None = None,
     **options: Any,
 ) -> Parallel:
     """Put a Hugging Face checkpoint on `devices`, each of which reads only its own part of the weights."""
@@ -82,7 +83,7 @@ def from_pretrained(
         import_whole("shardwise.hf.model")
         from shardwise.hf.model import open_pretrained
 
-        model, stored = open_pretrained(name_or_folder, dtype, revision, model_class)
+        model, stored = open_pretrained(name_or_folder, dtype, revision, model_class, quantize)
         controller = Controller(model, chosen, executor, owns=True, remedy=_REMEDY)
         attached, controller.may_train = Attached(controller, model), False
         with controller.working():

@@ -80,6 +80,7 @@ class Trainer(ModelController):
         dtype: torch.dtype | str = "auto",
         revision: str | None = None,
         model_class: type | None = None,
+        quantize: str | None = None,
         **options: Any,
     ) -> Self:
         """Train a Hugging Face checkpoint, of which each device reads only its own part.
@@ -90,6 +91,8 @@ class Trainer(ModelController):
             raise Error(
                 "`make_optimizer` must be a function of the model, such as `lambda model: AdamW(model.parameters())`"
             )
+        if quantize and not prepare:
+            raise Error("`quantize` freezes the weights that it narrows; add adapters with `prepare`")
         training = TrainingOptions(*(options.pop(field.name, None) for field in fields(TrainingOptions)))
         with (
             opening("Trainer.from_pretrained", devices, True, options) as chosen,
@@ -98,7 +101,7 @@ class Trainer(ModelController):
             import_whole("shardwise.hf.model")
             from shardwise.hf.model import open_pretrained
 
-            model, stored = open_pretrained(name_or_folder, dtype, revision, model_class)
+            model, stored = open_pretrained(name_or_folder, dtype, revision, model_class, quantize)
             loading = Tape()
             with PATCHES:
                 adopt_stored(loading, stored)

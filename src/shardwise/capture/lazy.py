@@ -55,6 +55,7 @@ class Lazy:
         "index",
         "literal",
         "meta",
+        "narrow",
         "position",
         "recipe",
         "record",
@@ -68,6 +69,7 @@ class Lazy:
         self.failure: BaseException | None = None
         self.recipe: Record | None = None  # what computed it, while a backward pass may want to do so again
         self.weight: Any = None  # the model's tensor that had these contents
+        self.narrow: Any = None  # the codes and scales of a quantized weight
         self.literal: tuple[Any, ...] | None = None  # the numbers that the model's Python made it from
 
 

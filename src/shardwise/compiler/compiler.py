@@ -22,6 +22,7 @@ from shardwise.compiler.compile import SEARCH_PASSES, apply_numerics
 from shardwise.compiler.options import Options
 from shardwise.exact.weights import pinned_dims
 from shardwise.ir.graph import REPEATABLE, STATE, SUM, Graph, Value
+from shardwise.ir.narrow import PARTS, owner_of, pinned_codes
 from shardwise.ir.sizes import Sizes, typical
 from shardwise.ir.text import format_graph
 from shardwise.lowering.check import check_transfers
@@ -294,15 +295,16 @@ class Compiler:
         named = (dict(choice).get("pp", 1) for choice in self.options.strategy.choices)
         return self.mesh.depth if self.mesh else min(named, default=1)
 
-    def _pins(self) -> Pins:
-        """A parameter's digits follow its pins."""
+    def _pins(self, graph: Graph, parts: Sequence[str]) -> Pins:
+        """A parameter's digits follow its pins, and so do the `parts` of a quantized one."""
         pins, made = self.pins, self.quantizers.items()
         homes = {
             name: pins.homes[quantizer.parameter]
             for name, quantizer in made
             if quantizer.parameter in pins.homes
         }
-        splits = pinned_dims(pins.splits, self.quantizers)
+        homes |= {name: pins.homes[owner_of(name)] for name in parts if owner_of(name) in pins.homes}
+        splits = pinned_dims(pins.splits, self.quantizers) | pinned_codes(pins.splits, graph)
         return replace(pins, splits={**pins.splits, **splits}, homes={**pins.homes, **homes})
 
     def _problem(self, graph: Graph, state: Mapping[str, Layout], fused: bool, plan_only: bool) -> Problem:
@@ -312,6 +314,7 @@ class Compiler:
             for name, value in graph.state_inputs.items()
             if name in self.weights and self.weights[name].shape == value.shape
         }
+        parts = [name for name in graph.state_inputs if name.endswith(PARTS)]
         cluster = self.options.cluster
         if self.profiler and (plan_only or len(cluster.devices) > 1):  # a lone device has nothing to divide
             cluster = self.profiler.cluster_for(graph)
@@ -323,11 +326,11 @@ class Compiler:
             graph,
             in_order(cluster, self.order),
             weights=frozenset(name for name in graph.state_inputs if not name.startswith(STATE)),
-            parameters=frozenset([*self.parameters, *self.quantizers]),
+            parameters=frozenset([*self.parameters, *self.quantizers, *parts]),
             passes=SEARCH_PASSES,
             fixed={**state, **fixed},
             is_fused=fused,
-            pins=self._pins(),
+            pins=self._pins(graph, parts),
             precedents=self.precedents,
         )
 

@@ -17,8 +17,10 @@ from shardwise.compiler.compile import simplified
 from shardwise.control import recompiles
 from shardwise.control.argument_checks import ArgumentChecks
 from shardwise.control.families import Family, Recorded
+from shardwise.control.narrow import narrow_form
 from shardwise.control.work_queue import is_from_earlier_work
-from shardwise.ir.graph import FAST, SLOT
+from shardwise.ir.graph import FAST, SLOT, Graph
+from shardwise.ir.narrow import dequantizing
 from shardwise.ir.sizes import Sizes
 from shardwise.planner.search import TooLittleMemory
 
@@ -62,11 +64,15 @@ def bind(
     weights |= {name: value.weight.located for name, value in updates.items()}
     slots, arguments, literals, roles = dict[str, Lazy](), list[Lazy](), dict[int, Lazy](), list[Any]()
     numbers: dict[Any, Sequence[Any]] = dict(outline.numbers)
+    decoders = dict[str, Graph]()
     for position, source in enumerate(outline.sources):
         name = store.claim(source) if names_weights else None
         role: Any
         if name and weights.setdefault(name, source) is source:
-            role = name, source.meta.shape
+            form = None if name in updates or name in (gradients or ()) else narrow_form(source)
+            role = name, source.meta.shape, form and form.key
+            if form:
+                decoders[name] = form.decoder
         elif given is not None and source in given:
             role = given.index(source)
         elif source.literal is not None or given is not None:
@@ -109,7 +115,7 @@ def bind(
             updates={name: writer[value] for name, value in updates.items()},
             gradients={name: writer[pair[1]] for name, pair in gradients.items()} if gradients else None,
         )
-        graph = simplified(graph)
+        graph = simplified(dequantizing(graph, decoders))
         return Recorded(graph, ArgumentChecks(graph), template=template)
 
     if isinstance(known := family.find(fixed, rows, partial(broken_guard, controller)), str):

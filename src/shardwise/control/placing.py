@@ -19,8 +19,10 @@ from shardwise.compiler.compiler import Executable
 from shardwise.control import passes, ranks, schedule
 from shardwise.control.buffer_store import SMALL_BYTES, BufferRecord
 from shardwise.control.contents import await_values, fetched, has_room_for, in_a_file, read
+from shardwise.control.narrow import as_held, narrow_form
 from shardwise.control.outcomes import Outcome
 from shardwise.ir.graph import PAGED, SLOT, aten
+from shardwise.ir.narrow import PARTS, owner_of
 from shardwise.kernels.portable import dumps
 from shardwise.runtime.buffer import Buffer, Source, bytes_in_files
 from shardwise.runtime.local_executor import LocalExecutor
@@ -46,6 +48,7 @@ def prepare(
     """`weights` has the values that the compiled function is to read by name. It reads `others` in other ways."""
     executable, store, quantizers = function.executable, controller.store, controller.compiler.quantizers
     assert executable
+    weights = as_held(weights, function.graph)
     controller.make_room()
     uses_pages = any(name.startswith(PAGED) for name in executable.graph.state_inputs)
     if not (function.follows or uses_pages or controller.is_generating):
@@ -60,6 +63,7 @@ def prepare(
         for name in executable.graph.state_inputs
     }
     values = {name: weights[origin] for name, origin in origins.items() if origin in weights}
+    assert all(name in values for name in origins if name.endswith(PARTS))
     stale = [name for name, value in values.items() if store.resident.get(name) is not value]
     if not is_loaded:
         stale += [
@@ -100,8 +104,10 @@ def _unload_if_kernels_differ(controller: "Controller", function: CompiledFuncti
 
 
 def _is_dead(controller: "Controller", name: str) -> bool:
-    weight = controller.store.weights.get(name)
-    return weight is None or weight.storage() is None
+    """The parts of a quantized weight also end when something is written to it."""
+    weight = controller.store.weights.get(owner := owner_of(name))
+    storage = weight.storage() if weight else None
+    return storage is None or (owner != name and not narrow_form(storage.value))
 
 
 def _evict(controller: "Controller", names: Sequence[str], dead: Sequence[str], read: set[Lazy]) -> None:
@@ -337,7 +343,7 @@ def preload(controller: "Controller") -> None:
     if others or controller.is_exact or not (isinstance(executor, LocalExecutor) and executor.gpu):
         return
     latest = {name: storage.value for name, weight in store.weights.items() if (storage := weight.storage())}
-    values = {name: value for name, value in latest.items() if isinstance(value.host, Stored)}
+    values = {name: value for name, value in as_held(latest).items() if isinstance(value.host, Stored)}
     buffers = [
         Buffer(name, value.meta.dtype, {0: shard_of(value.meta.shape)}, value.host)
         for name, value in values.items()

@@ -30,6 +30,7 @@ from shardwise.control.binding import Bound
 from shardwise.control.buffer_store import SMALL_BYTES
 from shardwise.control.families import Recorded
 from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS
+from shardwise.control.narrow import as_held, narrow_key
 from shardwise.control.outcomes import Outcome
 from shardwise.ir.sizes import Sizes, resolved
 
@@ -47,7 +48,7 @@ class _Usual:
     recorded: Recorded
     sizes: Sizes
     arguments: list[int | View | Lazy]
-    weights: Mapping[str, Meta]
+    weights: Mapping[str, tuple[Meta, Hashable]]  # with the key of a narrow form
     outputs: list[Meta]
     stays: Sequence[int]
     streak: int = 1  # how often it has followed in a row
@@ -154,13 +155,14 @@ class Repeats:
     def _bound(self, usual: _Usual, given: Sequence[Lazy]) -> Bound | None:
         """The pass on today's values, if they are of the same kinds."""
         controller, weights = self.controller, dict[str, Lazy]()
-        for name, meta in usual.weights.items():
+        for name, (meta, key) in usual.weights.items():
             storage = controller.store.weights[name].storage()
             if (
                 storage is None
                 or storage.value.record
                 or storage.value.failure
                 or storage.value.meta is not meta
+                or (key and narrow_key(storage.value) != key)
             ):
                 return None
             weights[name] = storage.value
@@ -192,7 +194,8 @@ class Repeats:
     def _start_guess(self, usual: _Usual, given: Sequence[Lazy]) -> None:
         controller, bound = self.controller, self._bound(usual, given) if self._may_guess(usual) else None
         if not bound or any(
-            controller.store.resident.get(name) is not value for name, value in bound.weights.items()
+            controller.store.resident.get(name) is not value
+            for name, value in as_held(bound.weights, usual.function.graph).items()
         ):
             return
         with controller.working():
@@ -285,7 +288,10 @@ class Repeats:
         arguments = [sources.get(value, value) for value in bound.arguments]
         if any(isinstance(item, Lazy) and item.meta.nbytes > SMALL_BYTES for item in arguments):
             return
-        weights = {name: value.meta for name, value in bound.weights.items()}
+        weights = {
+            name: (value.meta, name not in function.graph.state_inputs and narrow_key(value))
+            for name, value in bound.weights.items()
+        }
         usual = _Usual(
             function,
             bound.recorded,

@@ -3,6 +3,7 @@
 import torch
 
 from shardwise.ir.graph import Node, aten
+from shardwise.kernels.quantized import dequantize
 
 _MOVE_NAMES = """
     clone full cat stack complex index index_select index_copy gather take flip roll repeat tril triu eye where
@@ -39,6 +40,8 @@ def is_unchanged(node: Node) -> bool:
             or (op in (aten.add.Tensor, aten.sub.Tensor) and node.arg("alpha") == 1)
         )
     if not any(dtype.is_floating_point for dtype in types):
+        return True
+    if op is dequantize:
         return True
     if op in _ONE_ROUNDING:
         return types in _WIDE and node.arg("alpha") in (None, 1)

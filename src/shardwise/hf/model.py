@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise.base.errors import Error, describe
 from shardwise.hf.files import CONFIG, INDEX, WEIGHTS, Checkpoint, tensors_beside
+from shardwise.hf.formats import Settings, check_settings, decoded
+from shardwise.hf.narrow import KINDS, is_conv1d, narrowed
 from shardwise.hf.recipes import recipes
 from shardwise.runtime.stored import Stored
 from shardwise.runtime.tensor_file import FileTensor
@@ -24,28 +26,48 @@ _LARGEST_ALLOCATION = 2**28
 
 
 def open_pretrained(
-    name: str | os.PathLike[str], dtype: torch.dtype | str, revision: str | None, model_class: Any
+    name: str | os.PathLike[str],
+    dtype: torch.dtype | str,
+    revision: str | None,
+    model_class: Any,
+    quantize: str | None = None,
 ) -> tuple[nn.Module, dict[Tensor, Stored]]:
-    """The model in eval mode with its buffers filled, and where each of its parameters is stored."""
+    """The model in eval mode with its buffers filled, and where each of its parameters is stored.
+
+    A quantized checkpoint gives the ordinary model. The weights that `quantize` narrows are frozen.
+    """
+    if quantize not in (None, *KINDS):
+        raise Error(f"quantize={quantize!r} is unknown; use one of {', '.join(map(repr, KINDS))}")
     checkpoint = Checkpoint(_name_of(name), revision)
-    config = _read_config(_config_file(checkpoint), checkpoint.name)
+    config, quantization = _read_config(_config_file(checkpoint), checkpoint.name)
     entries = checkpoint.tensors()
     with _building(checkpoint.name):
-        model = _empty_model(config, _chosen_type(dtype, config, entries), model_class)
+        dtype = _chosen_type(dtype, config, entries)
+        model, tensors = _empty_model(config, dtype, model_class), decoded(entries, quantization, dtype)
         if model.can_generate():
             model.generation_config = _read_generation_config(checkpoint)
-    stored = _assigned(model, recipes(model, entries), checkpoint.name)
+    stored = _assigned(model, recipes(model, tensors), checkpoint.name)
+    for key, narrow in narrowed(model, stored, quantize).items() if quantize else ():
+        stored[key] = narrow
+        model.get_parameter(key).requires_grad_(False)
     return model, {parameter: stored[key] for key, parameter in model.named_parameters() if key in stored}
 
 
-def open_config(name: str | os.PathLike[str], dtype: torch.dtype | str, revision: str | None) -> nn.Module:
+def open_config(
+    name: str | os.PathLike[str], dtype: torch.dtype | str, revision: str | None, is_for_plan: bool = False
+) -> nn.Module:
     """The model in eval mode, from its config alone. `name` may also be the path of a JSON file."""
     name = _name_of(name)
     is_file = name.lower().endswith(".json") and not os.path.isdir(name)
     if is_file and not os.path.isfile(name):
         raise Error(f"there is no file {name}; check the path")
     path = os.path.abspath(name) if is_file else _config_file(Checkpoint(name, revision))
-    config = _read_config(path, name)
+    config, quantization = _read_config(path, name)
+    if quantization and is_for_plan:
+        raise Error(
+            f"{name} is quantized ({quantization['quant_method']}), and a config does not say how large its weights "
+            "are; load it, and print its plan after a call"
+        )
     entries = tensors_beside(path) if dtype in ("auto", None) and not config.dtype else {}
     with _building(name), _LargeTensorsOnMeta():
         return _empty_model(config, _chosen_type(dtype, config, entries), None)
@@ -53,7 +75,15 @@ def open_config(name: str | os.PathLike[str], dtype: torch.dtype | str, revision
 
 def load_reference(name: str, dtype: str, revision: str | None) -> Any:
     """The whole model as `transformers` loads it, once its files have passed the checks here."""
-    empty: Any = open_pretrained(name, dtype, revision, None)[0]
+    empty: Any
+    empty, stored = open_pretrained(name, dtype, revision, None)
+    if any(source.is_quantized for source in stored.values()):  # it would need the format's own library
+        for weight, source in stored.items():
+            contents = source.read(
+                shard_of(tuple(weight.shape)), torch.empty_like(weight, device="cpu").detach()
+            )
+            torch.utils.swap_tensors(weight, nn.Parameter(contents))
+        return empty
     transformers.utils.logging.disable_progress_bar()
     return type(empty).from_pretrained(
         name, config=empty.config, dtype=empty.config.dtype, revision=revision, use_safetensors=True
@@ -87,7 +117,8 @@ def _config_file(checkpoint: Checkpoint) -> str:
     return path
 
 
-def _read_config(path: str, name: str) -> Any:
+def _read_config(path: str, name: str) -> tuple[Any, Settings | None]:
+    """The config without its `quantization_config`, since what the model saves is not quantized. And that."""
     folder, file = os.path.split(path)
     try:
         config = transformers.AutoConfig.from_pretrained(
@@ -97,9 +128,10 @@ def _read_config(path: str, name: str) -> Any:
         raise Error(
             f"cannot read {path} ({describe(error)}); restore it, or upgrade `transformers`"
         ) from error
-    if quantization := getattr(config, "quantization_config", None):
-        method = quantization.get("quant_method", "unknown") if isinstance(quantization, dict) else "unknown"
-        raise Error(f"{name} is quantized ({method}), which is not supported; use the full weights")
+    found = [vars(own).pop("quantization_config", None) for own in (config, config.get_text_config())]
+    if quantization := found[0] or found[1]:
+        with _building(name):
+            check_settings(quantization, name)
     if getattr(config, "transformers_weights", WEIGHTS) not in (WEIGHTS, INDEX, None):
         raise Error(f"{path} sets transformers_weights, which is not supported; name the file {WEIGHTS}")
     # A config may name kernels on the Hub, which would be fetched and run.
@@ -107,7 +139,7 @@ def _read_config(path: str, name: str) -> Any:
         config._attn_implementation = None
     config._experts_implementation = None
     config.name_or_path = name
-    return config
+    return config, quantization or None
 
 
 def _read_generation_config(checkpoint: Checkpoint) -> Any:
@@ -121,7 +153,7 @@ def _read_generation_config(checkpoint: Checkpoint) -> Any:
 
 def _chosen_type(dtype: torch.dtype | str, config: Any, entries: Mapping[str, FileTensor]) -> torch.dtype:
     if dtype in ("auto", None):
-        stored = (entry.value.dtype for entry in entries.values() if entry.value.dtype.is_floating_point)
+        stored = (entry.value.dtype for entry in entries.values() if entry.value.dtype in _FLOATS)
         dtype = config.dtype or next(stored, torch.float32)
     chosen = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if chosen not in _FLOATS:
@@ -206,8 +238,15 @@ def _assigned(model: Any, available: Mapping[str, Stored], checkpoint: str) -> d
             raise Error(f"{checkpoint} lacks {keys[0]}; restore its files, or pass the right `model_class`")
         for key in present:
             value = available[key].recipe.outputs[0]
-            if tensor.is_floating_point() and not value.dtype.is_floating_point and tensor.is_meta:
-                raise Error(f"{checkpoint} is quantized ({key} is {value.dtype}), which is not supported")
+            if tensor.is_floating_point() and value.dtype not in _FLOATS and tensor.is_meta:
+                raise Error(
+                    f"{checkpoint} is quantized ({key} is {value.dtype}), but its config.json does not say how; "
+                    "restore the files, or use the full weights"
+                )
+            if available[key].is_quantized and is_conv1d(model.get_submodule(key.rpartition(".")[0])):
+                raise Error(
+                    f"{checkpoint} has a quantized Conv1D ({key}), which is not supported; use `quantize=`"
+                )
             if value.shape != tensor.shape:
                 raise Error(
                     f"{key} has the shape {value.shape} in {checkpoint}, and {tuple(tensor.shape)} by its "

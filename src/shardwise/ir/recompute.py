@@ -15,6 +15,7 @@ import torch
 from shardwise.ir.builder import prune, widens
 from shardwise.ir.graph import Graph, Node, Value, aten
 from shardwise.ir.work import FLOPS
+from shardwise.kernels.quantized import dequantize
 
 # These are never recomputed. Other kernels may make their operands the second time, and a difference in the last bit
 # could send a token to another expert.
@@ -69,10 +70,11 @@ def recomputing(graph: Graph, dropped: Collection[Value]) -> Graph:
 
 
 def made_of_weights(graph: Graph, weights: Collection[str]) -> set[Value]:
-    """The weights, and their views and casts."""
+    """The weights, what quantized ones stand for, and the views and casts of both."""
     values = {value for name, value in graph.state_inputs.items() if name in weights}
     for node in passes(graph)[0]:
-        if (node.is_view or node.op is aten._to_copy.default) and values.issuperset(node.operands):
+        is_derived = node.is_view or node.op is aten._to_copy.default
+        if node.op is dequantize or (is_derived and values.issuperset(node.operands)):
             values.update(node.results)
     return values
 

@@ -67,9 +67,8 @@ def recompute_activations(graph: Graph, trial: Trial) -> Graph:
     """Choose the values that the backward pass computes again. It keeps those that cross between stages."""
     if graph.gradients is None:
         return graph
-    problem, parallel_config, dropped = trial.problem, trial.parallel_config, set[Value]()
-    if parallel_config.zero == 3:
-        dropped |= made_of_weights(graph, problem.parameters)
+    problem, parallel_config = trial.problem, trial.parallel_config
+    dropped = made_of_weights(graph, problem.parameters if parallel_config.zero == 3 else ())
     if problem.is_fused:
         dropped |= free_when_fused(graph)
     if parallel_config.recompute:

@@ -137,9 +137,10 @@ def weights_to_split(graph: Graph, weights: set[Value], *, except_keys: bool) ->
     unchanging = {*weights, *graph.constants}
     for node in graph.nodes:
         if unchanging.issuperset(node.operands) and not _takes_weights(node):
-            # A view of a weight, a cast or a normalization of it counts as the weight.
+            # A view of a weight, a cast or a normalization of it counts as the weight. The largest source wins.
             unchanging.update(node.results)
-            for source in filter(origins.__contains__, node.operands):
+            sources = filter(origins.__contains__, node.operands)
+            for source in sorted(sources, key=lambda source: source.nbytes):
                 whole = (
                     result
                     for result in node.results

@@ -22,6 +22,7 @@ from shardwise.control import passes, placing, ranks
 from shardwise.control.binding import broken_guard, with_symbols
 from shardwise.control.models import Attached
 from shardwise.ir.graph import PAGED, Value
+from shardwise.ir.narrow import owner_of
 from shardwise.ir.sizes import Sizes
 from shardwise.kernels.paged import PAGE_SIZE, read_slots, write_slots
 from shardwise.planner.stages import where_operands_lie
@@ -220,7 +221,8 @@ class Programs:
                     "the weights moved during generation, and its cache is lost; call the model once first"
                 )
             if not all(
-                name in self.weights or name.startswith(PAGED) for name in function.graph.state_inputs
+                owner_of(name) in self.weights or name.startswith(PAGED)
+                for name in function.graph.state_inputs
             ):
                 raise Error("the model uses other weights for other counts of tokens; use `generate`")
             with controller.working():

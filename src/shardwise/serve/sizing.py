@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from shardwise.base.errors import Error
 from shardwise.control import passes, placing
 from shardwise.control.controller import Controller
+from shardwise.control.narrow import as_held
 from shardwise.ir.graph import PAGED
 from shardwise.kernels.paged import PAGE_SIZE
 from shardwise.serve.programs import Cache, Programs
@@ -77,8 +78,8 @@ def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bo
 
     if controller.options.cluster.is_cpu:
         wanted = max(min(longest, wanted), bisect.bisect(range(1, wanted + 1), LARGEST_ON_CPU, key=size))
-    weights = () if controller.store.resident else programs.paged.twin.parameters()
-    missing, rooms = sum(weight.nbytes for weight in weights), _rooms(controller, {})
+    weights = () if controller.store.resident else as_held(programs.weights).values()
+    missing, rooms = sum(weight.meta.nbytes for weight in weights), _rooms(controller, {})
     rows = _rows(programs, min(rooms.values()) * len(rooms) - missing * replicas, replicas)
     if not layers or size(wanted) <= SMALL_SHARE * (min(rooms.values()) - missing):
         return opened(wanted), True

@@ -164,6 +164,23 @@ def blocks(node: Node) -> Rule:
     return _rule(node, [*along("dim")(node).factors, inside])
 
 
+def in_blocks(node: Node) -> Rule:
+    """An op of narrow weights. Its tensors have one rank, and each dimension can be cut between blocks."""
+    tensors, factors = _tensors(node), []
+    for dim in range(tensors[0].ndim):
+        # An operand of size 1 is shared, apart from the first. With groups, any column may take any scale.
+        is_shared = [
+            0 < slot < len(node.operands) and own.shape[dim] == 1 for slot, own in enumerate(tensors)
+        ]
+        if node.arg("groups") and dim == tensors[0].ndim - 1:
+            is_shared[1:-2] = [True] * (len(tensors) - 3)
+        size = math.gcd(
+            *(own.shape[dim] for own, shared in zip(tensors, is_shared, strict=True) if not shared)
+        )
+        factors.append(Factor(size, tuple(None if shared else Place(dim) for shared in is_shared)))
+    return _rule(node, factors)
+
+
 def _indexing(source: Value, indices: Sequence[Value | None]) -> tuple[str, str] | None:
     """The terms of `source` and of `source[indices]`, where None in `indices` keeps a dimension."""
     indexed = [dim for dim, tensor in enumerate(indices) if tensor is not None]

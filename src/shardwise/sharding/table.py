@@ -27,6 +27,7 @@ from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
 from shardwise.kernels.hashing import absorb
 from shardwise.kernels.packing import record_starts
 from shardwise.kernels.paged import paged_attention, read_slots, write_slots
+from shardwise.kernels.quantized import IN_BLOCKS
 from shardwise.kernels.wide_matmul import wide_matmul
 from shardwise.sharding import families
 from shardwise.sharding.families import Family, along, blocks, last, line, linear, pointwise, summation
@@ -80,6 +81,7 @@ RULES: dict[Op, Family] = {
     read_slots: line("b _ g _, b _ -> b _ g _"),
     write_slots: line("b _ g _, b _, b _ g _ -> b _ g _"),
     paged_attention: families.paged_attention,
+    **dict.fromkeys(IN_BLOCKS, families.in_blocks),
     # Reductions.
     aten.sum.default: linear(summation),
     aten.sum.dim_IntList: linear(summation),

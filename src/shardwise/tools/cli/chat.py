@@ -20,6 +20,7 @@ def chat(
     cache_tokens: flags.CacheTokens = None,
     devices: flags.Devices = "auto",
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
     revision: flags.Revision = None,
     **shared: Any,
 ) -> None:
@@ -32,6 +33,8 @@ def chat(
         raise Error("a conversation needs one terminal; on several hosts use `shardwise serve`")
     flags.check_text([system or ""], "the system message")
     options = flags.options(shared) | flags.arithmetic(shared)
-    with shardwise.from_pretrained(model, devices, dtype=dtype, revision=revision, **options) as parallel:
+    with shardwise.from_pretrained(
+        model, devices, dtype=dtype, revision=revision, quantize=quantize, **options
+    ) as parallel:
         tokenizer = open_tokenizer(Checkpoint(model, revision).source(), revision)
         converse(parallel, tokenizer, system, flags.sampling(shared), max_new_tokens, cache_tokens)

@@ -17,6 +17,7 @@ Receipt = Annotated[
     str | None, Option(help="Write the run's hashes here, for `verify`. It implies exact numerics.")
 ]
 Dtype = Annotated[str, Option(help="float32, bfloat16, float16, or auto for the checkpoint's own.")]
+Quantize = Annotated[str | None, Option(help="fp8, int8 or int4: narrow the weights as they load.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 Timeout = Annotated[float | None, Option(help="Seconds before a silent device or rank is an error.")]
 TransferDtype = Annotated[str | None, Option(help="bfloat16: send gradients between hosts in that type.")]

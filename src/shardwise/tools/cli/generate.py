@@ -46,6 +46,7 @@ def generate(
     devices: flags.Devices = "auto",
     receipt: flags.Receipt = None,
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
     revision: flags.Revision = None,
     as_json: flags.Json = False,
     **shared: Any,
@@ -53,12 +54,16 @@ def generate(
     """Answer a prompt with a language model."""
     started = time.perf_counter()
     settings = flags.sampling(shared)
+    if receipt is not None and quantize:
+        raise Error("a receipt cannot record --quantize; leave one of them out")
     if receipt is not None and is_first():
         from shardwise.tools.receipts.format import check_target
 
         check_target(receipt)
     options = flags.options(shared) | flags.arithmetic(shared, receipt)
-    with shardwise.from_pretrained(model, devices, dtype=dtype, revision=revision, **options) as parallel:
+    with shardwise.from_pretrained(
+        model, devices, dtype=dtype, revision=revision, quantize=quantize, **options
+    ) as parallel:
         from transformers import TextStreamer
 
         from shardwise.hf.files import Checkpoint

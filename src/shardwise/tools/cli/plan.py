@@ -74,7 +74,10 @@ def plan(
         settings, empty, inputs = example_step(given, devices, data or ())
         is_mixed, precision = settings.autocast, {"master_weights": settings.master_weights}
     else:
-        empty, is_mixed = open_config(model, dtype or "auto", revision), autocast == "bfloat16"
+        empty, is_mixed = (
+            open_config(model, dtype or "auto", revision, is_for_plan=True),
+            autocast == "bfloat16",
+        )
         inputs = random_inputs(empty, batch or 1, length or 64, is_padded=False)
     loss, cast = any_loss if train else None, torch.bfloat16 if is_mixed else None
     chosen = shardwise.plan(

@@ -28,6 +28,7 @@ def serve(
     max_queue: Annotated[int, Option(min=1, help="The most answers that are running or waiting.")] = 2048,
     devices: flags.Devices = "auto",
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
     revision: flags.Revision = None,
     **shared: Any,
 ) -> None:
@@ -45,7 +46,9 @@ def serve(
     api_key, options = api_key and api_key.strip(), flags.options(shared) | flags.arithmetic(shared)
     with (
         listening.bound(host, port, api_key) if is_first() else contextlib.nullcontext() as listener,
-        shardwise.from_pretrained(model, devices, dtype=dtype, revision=revision, **options) as parallel,
+        shardwise.from_pretrained(
+            model, devices, dtype=dtype, revision=revision, quantize=quantize, **options
+        ) as parallel,
     ):
         tokenizer = open_tokenizer(Checkpoint(model, revision).source(), revision)
         service = Service(parallel.model, parallel._attached, tokenizer, cache_tokens, max_queue)

@@ -20,7 +20,9 @@ def example_step(
     """`given` has the flags. A model that `shardwise train` does not take gets a random batch of its own kind."""
     settings = with_types(Settings.of(given, None), devices)
     settings = prepare(settings, sources).settings if sources else settings
-    model: Any = open_config(settings.model, settings.dtype or "auto", settings.revision).train()
+    model: Any = open_config(
+        settings.model, settings.dtype or "auto", settings.revision, is_for_plan=True
+    ).train()
     length = settings.length or min(DEFAULT_LENGTH, context_length(model.config) or DEFAULT_LENGTH)
     batch: dict[str, Any] = random_batch(model, settings.batch, length, is_padded=False)
     if model.can_generate() and not model.config.is_encoder_decoder:
