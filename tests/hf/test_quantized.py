@@ -118,7 +118,7 @@ def test_each_layout_gives_its_publishers_weights(tmp_path, layout):
         ("gptq-8bit", "columns", "cpu/2", "cp", 10),
     ],
 )
-@pytest.mark.quick_cases(5)
+@pytest.mark.quick_cases(0, 2, 3)
 def test_a_quantized_checkpoint_stays_narrow(tmp_path, layout, kind, devices, strategy, count):
     saved(tmp_path, layout, kind)
     model, inputs = load_reference(str(tmp_path), "float32", None), text(4, side="left")
@@ -240,6 +240,46 @@ def test_all_weights_of_a_quantized_checkpoint_can_be_trained(tmp_path):
         assert not narrow_names(sw.controller(model)._controller)
     assert_same(model.state_dict(), twin.state_dict(), 1e-4)
     assert not any(map(torch.equal, start.values(), twin.state_dict().values()))
+
+
+def test_the_commands_take_a_quantized_checkpoint(tmp_path, folder, run):
+    base, out, data = (str(tmp_path / name) for name in ("base", "out", "data.txt"))
+    saved(Path(base), "ct-int4-asym", "columns")
+    tf.AutoTokenizer.from_pretrained(folder).save_pretrained(base)
+    Path(data).write_text(" ".join(f"w{number % 50}" for number in range(200)))
+    train = ("train", base, "--data", data, "--out", out, "--lora", "2", "--batch", "2", "--length", "16")
+    assert run(*train, "--devices", "cpu/2", "--inline", "--steps", "2", "--no-export")[0] == 0
+    assert run(*train, "--devices", "cpu", "--steps", "3", "--resume")[0] == 0
+    tuned, start = tf.AutoModelForCausalLM.from_pretrained(f"{out}/model"), load_reference(base, "auto", None)
+    for (name, new), old in zip(tuned.named_parameters(), start.parameters(), strict=True):
+        assert torch.equal(new, old) == ("proj" not in name) and torch.allclose(new, old, atol=1e-3)
+    assert run("check", base, "--devices", "cpu/2", "--inline")[0] == 0
+    assert "load it, and print its plan" in run("plan", base, "--devices", "cpu/2")[2]
+    generate = ("generate", folder, "--prompt", "w5 w6", "--max-new-tokens", "3", "--devices", "cpu")
+    assert run(*generate, "--quantize", "int8")[:2] == run(*generate)[:2]
+    assert "int3" in run(*generate, "--quantize", "int3")[2]
+
+
+@pytest.mark.parametrize("layout", ["gptq-actorder", "fp8-block-ue8m0"])
+@pytest.mark.quick_cases(0)
+def test_fused_programs_dequantize_alike(tmp_path, layout):
+    saved(tmp_path, layout)
+    model, logits, _ = held(tmp_path, "cpu", compile=True, quantize="int4")
+    assert_same(logits, eager(model, **text()).logits, 1e-4)
+
+
+def test_the_model_saves_and_copies_its_dequantized_weights(tmp_path):
+    saved(tmp_path / "base", "mxfp4", "gpt-oss")
+    model = sw.distribute(tmp_path / "base", "cpu/2", strategy="tp", inline=True)
+    with sw.controller(model), torch.no_grad():
+        logits = read(model(**text()).logits)
+        model.save_pretrained(tmp_path / "again")
+        assert_same(read(copy.deepcopy(model)(**text()).logits), logits)
+        assert_same(read(model(**text()).logits), logits)
+        assert len(narrow_names(sw.controller(model)._controller)) >= 2
+    assert_same(
+        eager(tf.AutoModelForCausalLM.from_pretrained(tmp_path / "again"), **text()).logits, logits, 1e-4
+    )
 
 
 @pytest.mark.parametrize("dim", [0, 1])
