@@ -53,7 +53,11 @@ FAULTS = {
     "a stopped rank": (lambda rank, *_: rank.suspend(), "lost rank 2"),
     "a stopped worker": (lambda rank, *_: rank.children()[0].suspend(), "rank 2: no answer from host2/cpu"),
     "a dawdling script": (lambda _, __, folder: (folder / "dawdle").touch(), "rank 2 did not make this call"),
-    "one cut link": (lambda _, network, __: network.cut(2, [1]), "cannot reach each other|no answer from"),
+    # If only rank 2 still needed the link in that step, the others wait for it in the next.
+    "one cut link": (
+        lambda _, network, __: network.cut(2, [1]),
+        "cannot reach each other|no answer from|rank 2 did not make this call, or stalled",
+    ),
 }
 
 

@@ -26,7 +26,7 @@ from shardwise.ir.evaluate import evaluate
 from shardwise.ir.graph import Graph, Node, Value, aten
 from shardwise.kernels.packing import record_starts
 from shardwise.kernels.paged import paged_attention, read_slots, write_slots
-from shardwise.kernels.quantized import dequantize, pack, quantize, unpack
+from shardwise.kernels.quantized import dequantize, pack, to_codes, unpack
 from shardwise.lowering.local_ops import on_shards
 from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import PARTIAL, REPLICATED
@@ -77,8 +77,8 @@ def paged_ops(query, cache, *others):
 
 
 def narrow_ops(weight, groups):
-    codes, scales, zeros = quantize(weight, "uint4", 8)
-    by_row = quantize(weight, "fp8", 32)
+    codes, scales, zeros = to_codes(weight, "uint4", 8)
+    by_row = to_codes(weight, "fp8", 32)
     return (
         dequantize(codes, scales, zeros, None, "uint4", torch.float32),
         dequantize(codes, scales, zeros, groups, "uint4", torch.float32),

@@ -11,7 +11,7 @@ from torch import nn
 from shardwise.base.errors import Error
 from shardwise.ir.builder import Builder
 from shardwise.ir.graph import Node, Value, aten
-from shardwise.kernels.quantized import FP8, INT8, UINT4, codes_per_byte, dequantize, quantize
+from shardwise.kernels.quantized import FP8, INT8, UINT4, codes_per_byte, dequantize, to_codes
 from shardwise.runtime.stored import Stored
 
 KINDS = {"fp8": FP8, "int8": INT8, "int4": UINT4}  # by the value of `quantize`
@@ -129,7 +129,7 @@ def narrowed(model: Any, stored: Mapping[str, Stored], wanted: str) -> dict[str,
             Value(blocks, torch.bfloat16 if kind == UINT4 else torch.float32),
             Value(blocks, torch.uint8),
         )
-        codes, scales, zeros = builder.add(Node(quantize, (weight, kind, block), {}, results))
+        codes, scales, zeros = builder.add(Node(to_codes, (weight, kind, block), {}, results))
         parts = Parts(codes, scales, zeros if kind == UINT4 else None, None, kind)
         weight = parts.dequantized(builder, model.get_parameter(key).dtype)
         recipes[key] = _ending_in(

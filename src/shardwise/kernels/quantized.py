@@ -97,7 +97,7 @@ dequantize = define(
 )
 
 
-def _quantize(weight: Tensor, kind: str, block: int) -> tuple[Tensor, Tensor, Tensor]:
+def _to_codes(weight: Tensor, kind: str, block: int) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, scales and zero points, by rounding to the nearest. Each step rounds alike on all devices."""
     blocks = weight.float().unflatten(-1, (-1, block))
     least, most = blocks.amin(-1, True).clamp(max=0), blocks.amax(-1, True).clamp(min=0)
@@ -126,9 +126,9 @@ def _unpack(words: Tensor, bits: int, is_interleaved: bool) -> Tensor:
     return fields.unflatten(-1, (-1, 2, 4)).mT.flatten(-3) if is_interleaved else fields.clone()
 
 
-quantize = define(
-    "quantize(Tensor weight, str kind, int block) -> (Tensor, Tensor, Tensor)", _quantize, _quantize
+to_codes = define(
+    "to_codes(Tensor weight, str kind, int block) -> (Tensor, Tensor, Tensor)", _to_codes, _to_codes
 )
 pack = define("pack(Tensor fields) -> Tensor", _pack, _pack)
 unpack = define("unpack(Tensor words, int bits, bool is_interleaved) -> Tensor", _unpack, _unpack)
-IN_BLOCKS = (dequantize, quantize, pack, unpack)
+IN_BLOCKS = (dequantize, to_codes, pack, unpack)
