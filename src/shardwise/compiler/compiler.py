@@ -260,10 +260,7 @@ class Compiler:
         frozen = self.parameters - set(changing)
         graph, quantizers = apply_numerics(graph, self.options.numerics, self.options.digits, frozen)
         self.quantizers |= quantizers
-        problem = replace(
-            self._problem(graph, state or {}, fused, plan_only),
-            copies=copies,
-        )
+        problem = replace(self._problem(graph, state or {}, fused, plan_only), copies=copies)
         return self._adopted(self._compiled(problem, plan_only)[0])
 
     @collecting_rarely()

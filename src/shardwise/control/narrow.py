@@ -24,7 +24,8 @@ class Narrow(NamedTuple):
 
 def narrow_form(value: Lazy) -> Narrow | None:
     stored = value.host
-    if value.narrow is None and isinstance(stored, Stored) and (nodes := stored.decoding):
+    is_new = value.narrow is None and isinstance(stored, Stored)
+    if is_new and (nodes := stored.decoding) and nodes[-1].result.dtype == value.meta.dtype:
         prefix = TRANSPOSED * (len(nodes) > 1)
         named = zip(PARTS, nodes[0].args, strict=False)
         inputs = {prefix + suffix: part for suffix, part in named if isinstance(part, Value)}
@@ -33,8 +34,7 @@ def narrow_form(value: Lazy) -> Narrow | None:
             for suffix, part in inputs.items()
         }
         decoder = replace(stored.recipe, state_inputs=inputs, constants={}, nodes=nodes)
-        if decoder.outputs[0].dtype == value.meta.dtype:
-            value.narrow = Narrow(decoder, parts, repr([node.signature for node in nodes]))
+        value.narrow = Narrow(decoder, parts, repr([node.signature for node in nodes]))
     return value.narrow
 
 

@@ -110,6 +110,11 @@ class _Layer:
             raise self.refusal(f"{suffix} is {value}")
         return self.viewed(suffix, value.shape, torch.uint8 if value.dtype in _IN_BYTES else value.dtype)
 
+    def matrix(self, suffix: str, *types: torch.dtype) -> Value:
+        """Scales or zero points. One for the tensor, or one for each row, becomes a column."""
+        value = self.take(suffix, *types, rank=None)
+        return value if value.ndim == 2 else self.viewed(suffix, (value.numel, 1), value.dtype)
+
     def viewed(self, suffix: str, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
         """The same bytes."""
         self.taken[suffix] = replace(self.entries[suffix], value=Value(shape, dtype))
@@ -119,7 +124,7 @@ class _Layer:
         shape = words.shape[0], words.shape[1] * 32 // bits
         return self.builder.emit(unpack, shape, torch.uint8, words, bits, is_interleaved)
 
-    def turned(self, value: Value) -> Value:
+    def transposed(self, value: Value) -> Value:
         return transposed(self.builder, value)
 
     def groups(self, suffix: str, columns: int, count: int, is_ordered: bool) -> Value | None:
@@ -165,13 +170,8 @@ def _in_bytes(layer: _Layer) -> Parts:
     codes = layer.take("weight", torch.float8_e4m3fn, *[torch.int8] * bool(schemes))
     kind = INT8 if codes.dtype == torch.int8 else FP8
     names = [name for name in ("weight_scale_inv", "weight_scale", "scale") if name in layer.entries]
-    scales = layer.take(name := next(iter(names), "weight_scale"), rank=None)
-    if scales.ndim != 2:
-        scales = layer.viewed(name, (scales.numel, 1), scales.dtype)
-    zeros = None
-    if "weight_zero_point" in layer.entries:
-        zeros = layer.take("weight_zero_point", torch.int8, rank=None)
-        zeros = layer.viewed("weight_zero_point", (zeros.numel, 1), zeros.dtype) if zeros.ndim != 2 else zeros
+    scales = layer.matrix(next(iter(names), "weight_scale"))
+    zeros = layer.matrix("weight_zero_point", torch.int8) if "weight_zero_point" in layer.entries else None
     groups = layer.groups("weight_g_idx", codes.shape[1], scales.shape[1], False)
     blocks = [settings.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
     heights, widths = ([block[dim] for block in blocks if block] for dim in (0, 1))
@@ -192,12 +192,12 @@ def _compressed(layer: _Layer) -> Parts:
         widths = {32 * words.shape[1] / int(layer.entries["weight_shape"].mapped()[-1])}
     if widths not in ({4}, {8}):
         raise layer.refusal("weight_packed has neither 4 nor 8 bits")
-    bits, scales = (4 if 4 in widths else 8), layer.take("weight_scale", rank=None)
-    if scales.ndim != 2:
-        scales = layer.viewed("weight_scale", (scales.numel, 1), scales.dtype)
+    bits, scales = (4 if 4 in widths else 8), layer.matrix("weight_scale")
     zeros = None
     if "weight_zero_point" in layer.entries or not any(scheme.get("symmetric", True) for scheme in schemes):
-        zeros = layer.turned(layer.unpacked(layer.turned(layer.take("weight_zero_point", torch.int32)), bits))
+        zeros = layer.transposed(
+            layer.unpacked(layer.transposed(layer.take("weight_zero_point", torch.int32)), bits)
+        )
         zeros = layer.builder.slice(zeros, 0, 0, min(zeros.shape[0], words.shape[0]))
     codes = layer.viewed("weight_packed", (words.shape[0], 4 * words.shape[1]), torch.uint8)
     is_ordered = any(scheme.get("actorder") in ("group", "dynamic", True) for scheme in schemes)
@@ -209,10 +209,11 @@ def _compressed(layer: _Layer) -> Parts:
 def _awq(layer: _Layer) -> Parts:
     """All tensors have a column for each output, and codes and zero points are packed along the outputs."""
     fields, zeros = (
-        layer.turned(layer.unpacked(layer.take(name, torch.int32), 4, True)) for name in ("qweight", "qzeros")
+        layer.transposed(layer.unpacked(layer.take(name, torch.int32), 4, True))
+        for name in ("qweight", "qzeros")
     )
     codes = layer.builder.emit(pack, (fields.shape[0], fields.shape[1] // 2), torch.uint8, fields)
-    parts = Parts(codes, layer.turned(layer.take("scales")), zeros, None, UINT4)
+    parts = Parts(codes, layer.transposed(layer.take("scales")), zeros, None, UINT4)
     return layer.in_even_blocks(parts, [], _group_sizes(layer.settings))
 
 
@@ -223,7 +224,7 @@ def _gptq(layer: _Layer) -> Parts:
         layer.take("qzeros", torch.int32),
         layer.settings,
     )
-    scales = layer.turned(layer.take("scales"))
+    scales = layer.transposed(layer.take("scales"))
     if (bits := 32 * zeros.shape[1] // words.shape[1]) not in (4, 8):
         raise layer.refusal(f"qweight has {bits} bits")
     if str(settings.get("checkpoint_format") or settings.get("format")).lower() != "gptq_v2":
@@ -233,9 +234,9 @@ def _gptq(layer: _Layer) -> Parts:
     if is_ordered:
         layer.take("g_idx", torch.int32, rank=1)
     parts = Parts(
-        layer.unpacked(layer.turned(words), 8),
+        layer.unpacked(layer.transposed(words), 8),
         scales,
-        layer.turned(layer.unpacked(zeros, bits)),
+        layer.transposed(layer.unpacked(zeros, bits)),
         layer.groups("g_idx", columns, scales.shape[1], is_ordered),
         UINT4 if bits == 4 else UINT8,
     )
@@ -274,19 +275,18 @@ def decoded(
     entries: Mapping[str, FileTensor], settings: Settings | None, dtype: torch.dtype
 ) -> dict[str, Stored]:
     """The tensors of the checkpoint as it would be without quantization."""
-    method, layers = (
-        settings["quant_method"] if settings else "",
-        defaultdict[str, dict[str, FileTensor]](dict),
-    )
+    if not settings:
+        return {key: Stored.of(key, entry) for key, entry in entries.items()}
+    method, layers = settings["quant_method"], defaultdict[str, dict[str, FileTensor]](dict)
     for key, entry in entries.items():
         cut = key.rfind("_" if method == "mxfp4" else ".") + 1
         layers[key[:cut]][key[cut:]] = entry
     tensors = {}
     for prefix, own in layers.items():
-        if settings and (read := _reader(method, own)):
+        if read := _reader(method, own):
             weight = read(layer := _Layer(prefix, own, settings)).dequantized(layer.builder, dtype)
             if method == "mxfp4":
-                tensors[prefix[:-1]] = layer.stored(layer.turned(weight))
+                tensors[prefix[:-1]] = layer.stored(layer.transposed(weight))
             else:
                 tensors[f"{prefix}weight"] = layer.stored(weight)
             own = {suffix: entry for suffix, entry in own.items() if suffix not in layer.taken}

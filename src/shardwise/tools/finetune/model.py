@@ -10,6 +10,7 @@ import torch
 
 from shardwise.api.trainer import Trainer
 from shardwise.base.errors import Error, describe
+from shardwise.hf.narrow import is_conv1d
 from shardwise.ir.graph import EXACT
 from shardwise.kernels.hashing import uniform
 from shardwise.tools.finetune.settings import Settings
@@ -95,7 +96,7 @@ def _lora_targets(model: Any, given: str) -> str | list[str]:
     linear = [
         path
         for path, module in modules.items()
-        if (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D") and module is not head
+        if (isinstance(module, torch.nn.Linear) or is_conv1d(module)) and module is not head
     ]
     targets = []
     for name in names:
