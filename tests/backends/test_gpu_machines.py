@@ -10,14 +10,13 @@ from unittest import mock
 import pytest
 import torch
 import transformers as tf
-from torch.utils.flop_counter import FlopCounterMode
 
 import shardwise as sw
 from models import build, text
-from parity import assert_divided, assert_same, eager
+from parity import assert_divided, eager
 from shardwise.backends import fusion
 from shardwise.cluster.parse import parse_cluster
-from shardwise.kernels import attention_gradient, grouped_matmul, support
+from shardwise.kernels import attention_gradient, support
 from shardwise.profiling.measure import _measured_here
 from shardwise.runtime.tensor_file import Block
 from tests.api.test_gpu import are_recorded, check_calls, check_generate, on_gpu, python, ranks
@@ -118,24 +117,6 @@ def test_the_probes_run_before_ampere(t4):
     names = [f"{kernel}.bfloat16" for kernel in ("thin", "causal_attention", "causal_attention_backward")]
     (curves,) = _measured_here(parse_cluster("cuda:0"), names, False, False).curves
     assert curves.keys() == set(names) and all(rate > 0 for curve in curves.values() for _, rate in curve)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
-@pytest.mark.parametrize("counts", [(0, 1, 0, 0, 1), (5, 0, 40, 17, 3), (700, 0, 0, 130, 257)], ids=str)
-def test_experts_do_only_the_routed_work_on_an_a100(monkeypatch, dtype, counts):
-    monkeypatch.setattr(support, "capability", lambda *_: (8, 0))
-    ends = torch.tensor(counts).cumsum(0).int()
-    rows, others = (torch.randn(sum(counts) + 3, width).to(dtype) for width in (200, 147))
-    weights = torch.randn(len(counts), 147, 200).to(dtype).mT
-    for function, operands in (
-        (grouped_matmul._run, (rows, weights)),
-        (grouped_matmul._outer, (rows.T, others)),
-    ):
-        expected = function(*(operand.double() for operand in operands), ends)
-        with FlopCounterMode(display=False) as counter:
-            found = function(*(operand.cuda() for operand in operands), ends.cuda())
-        assert counter.get_total_flops() <= 2 * sum(counts) * 200 * 147
-        assert_same(found.cpu().double(), expected, 1e-2 if dtype.itemsize == 2 else 1e-5)
 
 
 def test_experts_in_float16_are_replayed():

@@ -51,14 +51,12 @@ for rows, terms, has_bias in ((1, 1100, True), (1, 512, False), (3, 300, True), 
     for found, right, bias in zip(fused_skinny_gemm(left, rights, biases * has_bias), rights, biases):
         torch.testing.assert_close(found, left @ right + bias, atol=1e-3, rtol=0)
 
-from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
-from shardwise.kernels.triton_grouped import fused_matmul, fused_outer
+import weight_kernels
 
-for counts in ((0, 1, 0), (5, 0, 40, 17), (150, 70)):
-    ends, rows, others = torch.tensor(counts).cumsum(0).int(), *torch.randn(2, sum(counts) + 2, 70)
-    weights = torch.randn(len(counts), 67, 70).mT
-    assert torch.allclose(fused_matmul(rows, weights, ends), grouped_matmul(rows, weights, ends), atol=1e-3)
-    assert torch.allclose(fused_outer(rows.T, others, ends), grouped_outer(rows.T, others, ends), atol=1e-3)
+weight_kernels.check_experts("cpu", torch.float32)
+weight_kernels.check_choices("cpu")
+for form in weight_kernels.FORMS:
+    weight_kernels.check_narrow("cpu", torch.float16, form)
 
 from shardwise.kernels.attention_gradient import attention_backward, attention_forward
 from shardwise.kernels.triton_packed import packed_backward, packed_forward
@@ -131,17 +129,21 @@ def test_the_softmax_joins_no_roundings_and_keeps_subnormals():
     ("capability", "kind", "shared_kibibytes"), [(75, "fp16", 64), (75, "fp32", 64), (86, "bf16", 99)]
 )
 def test_the_kernels_fit_older_gpus(capability, kind, shared_kibibytes):
-    from shardwise.kernels import triton_adam, triton_attention, triton_grouped, triton_paged
+    from shardwise.kernels import triton_adam, triton_attention, triton_experts, triton_paged, triton_weights
 
-    pointers = ("rows", "weights", "left", "right", "out", "query", "key", "value", "mask")
-    types = dict.fromkeys(pointers, f"*{kind}") | {"ends": "*i32", "weight_strides": ("i32",) * 3}
-    types |= {f"{name}_strides": ("i32",) * 2 for name in ("row", "left", "right")}
+    types = dict.fromkeys(("left", "right", "out", "query", "key", "value", "mask"), f"*{kind}")
+    types |= {"routing": "*i32", "layout": ("i32",) * 9, "repeats": ("i32",) * 2}
     itemsize, kernels = int(kind[2:]) // 8, []
-    for rows in (1, 64, 4096):
-        tile = triton_grouped.tiling(rows, itemsize) | {"precision": "ieee"}
+    for rows, codes in ((1, "uint4"), (64, "fp8"), (4096, "wide")):
+        tile = triton_weights.tiling(rows, codes, itemsize, shared_kibibytes * 1024)
         options = {name: tile.pop(name) for name in ("num_warps", "num_stages")}
-        kernels.append(compiled(triton_grouped._matmul, types, tile | {"slots": 64}, capability, **options))
-    kernels.append(compiled(triton_grouped._outer, types, tile, capability, **options))
+        own = {
+            "pointers": (f"*{kind}" if codes == "wide" else "*u8", "*fp32", "*u8", "*i32"),
+            "repeats": "i32",
+        }
+        constants = tile | {"slots": 64, "form": (codes, 4096, True, False, 32, 32)}
+        kernels.append(compiled(triton_experts._matmul, types | own, constants, capability, **options))
+    kernels.append(compiled(triton_experts._outer, types, tile, capability, **options))
     numbers = dict.fromkeys(triton_adam._kernel.arg_names[6:-2], "fp32") | {
         "size": "i32",
         "gradient": f"*{kind}",

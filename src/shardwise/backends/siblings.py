@@ -1,11 +1,13 @@
 """Merge the matmuls that apply weights to the same few rows, such as those for queries, keys and values."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from shardwise.ir.graph import Node, Value, aten
 from shardwise.ir.sizes import typical
+from shardwise.kernels.narrow_matmul import narrow_matmul
 from shardwise.kernels.skinny_gemm import FEWEST_COLUMNS, MOST_ROWS, skinny_gemm, suits
 from shardwise.lowering.program import Instruction
 
@@ -19,8 +21,7 @@ def with_siblings_merged(
     grouped: list[Instruction | list[Node]] = []
     families: dict[Hashable, list[Node]] = {}
     for instruction in instructions:
-        if isinstance(instruction, Node) and _is_skinny(instruction, held):
-            key = instruction.op, instruction.operands[-2]
+        if isinstance(instruction, Node) and (key := _family_of(instruction, held)):
             if key not in families or len(families[key]) == MOST_SIBLINGS:
                 families[key] = []
                 grouped.append(families[key])
@@ -32,6 +33,13 @@ def with_siblings_merged(
     return [step for group in grouped for step in (_merged(group) if isinstance(group, list) else [group])]
 
 
+def _family_of(node: Node, held: Mapping[Value, Tensor]) -> Hashable:
+    if node.op is narrow_matmul and all(part in held for part in node.operands[1:]):
+        forms = tuple((part.dtype, part.shape[1:]) for part in node.operands[1:])
+        return node.args[0], tuple(map(len, node.args[1:6])), node.args[6:], forms
+    return _is_skinny(node, held) and (node.op, node.operands[-2])
+
+
 def _is_skinny(node: Node, held: Mapping[Value, Tensor]) -> bool:
     if node.op not in (aten.mm.default, aten.addmm.default) or node.kwargs:
         return False
@@ -41,9 +49,12 @@ def _is_skinny(node: Node, held: Mapping[Value, Tensor]) -> bool:
 
 
 def _merged(family: Sequence[Node]) -> Sequence[Instruction]:
+    results = tuple(node.result for node in family)
+    if (first := family[0]).op is narrow_matmul:
+        lists = (sum(parts, ()) for parts in zip(*(node.args[1:6] for node in family), strict=True))
+        return [replace(first, args=(first.args[0], *lists, *first.args[6:]), results=results)]
     rights = tuple(node.operands[-1] for node in family)
     biases = tuple(bias for node in family for bias in node.operands[:-2])
-    results = tuple(node.result for node in family)
     left = family[0].operands[-2]
     rows = typical(left.shape[0])
     is_narrow = rows > 1 and sum(right.shape[1] for right in rights) < FEWEST_COLUMNS

@@ -41,7 +41,7 @@ DETECT_CAUSAL_MASK = nn.modules.transformer, "_detect_is_causal_mask"
 TOTAL_NORM = nn.utils.clip_grad, nn.utils.clip_grad._get_total_norm.__name__
 CLIP_WITH_NORM = nn.utils.clip_grad, nn.utils.clip_grad._clip_grads_with_norm_.__name__
 
-foreach_copy_, int_mm = torch._foreach_copy_, torch._int_mm
+foreach_copy_, int_mm, scaled_mm = torch._foreach_copy_, torch._int_mm, torch._scaled_mm
 fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
 wrapper_tensor, parse_to, call_module = (
     Tensor._make_wrapper_subclass,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise.base.errors import Error
 from shardwise.ir.graph import Op, aten
-from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
+from shardwise.kernels.experts import expert_matmul, expert_outer
 
 
 def _batch_norm(
@@ -74,7 +74,11 @@ def _grouped_mm(
 ) -> Any:
     if rows.ndim != 2 or offs is None or bias is not None or out_dtype not in (None, rows.dtype):
         return NotImplemented
-    return (grouped_matmul if weights.ndim == 3 else grouped_outer)(rows, weights, offs)
+    positions = torch.arange(rows.shape[weights.ndim == 2], device=rows.device)
+    ids, count = torch.searchsorted(offs.long(), positions, right=True), int(offs.shape[0])
+    if weights.ndim == 3:
+        return expert_matmul(rows, weights, ids, count)
+    return expert_outer(rows.T, weights, ids, count, count)
 
 
 def _convolution_backward(*args: Any) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from shardwise.base.garbage import collecting_rarely
 from shardwise.capture.autocast import Autocast
 from shardwise.capture.decompose import decompose
+from shardwise.capture.experts import recognize_experts
 from shardwise.capture.structure import Structure
 from shardwise.capture.trace import Function, call_forward, trace_call
 from shardwise.exact.rewrite import exact
@@ -26,9 +27,11 @@ from shardwise.ir.check import check_graph
 from shardwise.ir.graph import EXACT, FAST, Graph
 from shardwise.ir.sibling_gradients import sum_sibling_gradients
 from shardwise.ir.wide_gradients import widen_weight_gradients
+from shardwise.lowering.experts import share_routing, zero_foreign_rows
 from shardwise.lowering.joined_matmuls import join_matmuls
 from shardwise.lowering.localize import remove_dead_code
 from shardwise.lowering.narrow_gradients import narrow_gradient_transfers
+from shardwise.lowering.narrow_matmuls import fuse_dequantizing
 from shardwise.lowering.ring import expand_ring_attention
 from shardwise.lowering.scaled_matmuls import fuse_digit_scaling
 from shardwise.lowering.sparse_rows import scatter_embedding_gradients
@@ -39,7 +42,7 @@ from shardwise.planner.chunks import in_chunks
 from shardwise.runtime.quantizer import Quantizer
 
 # `GraphWriter` turns the recorded ops into a graph without mutation, whose random ops are hashes.
-GRAPH_PASSES = (decompose, canonicalize, simplify_attention)
+GRAPH_PASSES = (decompose, canonicalize, simplify_attention, recognize_experts)
 # These follow if the graph has gradients.
 GRADIENT_PASSES = (prune, widen_weight_gradients, sum_sibling_gradients)
 # `apply_numerics` follows. Then the search takes each candidate mesh and parallel config through the rest.
@@ -47,12 +50,14 @@ SEARCH_PASSES = SearchPasses(
     # The planner cuts the graph into pipeline stages.
     graph=(postpone_weight_gradients, recompute_activations, order_branches),
     # It cuts the batch into microbatches, and `assign` gives each value a layout, with ZeRO applied.
-    assignment=(expand_ring_attention, in_chunks),
+    assignment=(zero_foreign_rows, expand_ring_attention, in_chunks),
     # `lower` adds the reshards, the sends between stages and the optimizer's step.
     stage=(narrow_gradient_transfers,),
     # `overlap_transfers` buckets and moves the transfers, and `localize` writes the ops on one device's shards.
     device=(
         scatter_embedding_gradients,
+        fuse_dequantizing,
+        share_routing,
         fuse_matmul_adds,
         fuse_digit_scaling,
         remove_dead_code,

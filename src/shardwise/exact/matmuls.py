@@ -15,13 +15,13 @@ from shardwise.kernels.exact.fixed_point import from_fixed, magnitude, step_for
 from shardwise.kernels.exact.matmuls import (
     bits_for,
     digit_matmul,
-    grouped_digit_matmul,
-    grouped_digit_outer,
+    expert_digit_matmul,
+    expert_digit_outer,
     most_terms,
     shift_for,
     to_digits,
 )
-from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
+from shardwise.kernels.experts import expert_matmul, expert_outer
 from shardwise.kernels.packing import dense_mask, is_packed
 from shardwise.kernels.wide_matmul import wide_matmul
 
@@ -66,18 +66,22 @@ def _biased(
     return torch.add(result, bias, alpha=beta) if beta else result
 
 
-def _grouped(count: int, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    (one, step), (other, steps) = _quantized(count, rows, False), _quantized(count, weights.mT, True)
-    experts = (torch.arange(len(rows))[:, None] >= ends[:-1]).sum(1)
-    other_step = steps.squeeze(2).index_select(0, experts)
-    return from_fixed(grouped_digit_matmul(one, other, ends), step, other_step, shift_for(count))
+def _by_choice(rows: Tensor, ids: Tensor) -> Tensor:
+    return rows[:, None].expand(-1, len(ids) // len(rows), -1).flatten(0, 1)
 
 
-def _grouped_outer(count: int, left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    (one, step), (other, other_step) = _quantized(count, left, False), _quantized(count, right.mT, True)
-    return from_fixed(
-        grouped_digit_outer(one, other, ends), step[None], other_step.mT[None], shift_for(count)
-    )
+def _of_experts(count: int, rows: Tensor, weights: Tensor, ids: Tensor, among: int) -> Tensor:
+    one, step = _quantized(count, _by_choice(rows, ids), False)
+    other, steps = _quantized(count, weights.mT, True)
+    other_step = steps.squeeze(2).index_select(0, ids.clamp(0, among - 1))
+    return from_fixed(expert_digit_matmul(one, other, ids, among), step, other_step, shift_for(count))
+
+
+def _outer(count: int, left: Tensor, right: Tensor, ids: Tensor, experts: int, among: int) -> Tensor:
+    one, step = _quantized(count, _by_choice(left, ids).T, False)
+    other, other_step = _quantized(count, _by_choice(right, ids).T, True)
+    total = expert_digit_outer(one, other, ids, experts, among)
+    return from_fixed(total, step[None], other_step.mT[None], shift_for(count))
 
 
 def _operands(
@@ -105,8 +109,8 @@ FORMS: dict[Op, Callable[..., Any]] = {
     **dict.fromkeys([aten.addmm.default, aten.baddbmm.default], _biased),
     aten.mv.default: lambda count, matrix, vector: matmul(count, matrix, vector[:, None]),
     aten.dot.default: lambda count, one, other: matmul(count, one[None], other[:, None]),
-    grouped_matmul: _grouped,
-    grouped_outer: _grouped_outer,
+    expert_matmul: _of_experts,
+    expert_outer: _outer,
     attention: lambda _, *operands: exact_attention(*_operands(*operands)),
     attention_forward: _attention_forward,
     attention_backward: _attention_backward,

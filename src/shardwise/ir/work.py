@@ -9,17 +9,32 @@ from shardwise.kernels.attention_gradient import attention_backward, attention_f
 from shardwise.kernels.exact.attention import EXACT_ATTENTIONS, exact_attention, exact_attention_backward
 from shardwise.kernels.exact.matmuls import (
     digit_matmul,
-    grouped_digit_matmul,
-    grouped_digit_outer,
+    expert_digit_matmul,
+    expert_digit_outer,
     scaled_matmul,
 )
-from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
+from shardwise.kernels.experts import expert_matmul, expert_outer
+from shardwise.kernels.narrow_matmul import narrow_expert_matmul, narrow_matmul
 from shardwise.kernels.paged import paged_attention, read_slots, write_slots, write_slots_
 from shardwise.kernels.wide_matmul import add_matmul, wide_matmul
 
 
 def _matmul(left: int) -> Callable[[Node], int]:
     return lambda node: 2 * node.result.numel * node.args[left].shape[-1]
+
+
+def rows_of_an_expert(node: Node) -> float:
+    """On average."""
+    return node.arg("ids").shape[0] / node.arg("among")
+
+
+def _expert_matmul(node: Node) -> int:
+    experts, columns = node.args[1].shape[0], node.result.shape[1]
+    return int(2 * experts * rows_of_an_expert(node) * node.args[0].shape[-1] * columns)
+
+
+def _expert_outer(node: Node) -> int:
+    return int(2 * node.result.numel * rows_of_an_expert(node))
 
 
 def _convolution(node: Node) -> int:
@@ -50,21 +65,22 @@ def _attention(with_keys: int, with_values: int) -> Callable[[Node], int]:
 
 FLOPS: dict[Op, Callable[[Node], int]] = {
     **dict.fromkeys(
-        [aten.mm.default, aten.bmm.default, aten.mv.default, grouped_matmul, wide_matmul], _matmul(0)
+        [aten.mm.default, aten.bmm.default, aten.mv.default, narrow_matmul, wide_matmul], _matmul(0)
     ),
     **dict.fromkeys([aten.addmm.default, add_matmul, aten.baddbmm.default], _matmul(1)),
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
-    grouped_outer: lambda node: 2 * node.args[0].numel * node.result.shape[2],
+    **dict.fromkeys([expert_matmul, narrow_expert_matmul, expert_digit_matmul], _expert_matmul),
+    **dict.fromkeys([expert_outer, expert_digit_outer], _expert_outer),
     attention: _attention(1, 1),
     attention_forward: _attention(1, 1),
     attention_backward: _attention(3, 2),
     # A matmul of digits counts as the floating-point one that it stands for.
-    **dict.fromkeys([digit_matmul, scaled_matmul, grouped_digit_matmul], _matmul(0)),
-    grouped_digit_outer: lambda node: 2 * math.prod(node.result.shape[1:]) * node.args[0].shape[2],
+    **dict.fromkeys([digit_matmul, scaled_matmul], _matmul(0)),
     exact_attention: _attention(1, 1),
     exact_attention_backward: _attention(3, 2),
 }
+EXPERT_OPS = (expert_matmul, expert_outer, expert_digit_matmul, expert_digit_outer)  # those of graphs
 LOOKUPS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default}
 _CACHE_WRITES = {aten.index_copy.default, aten.index_copy_.default, write_slots, write_slots_}  # in place
 TYPICAL_CONTEXT = 512  # the tokens that a row of a paged cache is priced for
@@ -85,6 +101,12 @@ def traffic(node: Node) -> list[int]:
     elif node.op is paged_attention:
         cache, table = node.typical.operands[1:3]
         sizes[1] = sizes[1] // max(1, cache.shape[1]) * table.shape[1] * TYPICAL_CONTEXT
+    elif node.op in (expert_matmul, narrow_expert_matmul, expert_digit_matmul):
+        unread = (1 - 1 / node.arg("among")) ** node.typical.result.shape[0]  # the experts that get no row
+        sizes = [
+            int(size * (1 - unread)) if value.ndim > 2 else size
+            for size, value in zip(sizes, (*node.operands, node.result), strict=True)
+        ]
     elif node.op is aten.index_add_.default:
         sizes[0] = sizes[-1] = sizes[-2]
     return sizes

@@ -15,8 +15,8 @@ import torch
 import shardwise.kernels.attention_gradient
 import shardwise.kernels.cross_entropy
 import shardwise.kernels.exact.selftest
-import shardwise.kernels.grouped_matmul
 import shardwise.kernels.hashing
+import shardwise.kernels.narrow_matmul
 import shardwise.kernels.wide_matmul  # noqa: F401
 from shardwise.base import torch_compat
 from shardwise.base.errors import Error, describe

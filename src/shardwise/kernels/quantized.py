@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels.library import define
+from shardwise.kernels.support import runs_triton
 
 UINT4, UINT8, INT8, FP8, FP4 = "uint4", "uint8", "int8", "fp8", "fp4"  # the kinds of codes
 _MIDDLES = {UINT4: 8, UINT8: 128}  # the zero point of a symmetric weight
@@ -66,9 +67,23 @@ def _fake_dequantized(
     return codes.new_empty((*codes.shape[:-1], codes.shape[-1] * codes_per_byte(kind)), dtype=dtype)
 
 
+def has_kernels(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None) -> bool:
+    """Whether the parts lie as Triton's kernels read them."""
+    is_dense = all(part is None or part.is_contiguous() for part in (codes, scales, zeros, groups))
+    has_plain_zeros = zeros is None or (zeros.shape == scales.shape and not zeros.is_floating_point())
+    is_stack = all(part is None or part.shape[:-2] == codes.shape[:-2] for part in (scales, groups))
+    return is_dense and has_plain_zeros and is_stack and codes.ndim <= 3 and codes.numel() > 0
+
+
 def _dequantize(
     codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, kind: str, dtype: torch.dtype
 ) -> Tensor:
+    if runs_triton(codes.new_empty(1, dtype=dtype), codes) and has_kernels(codes, scales, zeros, groups):
+        from shardwise.kernels.triton_weights import Matrix, widened
+
+        with torch.cuda.device(codes.device):
+            return widened(Matrix(codes, scales, zeros, groups, kind), dtype)
+
     def fill(out: Tensor, *parts: Tensor | None) -> None:
         for dim in range(out.ndim - 1) if out.numel() > _ELEMENTS_AT_ONCE[out.device.type] else ():
             sizes = (part.shape[dim] for part in parts if part is not None and part.shape[dim] > 1)

@@ -1,13 +1,12 @@
 """Skinny GEMM: the matmuls of a few rows with several matrices, as one op."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.kernels.library import define
-from shardwise.kernels.support import has_triton
+from shardwise.kernels.support import has_triton, shared_bytes
 
 MOST_ROWS, FEWEST_TERMS = 16, 256
 MOST_MERGED_ROWS = 128  # beyond `MOST_ROWS`, the kernel gains only by merging narrow matrices
@@ -24,8 +23,7 @@ def suits(rows: int, right: Tensor) -> bool:
     fewest = min(rows, MOST_ROWS)
     if not (right.is_cuda and rows <= MOST_MERGED_ROWS and has_kernel(right.dtype, fewest, *right.shape)):
         return False
-    chip: Any = torch.cuda.get_device_properties(right.device)
-    has_room = rows == 1 or chip.shared_memory_per_block_optin >= (120 if rows <= MOST_ROWS else 192) * 2**10
+    has_room = rows == 1 or shared_bytes(right.device) >= (120 if rows <= MOST_ROWS else 192) * 2**10
     return has_room and right.stride(0) == 1 and has_triton(right.device, right.dtype)
 
 

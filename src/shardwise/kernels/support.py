@@ -6,10 +6,12 @@ import os
 import shutil
 import subprocess
 import sysconfig
+from typing import Any
 
 import torch
 
-AMPERE, OLDEST_FOR_TRITON = (8, 0), (7, 0)
+ADA, AMPERE, OLDEST_FOR_TRITON = (8, 9), (8, 0), (7, 0)
+_TRITON_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def capability(gpu: torch.device) -> tuple[int, int]:
@@ -19,6 +21,22 @@ def capability(gpu: torch.device) -> tuple[int, int]:
 def has_grouped_mm(gpu: torch.device) -> bool:
     """PyTorch's own kernel for experts is for Hopper and the Blackwell of data centres."""
     return gpu.type == "cuda" and capability(gpu)[0] in (9, 10)
+
+
+def has_fp8_in_blocks(gpu: torch.device) -> bool:
+    """cuBLAS has it for Hopper, from CUDA 12.9 on."""
+    return capability(gpu)[0] == 9 and tuple(map(int, str(torch.version.cuda).split("."))) >= (12, 9)
+
+
+def has_fp8(gpu: torch.device) -> bool:
+    return capability(gpu) >= ADA
+
+
+@functools.cache
+def shared_bytes(gpu: torch.device) -> int:
+    """The shared memory that one block may use. Triton's interpreter gets a T4's."""
+    chip: Any = torch.cuda.get_device_properties(gpu) if gpu.type == "cuda" else None
+    return chip.shared_memory_per_block_optin if chip else 2**16
 
 
 def is_before_ampere(gpu: torch.device) -> bool:
@@ -38,6 +56,12 @@ def has_triton(gpu: torch.device, dtype: torch.dtype = torch.float32) -> bool:
         return triton_fault() is None
     is_suited = capability(gpu) >= OLDEST_FOR_TRITON and not emulates(gpu, dtype)
     return is_suited and triton_fault() is None
+
+
+def runs_triton(*operands: torch.Tensor) -> bool:
+    first = operands[0]
+    is_usual = first.is_cuda and first.dtype in _TRITON_TYPES and all(map(torch.numel, operands))
+    return is_usual and has_triton(first.device, first.dtype)
 
 
 @functools.cache

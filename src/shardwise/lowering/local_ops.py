@@ -1,20 +1,17 @@
 """What a node becomes on one device's shards. Most ops stay as they are; these carry sizes or positions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from shardwise.ir.builder import Builder, Replacement
 from shardwise.ir.graph import Node, Op, Value, aten
-from shardwise.ir.sizes import symbols_in
+from shardwise.ir.work import EXPERT_OPS
 from shardwise.kernels.attention_gradient import attention_backward, attention_forward
-from shardwise.kernels.exact.matmuls import grouped_digit_matmul, grouped_digit_outer
 from shardwise.kernels.exact.scatters import add_rows
-from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
 from shardwise.lowering.ring_blocks import block
 from shardwise.sharding.layout import PARTIAL_MAX
-from shardwise.sharding.shards import Band, Shard
+from shardwise.sharding.shards import Shard
 from shardwise.sharding.table import rule_for
 
 # Takes the node on local shapes, the node on whole shapes, and the shards of its operands and then its results.
@@ -104,40 +101,27 @@ def _embedding_backward(builder: Builder, local: Node, whole: Node, shards: Sequ
     )
 
 
-def _grouped(slot: int, dim: int = 0) -> LocalForm:
-    """Each group ends after those of its rows that this device holds. Operand `slot` has the rows along `dim`."""
-
-    def form(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
-        (left, right, ends), shard = local.operands, shards[slot]
-        if not shard.bands[dim]:
-            return None
-        band, *others = shard.bands[dim]
-        if symbols_in((shard.whole[dim], band)) and not (others or band.mirrored):
-            return builder.add(local.on([left, right, _held_before(builder, ends, band, shard.whole[dim])]))
-        held_before = torch.from_numpy(shard.indices(dim).searchsorted(range(shard.whole[dim] + 1))).to(
-            ends.dtype
-        )
-        ends = builder.emit(
-            aten.index_select.default, ends.shape, ends.dtype, builder.constant(held_before), 0, ends
-        )
-        return builder.add(local.on([left, right, ends]))
-
-    return form
-
-
-def _held_before(builder: Builder, ends: Value, band: Band, size: int) -> Value:
-    """How many of the band's indices lie before each of the `ends`."""
-
-    def on_ends(op: Op, *args: Any, **kwargs: Any) -> Value:
-        return builder.emit(op, ends.shape, ends.dtype, *args, **kwargs)
-
-    period = size // band.outer
-    start, length = (count * (period // band.extent) for count in (band.start, band.stop - band.start))
-    rounds = on_ends(
-        aten.mul.Tensor, on_ends(aten.div.Tensor_mode, ends, period, rounding_mode="floor"), length
+def _of_experts(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
+    """Experts get this device's numbers, and those that lie elsewhere the one after the last."""
+    (left, right, ids), among, is_outer = local.operands, local.arg("among"), bool(local.arg("count"))
+    shard = shards[-1 if is_outer else 1]
+    if not shard.bands[0]:
+        return None
+    count = int(shard.shape[0])
+    numbers = torch.full((among + 1,), count)
+    numbers[torch.from_numpy(shard.indices(0))] = torch.arange(count)
+    # The ops of a layer share the table, and so their ids and the sort.
+    table = next((value for value, known in builder.constants.items() if _is_same(known, numbers)), None)
+    ids = builder.emit(aten.clamp.default, ids.shape, ids.dtype, ids, 0, among)
+    ids = builder.emit(
+        aten.index_select.default, ids.shape, numbers.dtype, table or builder.constant(numbers), 0, ids
     )
-    within = on_ends(aten.sub.Tensor, on_ends(aten.remainder.Scalar, ends, period), start)
-    return on_ends(aten.add.Tensor, rounds, on_ends(aten.clamp.default, within, 0, length))
+    local = local.on([left, right, ids])
+    return builder.add(local.with_args(count=count) if is_outer else local)
+
+
+def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and torch.equal(one, other)
 
 
 def _convolution(builder: Builder, local: Node, whole: Node, shards: Sequence[Shard]) -> Replacement:
@@ -187,11 +171,8 @@ LOCAL_FORMS: dict[Op, LocalForm] = {
     aten.mean.dim: _mean,
     aten.embedding.default: _embedding,
     aten.embedding_dense_backward.default: _embedding_backward,
-    grouped_matmul: _grouped(0),
-    grouped_outer: _grouped(1),
+    **dict.fromkeys(EXPERT_OPS, _of_experts),
     add_rows: _embedding_backward,
-    grouped_digit_matmul: _grouped(0),
-    grouped_digit_outer: _grouped(1, 2),
     aten.convolution_backward.default: _convolution,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     aten.slice_backward.default: lambda builder, local, *_: builder.add(

@@ -104,7 +104,13 @@ class _Device:
             Output(position, self.local[value], self.delivered(value))
             for position, value in self.lowered.outputs.items()
         )
-        context = DeviceContext({output.value for output in outputs}, graph.numerics, self.replicated(order))
+        context = DeviceContext(
+            {output.value for output in outputs},
+            graph.numerics,
+            self.replicated(order),
+            self.lowered.on_gpus,
+            graph.gradients is not None,
+        )
         optimized = tuple(run_passes(passes, instructions, context))
         live = count_readers(optimized, context.outputs)
         constants = {self.local[value]: tensor for value, tensor in graph.constants.items()}

@@ -35,6 +35,7 @@ def lower(assignment: Assignment, cluster: Cluster) -> list[Steps]:
             cluster.link(range(assignment.mesh.size)),
             lowering.sends,
             cluster.islands if cluster.is_hierarchical else (),
+            not cluster.is_cpu,
         )
         for stage, delivered in zip(lowering.stages, outputs, strict=True)
     ]

@@ -124,6 +124,8 @@ class DeviceContext(NamedTuple):
     outputs: Collection[Value]
     numerics: str = FAST
     replicated: Collection[Value] = ()  # the operands of the matmuls that other devices run too
+    is_gpu: bool = False
+    trains: bool = False
 
 
 DevicePass = Callable[[Sequence[Instruction], DeviceContext], Sequence[Instruction]]

@@ -79,3 +79,4 @@ class Steps:
     link: Link
     sends: int
     islands: tuple[int, ...] = ()
+    on_gpus: bool = False

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from shardwise.cluster.cluster import Cluster
 from shardwise.ir.graph import REPEATABLE, SLOT, SUM, Graph, Node, Value
 from shardwise.ir.sizes import resolved, typical
+from shardwise.ir.work import EXPERT_OPS
+from shardwise.lowering.experts import Experts
 from shardwise.lowering.program import DevicePass
 from shardwise.lowering.steps import Steps
 from shardwise.planner.constraints import (
@@ -105,7 +107,9 @@ def assign(
         axis = _Axis(problem, mesh, index, units, placements)
         is_last = index == len(mesh.axes) - 1
         if problem.follows:
-            strategies: list[OpStrategy] | None = follow_batch(units, axis.given_layouts(""), axis.shares)
+            strategies: list[OpStrategy] | None = follow_batch(
+                units, axis.given_layouts(""), axis.shares, axis.of_experts or None
+            )
         elif mesh.axes[index].role == "dp":
             strategies = axis.by_batch()
         elif mesh.axes[index].role == "cp":
@@ -162,6 +166,8 @@ class _Axis:
         self.shares = mesh.axes[index].shares
         self.names = {value: name for name, value in problem.graph.state_inputs.items()}
         speeds = [problem.cluster.devices[device].speed for device in mesh.group(0, index)]
+        is_ep = mesh.axes[index].role == "ep"
+        self.of_experts = Experts(problem.graph).strategies(self.shares) if is_ep else {}
         self.costs = AxisCosts(speeds, problem.cluster.link(mesh.group(0, index)))
 
     @cached_property
@@ -172,7 +178,7 @@ class _Axis:
         """The only op strategy of a unit that has no choice."""
         layout: AxisLayout | None = None
         if unit.node or not unit.results:
-            return None
+            return self.of_experts.get(unit.node) if unit.node else None
         if unit.results[0] in self.problem.graph.constants:
             layout = REPLICATED
         elif self.names.get(unit.results[0]) in self.problem.fixed:
@@ -268,7 +274,10 @@ class _Axis:
         for kind, (first, strategies) in enumerate(zip(firsts, candidates, strict=True)):
             fitting = (candidate for candidate in strategies if fits(candidate, self.earlier[first]))
             strategies = [seeds[kind]] if kind in seeds else list(fitting)
-            if (slot := demands[first]) is not None:
+            if (slot := demands[first]) is not None and self.of_experts:  # even if that is not fair
+                by_expert = (own for own in strategies if getattr(own.operands[slot], "dim", None) == 0)
+                strategies = list(by_expert) or strategies
+            elif slot is not None:
                 strategies = splitting(units[first].node, strategies, slot, self.shares)
             choices.append(
                 [self.priced(first, strategy, len(members[kind]), frugal) for strategy in strategies]
@@ -309,6 +318,8 @@ class _Axis:
         demands = {}
         if roles[-1] == "tp":
             demands = weights_to_split(self.problem.graph, weights, except_keys="tp" in roles[:-1])
+        elif self.of_experts:
+            demands = weights_to_split(self.problem.graph, weights, except_keys=False, only=EXPERT_OPS)
         return [
             demands.get(unit.node or unit.results[0]) if unit.node or unit.results else None
             for unit in self.units

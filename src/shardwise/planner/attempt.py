@@ -88,7 +88,9 @@ def _ever_smaller(problem: Problem, mesh: Mesh, parallel_config: ParallelConfig)
         if evaluation is None:
             break
         yield evaluation
-        if problem.graph.gradients is not None or not any(axis.role in ("tp", "auto") for axis in mesh.axes):
+        if problem.graph.gradients is not None or not any(
+            axis.role in ("tp", "auto", "ep") for axis in mesh.axes
+        ):
             return
         limit = min(filter(None, evaluation.limits(problem.cluster)[: mesh.size]))
         room = limit - evaluation.working_bytes

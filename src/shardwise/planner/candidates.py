@@ -18,7 +18,7 @@ from shardwise.sharding.layout import Mesh
 
 # Each mesh axis and each setting of the config must gain this much, so that noise does not pick a complex plan.
 COMPLICATION = 0.01
-HANDICAPS = {"dp": 1, "tp": 1, "auto": 1, "pp": 2, "cp": 3}
+HANDICAPS = {"dp": 1, "tp": 1, "auto": 1, "ep": 2, "pp": 2, "cp": 3}
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """What the words `dp`, `tp` and `cp` demand of the ops along their axis."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from shardwise.ir.attention import ATTENTIONS
-from shardwise.ir.graph import STATE, Graph, Node, Value, aten
+from shardwise.ir.graph import STATE, Graph, Node, Op, Value, aten
 from shardwise.ir.sizes import typical
 from shardwise.ir.work import FLOPS, LOOKUPS
 from shardwise.kernels.cross_entropy import cross_entropy_backward, labelled_score, sum_of_exponentials
@@ -99,10 +99,10 @@ def _only_needed_rows(
 
 
 def _by_rows(unit: Unit, from_batch: set[Value], shares: Sequence[float]) -> OpStrategy | None:
-    """Divide a matmul by its rows even after the batch was gathered, as happens to sort tokens by expert."""
+    """Divide a matmul by its rows even after the batch was gathered, as happens to sort it."""
     for factor in unit.rule.factors if unit.node and unit.node.op in FLOPS else ():
         touched = [value for value, place in zip(unit.operands, factor.places, strict=False) if place]
-        if factor.places[-1] and from_batch.issuperset(touched):
+        if factor.places[-1] and touched and from_batch.issuperset(touched):
             return unit.rule.balanced(factor, shares)
     return None
 
@@ -126,10 +126,13 @@ def _takes_weights(node: Node) -> bool:
     return is_matmul or node.op is aten.embedding.default or is_registered(node.op)
 
 
-def weights_to_split(graph: Graph, weights: set[Value], *, except_keys: bool) -> dict[Node | Value, int]:
+def weights_to_split(
+    graph: Graph, weights: set[Value], *, except_keys: bool, only: Collection[Op] = ()
+) -> dict[Node | Value, int]:
     """Tensor parallelism: the weights, and the ops that use them, each with the operand that must be split.
 
-    With `except_keys`, the projections of keys and values are left free, so that groups can be repeated.
+    With `except_keys`, the projections of keys and values are left free, so that groups can be repeated. Under `ep`
+    it is `only` the experts' ops.
     """
     origins = {weight: weight for weight in weights if weight.ndim > 1}
     exempt = _projections(graph, slice(1, 3)) - _projections(graph, slice(1)) if except_keys else set()
@@ -147,6 +150,8 @@ def weights_to_split(graph: Graph, weights: set[Value], *, except_keys: bool) ->
                     if node.is_view or typical(result.numel) >= typical(source.numel)
                 )
                 origins |= dict.fromkeys(whole, origins[source])
+        elif only and node.op not in only:
+            continue
         elif node.op in _CROSS_ENTROPY:
             demands[node] = 0
         elif _takes_weights(node) and node not in exempt:

@@ -53,8 +53,10 @@ class Estimator:
     def __init__(self, summary: Summary, mesh: Mesh, cluster: Cluster) -> None:
         self.summary, self.mesh, self.call = summary, mesh, call_seconds(cluster, summary.weight_count)
         roles = [axis.role for axis in mesh.axes]
-        axes = {word: [at for at, role in enumerate(roles) if role == word] for word in ("pp", "dp", "cp")}
-        axes["tp"] = [at for at, role in enumerate(roles) if role in ("tp", "auto")]
+        axes = {
+            word: [at for at, role in enumerate(roles) if role == word] for word in ("pp", "dp", "cp", "ep")
+        }
+        axes["tp"] = [at for at, role in enumerate(roles) if role in ("tp", "auto", "ep")]
         self.sizes = {role: math.prod(mesh.axes[at].size for at in indices) for role, indices in axes.items()}
         self.links = {role: _link(mesh, indices, cluster) for role, indices in axes.items()}
         self.links["sums"] = _link(mesh, axes["dp"] + axes["cp"], cluster)
@@ -113,7 +115,9 @@ class Estimator:
         """One micro-batch on one device."""
         summary, mesh, speed, layers = self.summary, self.mesh, member.speed, member.layers
         heads = max(member.width, self.heads) if self.is_even else member.width
-        forward, backward = summary.seconds(speed, Part(rows, member.length, member.width, heads))
+        forward, backward = summary.seconds(
+            speed, Part(rows, member.length, member.width, heads, 1 / self.sizes["ep"])
+        )
         passes, tokens = 1 + summary.trains + config.recompute, rows * member.length
         if mesh.stages.size > 1:
             longest, typical, chain = summary.grain

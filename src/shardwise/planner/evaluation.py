@@ -318,7 +318,7 @@ def _replicated(assignment: Assignment) -> tuple[tuple[str, str], ...]:
 def _degrees(problem: Problem, mesh: Mesh, assignment: Assignment) -> dict[str, int]:
     """An axis that the planner chose freely counts as `tp` if it splits most of the weights' bytes."""
     weights = [value for name, value in assignment.graph.state_inputs.items() if name in problem.weights]
-    degrees = {"dp": 1, "pp": mesh.depth, "branch": mesh.stages.branches, "cp": 1, "tp": 1}
+    degrees = {"dp": 1, "pp": mesh.depth, "branch": mesh.stages.branches, "cp": 1, "ep": 1, "tp": 1}
     for index, axis in enumerate(assignment.mesh.axes):
         split = sum(value.nbytes for value in weights if isinstance(assignment.inputs[value][index], Split))
         chosen = "tp" if 2 * split > sum(value.nbytes for value in weights) else "dp"

@@ -62,6 +62,8 @@ def _free_choices(strategy: Strategy, summary: Summary, count: int, staged: bool
     ]
     for sizes in sorted(allowed, key=lambda sizes: sum(size > 1 for size in sizes)):
         yield tuple(zip(words, sizes, strict=True))
+        if 1 < sizes[-1] <= min((node.arg("among") for node in summary.experts.routed.values()), default=0):
+            yield tuple(zip((*words[:-1], "ep"), sizes, strict=True))
 
 
 def _weights(summary: Summary, cluster: Cluster, count: int) -> Iterator[Sequence[float]]:

@@ -53,7 +53,7 @@ class Pins:
 
 def splitting_axis(mesh: Mesh) -> int | None:
     roles = [axis.role for axis in mesh.axes]
-    return next((roles.index(role) for role in ("tp", "auto", "dp") if role in roles), None)
+    return next((roles.index(role) for role in ("tp", "auto", "ep", "dp") if role in roles), None)
 
 
 def stages_with(devices: frozenset[int], mesh: Mesh, cluster: Cluster) -> tuple[int, ...]:

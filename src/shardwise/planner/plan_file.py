@@ -23,7 +23,7 @@ Count = Annotated[StrictInt, Field(gt=0)]
 
 
 class _Axis(BaseModel):
-    role: Literal["pp", "dp", "cp", "tp", "auto"]
+    role: Literal["pp", "dp", "cp", "ep", "tp", "auto"]
     shares: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...] = Field(min_length=2)
     branches: Count
     rounds: Count = Field(le=MOST_ROUNDS)

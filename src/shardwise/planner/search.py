@@ -193,7 +193,7 @@ def _memory_rank(candidate: Candidate) -> tuple[float, ...]:
 
 
 def _degrees(mesh: Mesh) -> tuple[tuple[str, int], ...]:
-    degrees = {"dp": 1, "pp": mesh.depth, "branch": mesh.stages.branches, "cp": 1, "tp": 1}
+    degrees = {"dp": 1, "pp": mesh.depth, "branch": mesh.stages.branches, "cp": 1, "ep": 1, "tp": 1}
     for axis in mesh.inner.axes:
         degrees["tp" if axis.role == "auto" else axis.role] *= axis.size
     return tuple(degrees.items())

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shardwise.base.errors import Error
 
 # In the order of the mesh: the axis with the most traffic joins neighbours.
-WORDS = ("pp", "branch", "dp", "cp", "tp")
+WORDS = ("pp", "branch", "dp", "cp", "ep", "tp")
 SCHEDULES = ("1f1b", "interleaved", "zero-bubble")
 _RANGES = {"zero": range(4), "microbatches": range(1, 10**9), "recompute": range(2)}
 
@@ -25,7 +25,9 @@ class Strategy:
 
 
 def parse_strategy(text: str, device_count: int) -> Strategy:
-    usage = "use 'auto', 'tp', 'dp', 'pp', 'branch', 'cp' or a list like 'dp=2,pp=2,zero=1,microbatches=4'"
+    usage = (
+        "use 'auto', 'tp', 'dp', 'pp', 'ep', 'branch', 'cp' or a list like 'dp=2,pp=2,zero=1,microbatches=4'"
+    )
     numbers: dict[str, int | None] = {}
     items = "".join(str(text).lower().split()).split(",")
     named = [item.removeprefix("schedule=") for item in items if item.startswith("schedule=")]

@@ -12,7 +12,8 @@ from shardwise.ir.attention import ATTENTIONS
 from shardwise.ir.graph import STATE, SUM, Graph, Node, Value
 from shardwise.ir.recompute import free_when_fused, inside_segments, passes, recomputing
 from shardwise.ir.sizes import typical
-from shardwise.ir.work import FLOPS, LOOKUPS, traffic
+from shardwise.ir.work import EXPERT_OPS, FLOPS, LOOKUPS, traffic
+from shardwise.lowering.experts import Experts
 from shardwise.lowering.fusing import fused_away
 from shardwise.lowering.native_ops import is_native
 from shardwise.lowering.program import roots_of
@@ -33,15 +34,18 @@ class _Kind(NamedTuple):
     sides: tuple[int, ...]
     is_backward: bool
     is_divisible: bool
+    is_routed: bool
 
 
 class Part(NamedTuple):
-    """A device's fractions of the batch's rows, of the sequence, of each weight, and of the attention heads."""
+    """A device's fractions of the batch's rows, of the sequence, of each weight, of the attention heads, and of the
+    experts. `width` includes that of the experts."""
 
     rows: float = 1.0
     length: float = 1.0
     width: float = 1.0
     heads: float = 1.0
+    experts: float = 1.0
 
 
 class Activations(NamedTuple):
@@ -72,6 +76,7 @@ class Summary:
         self.attentions = [node for node in self.forward if node.op in ATTENTIONS]
         self.groups = min((typical(node.args[1].shape[1]) for node in self.attentions), default=1)
         self.heads = min((typical(node.args[0].shape[1]) for node in self.attentions), default=1)
+        self.experts = Experts(graph)
         self.keys = sum(value.nbytes for node in self.attentions for value in node.args[1:3])
         replays = any(traits_of(device).replays_graphs for device in problem.cluster.devices)
         self.has_free_views = replays or problem.is_fused
@@ -82,6 +87,7 @@ class Summary:
     def _kinds(self) -> Counter[_Kind]:
         unwritten, backward = self._unwritten(self.graph), set(self.backward)
         roots, kinds = roots_of(self.graph.nodes), Counter[_Kind]()
+        routed = set(self.experts.nodes)
         is_cheap = self.problem.cluster.devices[0].is_native and not self.trains
         for node in self.graph.nodes:
             values, work = (*node.operands, *node.results), work_of(node)
@@ -95,7 +101,16 @@ class Summary:
                 work = work._replace(kernel="view")
             data_bytes = sum(size for value, size in zip(values, sizes, strict=True) if value in self.data)
             work = work._replace(bytes=sum(sizes))
-            kinds[_Kind(work, data_bytes, self._sides(node, work), node in backward, has_rule(node.op))] += 1
+            kinds[
+                _Kind(
+                    work,
+                    data_bytes,
+                    self._sides(node, work),
+                    node in backward,
+                    has_rule(node.op),
+                    node in routed,
+                )
+            ] += 1
         return kinds
 
     def _unwritten(self, graph: Graph) -> set[Value]:
@@ -103,9 +118,11 @@ class Summary:
         return fused_away(graph.nodes, graph.results, torch_device) if self.problem.is_fused else set()
 
     def _sides(self, node: Node, work: Work) -> tuple[int, ...]:
-        if work.kernel != "matmul" or node.result.ndim > 2:
+        if work.kernel != "matmul" or (node.result.ndim > 2 and node.op not in EXPERT_OPS):
             return ()
         (rows, terms, columns) = sides(node)
+        if node.op in EXPERT_OPS:
+            return (terms, rows, columns) if node.arg("count") else (rows, terms, columns)
         (left, right) = (value in self.data for value in node.operands[-2:])
         if left and right and node.result not in self.data:
             return terms, rows, columns
@@ -115,15 +132,16 @@ class Summary:
         """The seconds of the forward and of the backward pass, on a device that has this part of the work."""
         costs, totals = CostModel(speed), [0.0, 0.0]
         view = 0.0 if self.has_free_views else speed.overhead
-        for (work, data_bytes, lengths, is_backward, is_divisible), count in self._kinds.items():
+        for (work, data_bytes, lengths, is_backward, is_divisible, is_routed), count in self._kinds.items():
             data, width, side = part.rows * part.length if data_bytes else 1, part.width, work.side
+            whole = part.experts if is_routed else 1  # each device has room for all rows of all experts
             if "attention" in work.kernel:
                 width, side = part.heads, side * part.length
             elif lengths:
-                side = min(lengths[0] * data, min(lengths[1:]), max(lengths[1:]) * width)
+                side = min(lengths[0] * data, min(lengths[1:]), max(lengths[1:]) * width / whole)
             elif not is_divisible:
                 data = width = 1
-            size = (data_bytes * data + work.bytes - data_bytes) * width
+            size = (data_bytes * data / whole + work.bytes - data_bytes) * width
             scaled = Work(work.kernel, work.dtype, work.flops * data * width, size, max(1, side))
             totals[is_backward] += count * (view if work.kernel == "view" else costs.work_seconds(scaled))
         return totals[0], totals[1]
@@ -137,7 +155,15 @@ class Summary:
             inputs = [value for value in node.operands if value in self.data]
             if node.op in FLOPS and node.op not in ATTENTIONS and 0 < len(inputs) < len(node.operands):
                 made[roots.get(inputs[0], inputs[0])] += node.result.nbytes
-        return [min(source.nbytes, size) for source, size in made.items()]
+        # The experts' last matmul is summed over a token's choices before it travels.
+        return [
+            min(source.nbytes, size) if source not in self.experts.routed else self._token_bytes(source, size)
+            for source, size in made.items()
+        ]
+
+    def _token_bytes(self, routed: Value, size: int) -> int:
+        first = self.experts.routed[routed]
+        return size * typical(first.args[0].shape[0]) // max(1, typical(first.result.shape[0]))
 
     @property
     def crossing(self) -> float:

@@ -10,11 +10,12 @@ import torch
 
 from shardwise.ir.attention import ATTENTIONS
 from shardwise.ir.graph import Node, Op, Value, aten, leaves
-from shardwise.ir.work import FLOPS, flops, traffic
+from shardwise.ir.work import FLOPS, flops, rows_of_an_expert, traffic
 from shardwise.kernels.attention_gradient import attention_backward
 from shardwise.kernels.exact.attention import EXACT_ATTENTIONS, exact_attention_backward
-from shardwise.kernels.exact.matmuls import MATMULS, grouped_digit_outer
-from shardwise.kernels.grouped_matmul import grouped_outer
+from shardwise.kernels.exact.matmuls import MATMULS
+from shardwise.kernels.experts import choose, route
+from shardwise.kernels.narrow_matmul import narrow_expert_matmul, narrow_matmul
 from shardwise.sharding.table import has_rule
 
 EXACT_ATTENTION_COST = 6  # against float32: float64 matmuls, and a softmax that is not fused with them
@@ -45,6 +46,8 @@ def _kernel(op: Op) -> str:
         return "matmul"
     if op.is_view:
         return "view"
+    if op in (choose, route):
+        return "function"
     if op.namespace not in ("aten", "prims", "shardwise") or not has_rule(op):
         return "unknown"
     if "pool" in op.overloadpacket.__name__:
@@ -69,10 +72,9 @@ def sides(node: Node) -> tuple[int, int, int]:
     node = node.typical
     shape = (1, *node.result.shape, 1) if node.result.ndim == 1 else node.result.shape
     rows, columns = shape[-2:]
-    if node.op is grouped_outer:
-        return rows, max(1, node.args[0].shape[0] // max(1, shape[0])), columns
-    if node.op is grouped_digit_outer:
-        return rows, max(1, node.args[0].shape[2] // max(1, shape[0])), columns
+    if node.arg("among"):  # those of one expert
+        own = max(1, round(rows_of_an_expert(node)))
+        return (rows, own, columns) if node.arg("count") else (own, node.args[0].shape[-1], columns)
     return rows, flops(node) // max(1, 2 * node.result.numel), columns
 
 
@@ -108,6 +110,8 @@ def arithmetic(node: Node) -> tuple[torch.dtype, float]:
         return torch.int8, flops(node) * count * (count + 1) / 2
     if node.op in EXACT_ATTENTIONS:
         return torch.float32, flops(node) * EXACT_ATTENTION_COST
+    if node.op in (narrow_matmul, narrow_expert_matmul):
+        return node.result.dtype, flops(node)
     return node.operands[1].dtype, flops(node)  # the first operand may be a sum
 
 

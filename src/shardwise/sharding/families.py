@@ -1,6 +1,7 @@
 """The families of rules that the table is written in. Each gives a function from a node to its rule."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
@@ -208,12 +209,28 @@ def index_put(node: Node) -> Rule:
     sizes = [_broadcast_shape(given) if name == "..." else [target.shape[int(name[1:])]] for name in names]
     if values.shape != tuple(size for shape in sizes for size in shape):
         return whole(node)
-    return einsum(f"{terms[0]}{', ...' * len(given)}, {terms[1]} -> {terms[0]}", node, bias=0)
+    rule = einsum(f"{terms[0]}{', ...' * len(given)}, {terms[1]} -> {terms[0]}", node, bias=0)
+    return replace(rule, linear=((0, len(given) + 1),))
 
 
 def _broadcast_shape(shapes: Sequence[Sequence[int]]) -> list[int]:
     columns = zip_longest(*map(reversed, shapes), fillvalue=1)
     return [next((size for size in column if size != 1), 1) for column in columns][::-1]
+
+
+def experts(text: str, node: Node) -> Rule:
+    """Rows are cut between tokens, since an operand may have one row for all of a token's choices."""
+    rows, shapes = node.arg("ids").shape[0], [value.shape for value in _tensors(node)]
+    by_token = [slot for slot in (0, 1) if len(shapes[slot]) == 2 and shapes[slot][0] != rows]
+    tokens = shapes[by_token[0]][0] if by_token else rows
+    # The rule is read as if each token had one choice.
+    shapes = [
+        (tokens, *shape[1:]) if term.split()[0] == "t" else shape
+        for shape, term in zip(shapes, re.split(",|->", text), strict=True)
+    ]
+    factors = read_factors(text, shapes[:3], shapes[3:])
+    of_result = [Factor(node.arg("count"), (None, None, None, Place(0)))] if node.arg("count") else []
+    return _rule(node, [*factors, *of_result])
 
 
 def embedding_backward(node: Node) -> Rule:

@@ -17,13 +17,13 @@ from shardwise.kernels.exact.fixed_point import canonical, from_fixed, magnitude
 from shardwise.kernels.exact.functions import function, power, quotient
 from shardwise.kernels.exact.matmuls import (
     digit_matmul,
-    grouped_digit_matmul,
-    grouped_digit_outer,
+    expert_digit_matmul,
+    expert_digit_outer,
     to_digits,
 )
 from shardwise.kernels.exact.scatters import add_rows, scatter_sum
 from shardwise.kernels.exact.windows import from_windows, to_windows
-from shardwise.kernels.grouped_matmul import grouped_matmul, grouped_outer
+from shardwise.kernels.experts import expert_matmul, expert_outer
 from shardwise.kernels.hashing import absorb
 from shardwise.kernels.packing import record_starts
 from shardwise.kernels.paged import paged_attention, read_slots, write_slots
@@ -76,7 +76,7 @@ RULES: dict[Op, Family] = {
     aten.convolution.default: families.convolution,
     aten.embedding.default: line("v d, ... -> ... d"),
     record_starts: line("b _ -> b _"),
-    grouped_matmul: line("m k, _ k n, _ -> m n"),
+    expert_matmul: lambda node: families.experts("t k, e k n, t -> t n", node),
     attention: families.attention,
     read_slots: line("b _ g _, b _ -> b _ g _"),
     write_slots: line("b _ g _, b _, b _ g _ -> b _ g _"),
@@ -151,7 +151,7 @@ RULES: dict[Op, Family] = {
     attention_forward: families.attention,
     attention_backward: families.attention,
     wide_matmul: line("m k, k n -> m n"),
-    grouped_outer: line("k m, m n, _ -> _ k n"),
+    expert_outer: lambda node: families.experts("t k, t n, t -> e k n", node),
     aten.convolution_backward.default: families.convolution_backward,
     aten.embedding_dense_backward.default: families.embedding_backward,
     aten.slice_backward.default: along("dim"),
@@ -173,8 +173,8 @@ RULES: dict[Op, Family] = {
     magnitude: families.maximum,
     to_digits: families.digits,
     digit_matmul: line("... m _ k, ... n _ k -> ... m n"),
-    grouped_digit_matmul: line("m _ k, _ n _ k, _ -> m n"),
-    grouped_digit_outer: line("m _ k, n _ k, _ -> _ m n"),
+    expert_digit_matmul: line("m _ k, e n _ k, m -> m n"),
+    expert_digit_outer: lambda node: families.experts("m _ t, n _ t, t -> e m n", node),
     exact_attention: families.exact_attention,
     exact_attention_backward: families.exact_attention,
     add_rows: families.embedding_backward,

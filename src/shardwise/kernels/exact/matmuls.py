@@ -6,7 +6,7 @@ that all products of digits of one significance make one integer matmul.
 
 import functools
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, product
+from itertools import product
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from shardwise.kernels.exact import in_c
 from shardwise.kernels.exact.blocks import block_elements, blocks
 from shardwise.kernels.exact.fixed_point import in_steps, step_of
 from shardwise.kernels.exact.trust import is_trusted, sample, with_c
+from shardwise.kernels.experts import rows_by_expert
 from shardwise.kernels.library import define
 
 MOST_INT32_TERMS = 2**17 - 8
@@ -218,26 +219,23 @@ def _scaled_matmul(left: Tensor, right: Tensor, step: Tensor, other: Tensor) -> 
     return result
 
 
-def _grouped(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """The rows from `ends[e - 1]` to `ends[e]` meet `right[e]`."""
+def _of_experts(left: Tensor, right: Tensor, ids: Tensor, among: int) -> Tensor:
     result = _empty_matmul(left, right).zero_()
-    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
-        if end > start:
-            result[start:end] = _matmul(left[start:end], right[expert])
+    for expert, rows in rows_by_expert(ids, len(right)):
+        result[rows] = _matmul(left[rows], right[expert])
     return result
 
 
-def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """One matmul for each group of terms."""
-    result = _empty_outer(left, right, ends).zero_()
-    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
-        if end > start:
-            result[expert] = _matmul(left[..., start:end], right[..., start:end])
+def _outer(left: Tensor, right: Tensor, ids: Tensor, count: int, among: int) -> Tensor:
+    """One matmul for each expert's terms."""
+    result = _empty_outer(left, right, ids, count, among).zero_()
+    for expert, rows in rows_by_expert(ids, count):
+        result[expert] = _matmul(left[..., rows], right[..., rows])
     return result
 
 
-def _empty_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    return left.new_empty((len(ends), len(left), len(right)), dtype=torch.int64)
+def _empty_outer(left: Tensor, right: Tensor, ids: Tensor, count: int, among: int) -> Tensor:
+    return left.new_empty((count, left.shape[0], right.shape[0]), dtype=torch.int64)
 
 
 to_digits = define(
@@ -253,12 +251,14 @@ scaled_matmul = define(
     _scaled_matmul,
     lambda left, right, *_: _empty_matmul(left, right, torch.float32),
 )
-grouped_digit_matmul = define(
-    "grouped_digit_matmul(Tensor left, Tensor right, Tensor ends) -> Tensor",
-    _grouped,
-    lambda left, right, _: _empty_matmul(left, right),
+expert_digit_matmul = define(
+    "expert_digit_matmul(Tensor left, Tensor right, Tensor ids, int among) -> Tensor",
+    _of_experts,
+    lambda left, right, *_: _empty_matmul(left, right),
 )
-grouped_digit_outer = define(
-    "grouped_digit_outer(Tensor left, Tensor right, Tensor ends) -> Tensor", _grouped_outer, _empty_outer
+expert_digit_outer = define(
+    "expert_digit_outer(Tensor left, Tensor right, Tensor ids, int count, int among) -> Tensor",
+    _outer,
+    _empty_outer,
 )
-MATMULS = (digit_matmul, scaled_matmul, grouped_digit_matmul, grouped_digit_outer)
+MATMULS = (digit_matmul, scaled_matmul, expert_digit_matmul, expert_digit_outer)

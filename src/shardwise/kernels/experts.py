@@ -1,0 +1,107 @@
+"""The matmuls of a mixture of experts.
+
+A row is a token with one of its choices, and `ids` has each row's expert. Rows stay in the order of the tokens, so a
+batch can be divided anywhere. An operand may have one row for each token, which then serves all its choices. A row
+whose expert is beyond the last gives zeros: that expert lies on another device.
+
+`among` is the number of experts on all devices together, and says how much work to expect. `routing` is the result
+of `route`, which the ops of one layer share. Triton's kernels read it on the GPU, so that the host never waits.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from shardwise.kernels.library import define
+from shardwise.kernels.support import runs_triton
+
+MOST_UNSORTED = 32  # up to this many rows, each reads its own expert's matrix
+
+
+def rows_by_expert(ids: Tensor, count: int) -> Iterator[tuple[int, Tensor]]:
+    """Each expert that has rows, with their indices."""
+    ids = ids.clamp(0, count)
+    groups = ids.argsort(stable=True).split(ids.bincount(minlength=count + 1).tolist())
+    return ((expert, rows) for expert, rows in enumerate(groups[:count]) if len(rows))
+
+
+def _rows_of(operand: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+    return operand.index_select(0, rows // (len(ids) // len(operand)))
+
+
+def by_expert(rows: Tensor, ids: Tensor, count: int, columns: int, matrix: Callable[[int], Tensor]) -> Tensor:
+    """A matmul for each expert, for which the host reads `ids`."""
+    result = rows.new_zeros(len(ids), columns)
+    for expert, own in rows_by_expert(ids, count):
+        result.index_copy_(0, own, _rows_of(rows, own, ids) @ matrix(expert))
+    return result
+
+
+def _route(ids: Tensor, count: int) -> Tensor:
+    """Where the rows of each expert end, and of those elsewhere; then the rows, sorted by expert. It is left unwritten
+    where the usual kernels do not read it."""
+    routing = _fake_routing(ids, count)
+    if len(ids) > MOST_UNSORTED and runs_triton(routing.new_empty(1, dtype=torch.float32)):
+        from shardwise.kernels.triton_experts import sort_rows
+
+        with torch.cuda.device(ids.device):
+            sort_rows(ids, count, routing)
+    return routing
+
+
+def _fake_routing(ids: Tensor, count: int) -> Tensor:
+    return ids.new_empty(count + 1 + len(ids), dtype=torch.int32)
+
+
+def _matmul(rows: Tensor, weights: Tensor, ids: Tensor, among: int, routing: Tensor | None = None) -> Tensor:
+    if not runs_triton(rows, weights):
+        return by_expert(rows, ids, len(weights), weights.shape[2], weights.__getitem__)
+    from shardwise.kernels.triton_experts import routed_matmul
+    from shardwise.kernels.triton_weights import Matrix
+
+    with torch.cuda.device(rows.device):
+        return routed_matmul(rows, Matrix(weights.mT), ids, among, routing)
+
+
+def _outer(
+    left: Tensor, right: Tensor, ids: Tensor, count: int, among: int, routing: Tensor | None = None
+) -> Tensor:
+    """For each expert, the sum of the outer products of its rows: the gradient of its matrix."""
+    if runs_triton(left, right):
+        from shardwise.kernels.triton_experts import routed_outer
+
+        with torch.cuda.device(left.device):
+            return routed_outer(left, right, ids, count, routing)
+    result = _fake_outer(left, right, ids, count).zero_()
+    for expert, own in rows_by_expert(ids, count):
+        torch.mm(_rows_of(left, own, ids).T, _rows_of(right, own, ids), out=result[expert])
+    return result
+
+
+def _fake_outer(left: Tensor, right: Tensor, ids: Tensor, count: int, *_: object) -> Tensor:
+    return left.new_empty(count, left.shape[1], right.shape[1])
+
+
+def _choose(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of a router's scores. PyTorch's takes two slow launches."""
+    if not runs_triton(scores):
+        return scores.topk(count)
+    from shardwise.kernels.triton_experts import top_scores
+
+    with torch.cuda.device(scores.device):
+        return top_scores(scores, count)
+
+
+route = define("route(Tensor ids, int count) -> Tensor", _route, _fake_routing)
+choose = define("choose(Tensor scores, int count) -> (Tensor, Tensor)", _choose, torch.topk)
+expert_matmul = define(
+    "expert_matmul(Tensor rows, Tensor weights, Tensor ids, int among, Tensor? routing=None) -> Tensor",
+    _matmul,
+    lambda rows, weights, ids, *_: rows.new_empty(ids.shape[0], weights.shape[2]),
+)
+expert_outer = define(
+    "expert_outer(Tensor left, Tensor right, Tensor ids, int count, int among, Tensor? routing=None) -> Tensor",
+    _outer,
+    _fake_outer,
+)

@@ -1,0 +1,167 @@
+"""Mixtures of experts: divided by expert, by batch and in time, they give eager's results."""
+
+import copy
+
+import pytest
+import torch
+
+import shardwise as sw
+from mixtures import FAMILIES, Own, mixture
+from models import text
+from parity import assert_same, eager
+from shardwise.ir.graph import aten
+from shardwise.kernels.experts import expert_matmul
+from shardwise.sharding.layout import Split
+from steps import assert_trains_alike, batch_for, sgd
+
+
+def assert_divided_by_expert(plan):
+    axis = [axis.role for axis in plan.mesh.axes].index("ep")
+    layouts = [weight.layout[axis] for weight in plan.weights.values() if len(weight.shape) == 3]
+    assert layouts and all(isinstance(layout, Split) and layout.dim == 0 for layout in layouts)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("devices", "strategy"),
+    [("cpu/2", "ep"), ("cpu/5", "ep"), ("cpu/4", "ep=2,tp=2"), ("cpu/6", "dp=2,ep=3")],
+)
+@pytest.mark.quick_cases(0, 5, 9, 14, 22)
+def test_a_forward_pass(computations, family, devices, strategy):
+    model, inputs = mixture(family), text(4, 9)
+    with sw.parallelize(model, devices, strategy=strategy, inline=True) as parallel:
+        assert_same(parallel(**inputs), eager(model, **inputs))
+        assert (
+            max(device.flops for device in parallel.plan.devices)
+            < 0.9 * sw.plan(model, inputs, "cpu").devices[0].flops
+        )
+        assert_divided_by_expert(parallel.plan)
+    assert all(node.op is not aten.sort.default for node in computations[0].nodes)
+    # No row of an expert's own travels, only sums over a token's choices.
+    assert all(48 not in transfer.source.shape for transfer in computations[0].transfers.values())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("devices", "strategy"),
+    [
+        ("cpu/3", "ep"),
+        ("cpu/4", "ep=2,pp=2,microbatches=3"),
+        ("cpu/4", "dp=2,ep=2,zero=3,recompute=1"),
+        ("cpu/4", "ep=2,tp=2,microbatches=2"),
+        ("cpu/4", "cp=2,ep=2"),
+        ("cpu/2", "dp"),
+    ],
+)
+@pytest.mark.quick_cases(3, 7, 14, 22, 35)
+def test_training(family, devices, strategy):
+    model, batches = mixture(family), [batch_for("", 6, length) for length in (8, 8, 11, 13)]
+    plan = assert_trains_alike(model, batches, devices, strategy=strategy)
+    whole = sw.plan(model, batches[-1], "cpu", train=True).devices[0].flops
+    assert 0 < max(device.flops for device in plan.devices) < 0.75 * whole
+    assert (plan.microbatches > 1) == ("microbatches" in strategy)
+    if "ep" in strategy:
+        assert_divided_by_expert(plan)
+
+
+@pytest.mark.parametrize("strategy", ["ep=2,pp=2", "dp=2,ep=2,microbatches=2"])
+@pytest.mark.quick_cases(1)
+def test_the_balance_loss_is_that_of_the_whole_batch(strategy):
+    model = mixture("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    assert_divided_by_expert(assert_trains_alike(model, [batch_for("", 6)] * 2, "cpu/4", strategy=strategy))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"favours_first": True},
+        {"adding": "argsort"},
+        {"adding": "scatter_add"},
+        {"adding": "unknown"},
+        {"counting": "unknown"},
+    ],
+    ids=str,
+)
+def test_a_mixture_written_by_hand(options):
+    def loss(model, batch):
+        return model(batch["input_ids"]).square().mean()
+
+    model, strategy = Own(**options), "ep,microbatches=2"
+    plan = assert_trains_alike(model, [batch_for("", 4)] * 2, "cpu/2", strategy=strategy, loss=loss)
+    assert_divided_by_expert(plan)
+    assert (plan.microbatches == 2) == ("unknown" not in options.values())
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("rows", [1, 10])
+@pytest.mark.quick_cases(0, 3)
+def test_generation(family, rows):
+    model, inputs, settings = (
+        mixture(family),
+        text(rows, 7, "left"),
+        {"max_new_tokens": 6, "do_sample": False},
+    )
+    with sw.parallelize(model, "cpu/3", strategy="ep") as parallel:
+        assert torch.equal(parallel.generate(**inputs, **settings), model.generate(**inputs, **settings))
+        assert_divided_by_expert(parallel.plan)
+
+
+def test_a_matrix_picked_for_each_row_is_not_copied(computations):
+    model, inputs = mixture("gpt_oss", experts_implementation="batched_mm"), text()
+    model.set_experts_implementation("batched_mm")
+    with sw.parallelize(model, "cpu/2", strategy="ep", inline=True) as parallel:
+        assert_same(parallel(**inputs), eager(model, **inputs))
+    assert sum(node.op is expert_matmul for node in computations[0].nodes) == 4
+
+
+def test_each_expert_finds_its_place_on_other_devices(tmp_path):
+    model, batch = mixture("mixtral"), batch_for("", 4)
+    with sw.Trainer(
+        first := copy.deepcopy(model), sgd(first), "cpu/2", strategy="ep", inline=True
+    ) as trainer:
+        trainer.step(batch)
+        trainer.save(tmp_path / "saved")
+        trainer.step(batch)
+    for devices in ("cpu/3", "cpu"):
+        with sw.Trainer(
+            later := copy.deepcopy(model), sgd(later), devices, strategy="ep", inline=True
+        ) as trainer:
+            trainer.load(tmp_path / "saved")
+            trainer.step(batch)
+        assert_same(later.state_dict(), first.state_dict())
+
+
+def test_exact_numerics_give_the_bits_of_one_device():
+    found = []
+    for devices, strategy in (("cpu", "auto"), ("cpu/4", "dp=2,ep=2")):
+        model = mixture("gpt_oss", num_hidden_layers=1)
+        with sw.Trainer(
+            model, sgd(model), devices, strategy=strategy, numerics="exact", inline=True
+        ) as trainer:
+            trainer.step(batch_for("", 4))
+        found.append(model.state_dict())
+    assert_divided_by_expert(trainer.plan)
+    assert_same(*found, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "devices", "strategy", "compile"),
+    [
+        ("qwen3_moe", "cuda:0", "auto", True),
+        ("gpt_oss", "cuda:0/2", "ep", False),
+        ("mixtral", "cuda:0,cuda:0,cuda:0", "ep", False),
+        ("deepseek_v3", "cuda:0,cuda:0,cuda:0,cuda:0", "dp=2,ep=2", False),
+    ],
+)
+def test_on_a_gpu(family, devices, strategy, compile):
+    model, options = mixture(family), {"strategy": strategy, "compile": compile}
+    inputs, settings = text(2, 7, "left"), {"max_new_tokens": 6, "do_sample": False}
+    with sw.parallelize(model, devices, **options) as parallel:
+        assert torch.equal(
+            parallel.generate(**inputs, **settings).cpu(), model.generate(**inputs, **settings)
+        )
+    plan = assert_trains_alike(model, [batch_for("", 6, 9)] * 3, devices, inline=False, **options)
+    if strategy != "auto":
+        assert_divided_by_expert(plan)
