@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers as tf
 
 import shardwise as sw
 from mixtures import FAMILIES, Own, mixture
@@ -107,12 +108,25 @@ def test_generation(family, rows):
         assert_divided_by_expert(parallel.plan)
 
 
-def test_a_matrix_picked_for_each_row_is_not_copied(computations):
-    model, inputs = mixture("gpt_oss", experts_implementation="batched_mm"), text()
-    model.set_experts_implementation("batched_mm")
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
+def test_the_other_forms_in_transformers_are_divided_too(computations, implementation):
+    model, inputs = mixture("gpt_oss"), text()
+    model.set_experts_implementation(implementation)
     with sw.parallelize(model, "cpu/2", strategy="ep", inline=True) as parallel:
         assert_same(parallel(**inputs), eager(model, **inputs))
     assert sum(node.op is expert_matmul for node in computations[0].nodes) == 4
+
+
+def test_a_large_batch_is_not_summed_in_chunks():
+    with torch.device("meta"):
+        model = tf.AutoModelForCausalLM.from_config(mixture("mixtral").config)
+    ids = torch.ones(4096, 512, dtype=torch.int64)
+    assert (
+        sw.plan(model, {"input_ids": ids, "labels": ids}, "cpu/2", train=True, strategy="dp")
+        .devices[0]
+        .sent_bytes
+        < 2**20
+    )
 
 
 def test_each_expert_finds_its_place_on_other_devices(tmp_path):

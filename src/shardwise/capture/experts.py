@@ -34,17 +34,9 @@ class _Twin(NamedTuple):
 
 
 def recognize_experts(graph: Graph) -> Graph:
-    if not any(node.op is expert_matmul or _picks_matrices(node) for node in graph.nodes):
+    if not any(node.op is expert_matmul for node in graph.nodes):
         return graph
     return rewrite(graph, _Unsorter(graph.numerics == EXACT).step)
-
-
-def _picks_matrices(node: Node) -> bool:
-    return (
-        node.op is aten.index.Tensor
-        and node.operands[0].ndim == 3 == node.result.ndim
-        and len(node.args[1]) == 1
-    )
 
 
 def _lookup(node: Node) -> tuple[Value, Value] | None:
@@ -86,8 +78,6 @@ class _Unsorter:
             return self.sort(node)
         if node.op is aten.searchsorted.Tensor:
             return self.experts_of_rows(node)
-        if node.op is aten.bmm.default and (result := self.picked_matmul(node)):
-            return result
         if node.op in (expert_matmul, expert_outer) and self.twins.keys().isdisjoint(node.operands):
             return self.simplified(node)
         node = self.with_flat_indices(node)
@@ -165,8 +155,6 @@ class _Unsorter:
         choice = self.builder.producers.get(
             ids := self.source(ids, aten.reshape.default, aten.expand.default)
         )
-        if choice and choice.op is aten.clamp.default and None not in (choice.arg("min"), choice.arg("max")):
-            return 0 <= choice.arg("min") <= choice.arg("max") < count
         if choice and choice.op is aten.topk.default and ids is choice.results[1]:
             return choice.operands[0].shape[choice.arg("dim")] <= count
         return False
@@ -265,20 +253,3 @@ class _Unsorter:
         count, _, width = repeated.result.shape
         is_by_token = repeated.args[0].shape == (count, 1, width) and width == rows.shape[1]
         return self.builder.reshape(repeated.args[0], (count, width)) if is_by_token else rows
-
-    def picked_matmul(self, node: Node) -> Value | None:
-        """`bmm(weights[ids], rows)`, which would copy a matrix for each row."""
-        builder = self.builder
-        for slot, (matrices, rows) in enumerate((node.operands, node.operands[::-1])):
-            picking = builder.producers.get(matrices)
-            if picking and _picks_matrices(picking) and is_exactly(rows.shape[2 - slot], 1):
-                weights, ids = picking.operands
-                if ids.ndim == 1 and self.is_below(ids, weights.shape[0]):
-                    weights = weights if slot else builder.permute(weights, (0, 2, 1))
-                    rows = self.unrepeated(builder.reshape(rows, (*ids.shape, weights.shape[1])))
-                    shape = *ids.shape, weights.shape[2]
-                    made = builder.emit(
-                        expert_matmul, shape, rows.dtype, rows, weights, ids, weights.shape[0]
-                    )
-                    return builder.reshape(made, node.result.shape)
-        return None

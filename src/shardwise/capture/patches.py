@@ -19,6 +19,8 @@ from shardwise.capture.on_host import is_dense
 from shardwise.capture.scope import follow_backward
 from shardwise.ir.graph import aten
 
+_PLAIN_EXPERTS = ("eager", "auto", "batched_mm")
+
 
 def _get_data(tensor: Tensor) -> Tensor:
     alias = torch_compat.get_data(tensor)
@@ -143,7 +145,16 @@ PATCHES = Patches(_listed)
 
 
 def count_handles_as_traced() -> None:
-    """`transformers` then does not read a mask to pick a shortcut, so one graph serves all masks."""
+    """`transformers` then does not read a mask to pick a shortcut, so one graph serves all masks. Its mixtures take
+    grouped matmuls, in place of loops over the experts or over chunks of the tokens."""
     helpers: Any = sys.modules.get("transformers.utils.import_utils")
     if (usual := getattr(helpers, "is_fake_tensor", None)) and usual.__module__ != __name__:
         helpers.is_fake_tensor = lambda tensor: THREAD.scope is not None or usual(tensor)
+    mixtures: Any = sys.modules.get("transformers.integrations.moe")
+    if mixtures and mixtures.is_torchdynamo_compiling.__module__ != __name__:
+        interface, chosen = mixtures.ALL_EXPERTS_FUNCTIONS, mixtures.ALL_EXPERTS_FUNCTIONS.get_interface
+        interface.get_interface = _in_calls(
+            lambda name, default: chosen("grouped_mm" if name in _PLAIN_EXPERTS else name, default)
+        )(chosen)
+        for name in ("is_torchdynamo_compiling", "_can_use_grouped_mm"):
+            setattr(mixtures, name, _in_calls(lambda *_: True)(getattr(mixtures, name)))
