@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import transformers as tf
 
 import shardwise as sw
 from mixtures import FAMILIES, Own, mixture
@@ -118,8 +117,7 @@ def test_the_other_forms_in_transformers_are_divided_too(computations, implement
 
 
 def test_a_large_batch_is_not_summed_in_chunks():
-    with torch.device("meta"):
-        model = tf.AutoModelForCausalLM.from_config(mixture("mixtral").config)
+    model = mixture("mixtral").to("meta")
     ids = torch.ones(4096, 512, dtype=torch.int64)
     assert (
         sw.plan(model, {"input_ids": ids, "labels": ids}, "cpu/2", train=True, strategy="dp")

@@ -178,11 +178,10 @@ class _Unsorter:
         target, indices, rows, adds = scatter
         order, twin = self.inverses.get(indices), self.twins.get(rows)
         if order and self.made_by(target, aten.full.default):
-            return self.sorted(
-                *self.simplified(node.on([target, self.positions(order), rows], [Value.like(target)])),
-                0,
-                order,
+            (unsorted,) = self.simplified(
+                node.on([target, self.positions(order), rows], [Value.like(target)])
             )
+            return self.sorted(unsorted, 0, order)
         if indices in self.orders.values() and not adds:
             if twin and twin.dim == 0 and twin.order is indices:
                 return twin.value

@@ -94,4 +94,5 @@ SHARED_MEMORY = Link(latency=8e-5, bandwidth=4e9, is_background=False)
 BETWEEN_SLICES = Link(latency=1e-5, bandwidth=3e11, is_background=False)  # a slice's own processors copy
 BETWEEN_GPUS = Link(latency=1.5e-5, bandwidth=1.5e11)
 NETWORK = Link(latency=2e-4, bandwidth=1e9)
+PINNED = Link(latency=1e-5, bandwidth=2.5e10)  # between pinned host memory and a GPU, each way: PCIe 4
 HOST_TO_GPU = Link(latency=5e-5, bandwidth=1e10, is_background=False)

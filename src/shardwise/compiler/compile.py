@@ -28,6 +28,7 @@ from shardwise.ir.graph import EXACT, FAST, Graph
 from shardwise.ir.sibling_gradients import sum_sibling_gradients
 from shardwise.ir.wide_gradients import widen_weight_gradients
 from shardwise.lowering.experts import share_routing, zero_foreign_rows
+from shardwise.lowering.fetches import fetch_offloaded
 from shardwise.lowering.joined_matmuls import join_matmuls
 from shardwise.lowering.localize import remove_dead_code
 from shardwise.lowering.narrow_gradients import narrow_gradient_transfers
@@ -37,7 +38,12 @@ from shardwise.lowering.scaled_matmuls import fuse_digit_scaling
 from shardwise.lowering.sparse_rows import scatter_embedding_gradients
 from shardwise.lowering.summed_matmuls import fuse_matmul_adds
 from shardwise.planner.assign import SearchPasses
-from shardwise.planner.attempt import order_branches, postpone_weight_gradients, recompute_activations
+from shardwise.planner.attempt import (
+    offload_weights,
+    order_branches,
+    postpone_weight_gradients,
+    recompute_activations,
+)
 from shardwise.planner.chunks import in_chunks
 from shardwise.runtime.quantizer import Quantizer
 
@@ -48,7 +54,7 @@ GRADIENT_PASSES = (prune, widen_weight_gradients, sum_sibling_gradients)
 # `apply_numerics` follows. Then the search takes each candidate mesh and parallel config through the rest.
 SEARCH_PASSES = SearchPasses(
     # The planner cuts the graph into pipeline stages.
-    graph=(postpone_weight_gradients, recompute_activations, order_branches),
+    graph=(postpone_weight_gradients, recompute_activations, offload_weights, order_branches),
     # It cuts the batch into microbatches, and `assign` gives each value a layout, with ZeRO applied.
     assignment=(zero_foreign_rows, expand_ring_attention, in_chunks),
     # `lower` adds the reshards, the sends between stages and the optimizer's step.
@@ -62,6 +68,7 @@ SEARCH_PASSES = SearchPasses(
         fuse_digit_scaling,
         remove_dead_code,
         join_matmuls,
+        fetch_offloaded,
     ),
     # The simulator orders the microbatches. `check_transfers` proves that the winner's programs cannot deadlock.
 )

@@ -35,8 +35,8 @@ from shardwise.planner.device_assignment import in_order
 from shardwise.planner.evaluation import Evaluation, ParallelConfig, evaluate
 from shardwise.planner.microbatches import Microbatches
 from shardwise.planner.pins import Pins, read_pins
-from shardwise.planner.plan import Plan, Weight
-from shardwise.planner.plan_cache import cached_search, choice_of, followed
+from shardwise.planner.plan import NO_OFFLOAD, Plan, Weight
+from shardwise.planner.plan_cache import cached_search, choice_of, followed, search_with_offload
 from shardwise.planner.plan_file import plan_from_dict
 from shardwise.planner.programs import forecast
 from shardwise.planner.search import TooLittleMemory
@@ -207,6 +207,10 @@ class Compiler:
         self.parallel_config = (
             ParallelConfig(given.zero, given.microbatches, given.recompute, given.schedule) if given else None
         )
+        self.offload = (
+            (given.offload if given else NO_OFFLOAD) if options.offload is None else options.offload
+        )
+        self.may_offload = True  # where `offload` is "auto"
         self.most_rows = math.inf if given else 0  # of a batch for which the parallel config was chosen
         self.precedents: dict[Hashable, list[OpStrategy]] = {}
         self.history = ""  # names the graphs from which the precedents come
@@ -227,6 +231,7 @@ class Compiler:
         fresh = copy.copy(self)
         fresh.mesh, fresh.parallel_config, fresh.most_rows, fresh.history = None, None, 0, ""
         fresh.weights, fresh.sums, fresh.precedents, fresh.quantizers = {}, {}, {}, {}
+        fresh.offload = self.options.offload or NO_OFFLOAD
         fresh.order = [device.number for device in self.options.cluster.devices]
         return fresh
 
@@ -329,6 +334,7 @@ class Compiler:
             is_fused=fused,
             pins=self._pins(graph, parts),
             precedents=self.precedents,
+            offload=self.offload,
         )
 
     @property
@@ -341,7 +347,9 @@ class Compiler:
         cluster = _usable(problem.cluster, trains, only_free=True)
         if not (plan_only or self.options.coordinator.control_group or debug.is_on()):
             entry = program_cache.entry_for(
-                replace(problem, cluster=cluster), self._freedom, self.history * trains
+                replace(problem, cluster=cluster),
+                self._freedom,
+                f"{self.history * trains} {self.may_offload} {self.options.offload}",
             )
         if trains:
             self.history = entry.name if entry else os.urandom(16).hex()
@@ -388,16 +396,27 @@ class Compiler:
         return replace(evaluation, plan=plan), cluster
 
     def _searched_here(self, problem: Problem) -> tuple[Evaluation, Cluster]:
-        """Search within the memory that is free. Failing that, use all memory, since other work may end."""
+        """Search within the memory that is free. Failing that, use all memory, since other work may end.
+
+        Failing that too, offload. CPU workers cannot: their memory is the host's.
+        """
         freedom, trains = self._freedom, problem.graph.gradients is not None
         *tighter, whole = dict.fromkeys(_usable(problem.cluster, trains, free) for free in (True, False))
         for cluster in tighter:
             with contextlib.suppress(TooLittleMemory):
                 return cached_search(replace(problem, cluster=cluster), freedom), cluster
-        return cached_search(replace(problem, cluster=whole), freedom), whole
+        try:
+            return cached_search(replace(problem, cluster=whole), freedom), whole
+        except TooLittleMemory as shortage:
+            is_gpus = all(device.torch_device.type == "cuda" for device in whole.devices)
+            if not (is_gpus and self.may_offload and self.options.offload is None):
+                raise
+            cluster = [*tighter, whole][0]
+            return search_with_offload(replace(problem, cluster=cluster), freedom, shortage), cluster
 
     def _adopted(self, executable: Executable) -> Executable:
         self.mesh, self.order = executable.plan.mesh, executable.plan.order
+        self.offload = executable.plan.offload
         self.weights.update(executable.plan.weights)
         given, rivals = self.options.plan, executable.plan.rivals
         flops = [device.flops for device in executable.plan.devices]

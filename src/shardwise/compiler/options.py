@@ -23,17 +23,19 @@ from shardwise.ir.graph import EXACT, FAST, REPEATABLE
 from shardwise.kernels.inductor import fusion_fault
 from shardwise.kernels.native import native_library
 from shardwise.planner.device_assignment import fastest_first, ordered_for
-from shardwise.planner.plan import Plan
+from shardwise.planner.plan import NO_OFFLOAD, Offload, Plan
 from shardwise.planner.strategy import Strategy, format_strategy, parse_strategy
 
 DEFAULT_TIMEOUT, DEFAULT_SILENCE = 600.0, 60.0
 DIGITS, DEFAULT_DIGITS = (2, 3, 4), 3
-_KNOWN = "strategy, numerics, digits, memory, plan, pin, compile, inline, static, timeout, batches and transfer_dtype"
+_OFFLOADS = {"auto": None, "optimizer": Offload(1, 0), "weights": Offload(1, 1), False: NO_OFFLOAD}
+_KNOWN = "strategy, numerics, digits, memory, offload, plan, pin, compile, inline, static, timeout, batches"
+_KNOWN += " and transfer_dtype"
 
 
 @dataclass(frozen=True)
 class Options:
-    """`compile` is None for "auto"."""
+    """`compile` and `offload` are None for "auto"."""
 
     cluster: Cluster
     strategy: Strategy
@@ -47,6 +49,7 @@ class Options:
     per_rank: bool
     coordinator: GroupCoordinator
     is_static: bool = False
+    offload: Offload | None = None
 
 
 def coordinator_for(what: str, timeout: float | None, is_alone: bool) -> GroupCoordinator:
@@ -78,6 +81,7 @@ def _read(
     compile: bool | str = "auto",
     inline: bool = False,
     static: bool = False,
+    offload: str | bool = "auto",
     timeout: float | None = None,
     pin: Mapping[str, Any] | None = None,
     digits: int | None = None,
@@ -97,6 +101,8 @@ def _read(
         raise Error(f"compile={compile!r} is unknown; use True, False or 'auto'")
     if not isinstance(static, bool):
         raise Error(f"static={static!r} is unknown; use True or False")
+    if not isinstance(offload, (str, bool)) or offload not in _OFFLOADS:
+        raise Error(f"offload={offload!r} is unknown; use 'auto', 'optimizer', 'weights' or False")
     if batches not in ("whole", "per_rank"):
         raise Error(f"batches={batches!r} is unknown; use 'whole' or 'per_rank'")
     narrow = _transfer_dtype(transfer_dtype, numerics)
@@ -114,7 +120,7 @@ def _read(
             "a plan has already placed every weight; give `pin` when you make it, and leave it out here"
         )
     shared: dict[str, Any] = {"strategy": "".join(strategy.split()), "numerics": numerics, "digits": digits}
-    shared |= {"memory": memory, "pin": pin or {}, "compile": compile}
+    shared |= {"memory": memory, "offload": offload, "pin": pin or {}, "compile": compile}
     shared |= {"static": static, "batches": batches, "transfer_dtype": narrow}
     coordinator.agree(
         "reads its options", lambda: _facts(shared, given), "give all ranks the same options and versions"
@@ -132,6 +138,7 @@ def _read(
         batches == "per_rank",
         coordinator,
         static,
+        _OFFLOADS[offload],
     )
 
 

@@ -102,6 +102,7 @@ class BufferRecord(NamedTuple):
     dtype: torch.dtype
     layout: Layout
     is_borrowed: bool = False
+    is_offloaded: bool = False
 
 
 class BufferStore:

@@ -61,6 +61,7 @@ class Controller(Tape):
         self.executor = executor or start_executor(options)
         self.programs = LoadedPrograms(self.executor, self.store)
         self.known = LRUCache[Hashable, Any](2 * MOST_LOADED_PROGRAMS + MOST_SMALL_PROGRAMS)  # by trace
+        self.optimizers = weakref.WeakSet[torch.optim.Optimizer]()  # those that have begun a step
         self.models = weakref.WeakSet[Any]()
         self.repeats, self.recompiles = Repeats(weak), Recompiles()
         self.plan: Plan | None = None  # of the latest pass

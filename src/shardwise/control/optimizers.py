@@ -256,6 +256,7 @@ def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
         earlier.setdefault(controller, []).append((parameter, dict(state), version))
     for controller, states in earlier.items():
         check_exact_form(optimizer, controller.options.numerics)
+        controller.optimizers.add(optimizer)
         controller.undos.append(functools.partial(_restore, optimizer, states))
 
 

@@ -14,7 +14,7 @@ from shardwise.capture.signature import dense_meta
 from shardwise.compiler.compiled_function import CompiledFunction, fuses
 from shardwise.compiler.compiler import Compiler, Executable
 from shardwise.compiler.limits import limits_of
-from shardwise.control import placing, ranks, recompiles, schedule
+from shardwise.control import offload, placing, ranks, recompiles, schedule
 from shardwise.control.argument_checks import ArgumentChecks
 from shardwise.control.binding import Bound, bind, broken_guard, with_symbols
 from shardwise.control.buffer_store import SMALL_BYTES
@@ -122,15 +122,28 @@ def fusing(controller: "Controller", function: CompiledFunction) -> Fusing:
     return Fusing.LATER if is_deferred and executable and executable.fits_unfused else Fusing.AT_ONCE
 
 
+def is_current(controller: "Controller", function: CompiledFunction) -> bool:
+    executable, compiler = function.executable, controller.compiler
+    return bool(
+        executable
+        and function.compiler is compiler
+        and (function.follows or executable.plan.offload == compiler.offload)
+    )
+
+
 def compiled(controller: "Controller", function: CompiledFunction) -> Executable:
-    if function.executable is None or function.compiler is not controller.compiler:
+    if not is_current(controller, function):
         if function.executable:
             recompiles.note(
                 "the weights have moved, since a larger pass or the first training step was planned afresh"
             )
         controller.await_ranks()
+        earlier = controller.compiler.offload
         function.executable = _compile(controller, controller.compiler, function, function.slots)
         function.compiler = controller.compiler
+        if controller.compiler.offload != earlier:
+            offload.make_way(controller)
+    assert function.executable
     return function.executable
 
 
@@ -162,7 +175,7 @@ def _executable(
 
 def planned(controller: "Controller", function: CompiledFunction, bound: Bound) -> bool:
     """Compile a function. False means that the trace must be bound again, since slots or guards have changed."""
-    if function.executable and function.compiler is controller.compiler:
+    if is_current(controller, function):
         return True
     if not ((template := bound.recorded.template) and (family := bound.recorded.family)):
         return _planned(controller, function)
@@ -194,11 +207,14 @@ def _planned(controller: "Controller", function: CompiledFunction) -> bool:
         controller.planned_flops = work
     seconds = math.inf
     if not (is_free and is_first_step):
+        old.may_offload = not is_free  # other layouts may fit without
         try:
             seconds = compiled(controller, function).plan.predicted_seconds
         except TooLittleMemory:
             if not is_free:
                 raise
+        finally:
+            old.may_offload = True
         if not (is_free and (is_untypical or seconds == math.inf)):
             return True
     fresh = old.afresh()
@@ -215,7 +231,7 @@ def _switch(
 ) -> bool:
     old, records = controller.compiler, controller.store.records
     controller.settle_sums()
-    is_alike = (fresh.mesh, fresh.order) == (old.mesh, old.order) and all(
+    is_alike = (fresh.mesh, fresh.order, fresh.offload) == (old.mesh, old.order, old.offload) and all(
         records[name].layout == weight.layout for name, weight in fresh.weights.items() if name in records
     )
     if is_alike:

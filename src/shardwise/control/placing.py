@@ -48,6 +48,8 @@ def prepare(
     """`weights` has the values that the compiled function is to read by name. It reads `others` in other ways."""
     executable, store, quantizers = function.executable, controller.store, controller.compiler.quantizers
     assert executable
+    if not function.follows and executable.plan.offload != controller.compiler.offload:
+        executable = passes.compiled(controller, function)
     weights = as_held(weights, function.graph)
     controller.make_room()
     uses_pages = any(name.startswith(PAGED) for name in executable.graph.state_inputs)
@@ -68,9 +70,8 @@ def prepare(
     if not is_loaded:
         stale += [
             name
-            for name, value in executable.graph.state_inputs.items()
-            if not name.startswith(SLOT)
-            and store.records.get(name, ())[:3] != (value.shape, value.dtype, executable.layouts[name])
+            for name in executable.graph.state_inputs
+            if not name.startswith(SLOT) and not _is_as_planned(store.records.get(name), executable, name)
         ]
     unused = (name for name in store.resident if name not in quantizers and name not in origins)
     dead = [name for name in unused if _is_dead(controller, name)]
@@ -88,6 +89,12 @@ def prepare(
 
         controller.do(load)
     controller.programs.mark_used(function)
+
+
+def _is_as_planned(record: BufferRecord | None, executable: Executable, name: str) -> bool:
+    value, is_offloaded = executable.graph.state_inputs[name], name in executable.graph.offloaded
+    planned = value.shape, value.dtype, executable.layouts[name], is_offloaded
+    return record is not None and (*record[:3], record.is_offloaded) == planned
 
 
 def free_pages(controller: "Controller") -> None:
@@ -156,11 +163,13 @@ def _place(controller: "Controller", executable: Executable, values: Mapping[str
     buffers, records, on_devices, replaced = list[Buffer](), {}, dict[str, Lazy](), []
     for name, value in values.items():
         state_input, layout = executable.graph.state_inputs[name], executable.layouts[name]
-        quantizer = quantizers.get(name)
+        quantizer, is_offloaded = quantizers.get(name), name in executable.graph.offloaded
         borrows = value is not None and not (
-            controller.owns or controller.has_workers or quantizer or value.buffer
+            controller.owns or controller.has_workers or quantizer or value.buffer or is_offloaded
         )
-        record = records[name] = BufferRecord(state_input.shape, state_input.dtype, layout, borrows)
+        record = records[name] = BufferRecord(
+            state_input.shape, state_input.dtype, layout, borrows, is_offloaded
+        )
         is_there = store.records.get(name) == record and not borrows
         if value is not None and value.buffer and not quantizer and not isinstance(value.host, Tensor):
             on_devices[name], source = value, None
@@ -171,7 +180,17 @@ def _place(controller: "Controller", executable: Executable, values: Mapping[str
             columns = tuple(at for at, names in transposed if name in names)
             shards = shards_on(mesh, state_input.shape, layout)
             buffers.append(
-                Buffer(name, state_input.dtype, shards, source, borrows, columns, quantizer, is_there)
+                Buffer(
+                    name,
+                    state_input.dtype,
+                    shards,
+                    source,
+                    borrows,
+                    columns,
+                    quantizer,
+                    is_there,
+                    is_offloaded,
+                )
             )
     for name in replaced:  # in another layout, the old buffer must outlast the copy that is made from it
         if name in on_devices and on_devices[name].buffer.name == name:
@@ -284,6 +303,7 @@ def place_operands(
     controller: "Controller",
     wanted: Sequence[tuple[Lazy, Layout]],
     contains: Callable[[Layout, Layout], bool],
+    offloaded: Collection[Lazy],
 ) -> dict[Lazy, Lazy]:
     """Put values on the devices in these layouts, unless they lie in one that contains it.
 
@@ -301,7 +321,13 @@ def place_operands(
         assert mesh
         source = _source(controller, value)
         buffers.append(
-            Buffer(store.new_name(), value.meta.dtype, shards_on(mesh, value.meta.shape, layout), source)
+            Buffer(
+                store.new_name(),
+                value.meta.dtype,
+                shards_on(mesh, value.meta.shape, layout),
+                source,
+                is_offloaded=value in offloaded,
+            )
         )
 
     def place() -> None:
@@ -340,7 +366,12 @@ def preload(controller: "Controller") -> None:
     """A lone GPU holds every weight whole, so those in files can load while the first call is recorded."""
     device, *others = controller.options.cluster.devices
     executor, store = controller.executor, controller.store
-    if others or controller.is_exact or not (isinstance(executor, LocalExecutor) and executor.gpu):
+    if (
+        others
+        or controller.is_exact
+        or controller.compiler.offload.weights
+        or not (isinstance(executor, LocalExecutor) and executor.gpu)
+    ):
         return
     latest = {name: storage.value for name, weight in store.weights.items() if (storage := weight.storage())}
     values = {name: value for name, value in as_held(latest).items() if isinstance(value.host, Stored)}

@@ -167,7 +167,7 @@ class Repeats:
                 return None
             weights[name] = storage.value
         arguments = self._arguments(usual, given)
-        is_ready = usual.function.compiler is controller.compiler and all(
+        is_ready = passes.is_current(controller, usual.function) and all(
             isinstance(value.host, Tensor) for value in arguments
         )
         return Bound(usual.recorded, arguments, weights, {}, usual.sizes) if is_ready else None

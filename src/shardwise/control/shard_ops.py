@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise.capture.lazy import Lazy, Record, Trace
 from shardwise.capture.numbers import name_of
 from shardwise.capture.signature import Number
-from shardwise.control import host_ops, placing, ranks, schedule
+from shardwise.control import host_ops, offload, placing, ranks, schedule
 from shardwise.control.buffer_store import RESULT, Placed
 from shardwise.control.contents import fetched, loaded
 from shardwise.control.outcomes import Outcome
@@ -157,10 +157,13 @@ class _Writer:
         controller.protect()
         scalars = [source for source in self.found.sources if not source.meta.shape]
         fetched(controller, [source for source in scalars if source.host is None])
+        storages = offload.offloaded_state(controller)
+        state = {value for storage in storages for value in (storage.value, storage.before) if value}
         copies = placing.place_operands(
             controller,
             [(source, layout) for records, layout in groups for source in _sources(records)],
             _contains,
+            state,
         )
         numbers = {self._name(source): (source.host, source) for source in scalars}
         for record in self.found.records:
@@ -174,7 +177,11 @@ class _Writer:
                 self._bring(copies.get(source, source), source, layout, shards)
             for record in records:
                 self._add(record, layout)
-            written.append(ShardOps({device: shard.shape for device, shard in shards.items()}, self.ops))
+            made = ((record, index) for record in records for index in range(len(record.signature.results)))
+            leaving = tuple(self.names[key] for key in made if self.targets.get(key) in state)
+            written.append(
+                ShardOps({device: shard.shape for device, shard in shards.items()}, self.ops, leaving)
+            )
         freed = ranks.agree_on_work(controller, "updates weights", len(self.found.records))
         controller.make_room()
 

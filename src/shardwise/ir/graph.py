@@ -242,6 +242,7 @@ class Graph:
     updates: Mapping[str, Value] = field(default_factory=dict)
     gradients: Mapping[str, Value] | None = None
     numerics: str = FAST
+    offloaded: frozenset[str] = frozenset()  # the state inputs that lie in host memory
 
     @cached_property
     def symbols(self) -> Symbols | None:

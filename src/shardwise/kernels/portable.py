@@ -15,6 +15,7 @@ import torch
 import shardwise.kernels.attention_gradient
 import shardwise.kernels.cross_entropy
 import shardwise.kernels.exact.selftest
+import shardwise.kernels.fetch
 import shardwise.kernels.hashing
 import shardwise.kernels.narrow_matmul
 import shardwise.kernels.wide_matmul  # noqa: F401

@@ -55,7 +55,7 @@ def communicator_bytes(program: Program, cluster: Cluster) -> int:
 def peak_bytes(program: Program, torch_device: torch.device, is_fused: bool, is_slice: bool) -> int:
     """The most bytes of tensors that are alive at once, with the copies that kernels make."""
     computations = program.computations
-    state_inputs = {name: value for part in computations for name, value in part.state_inputs.items()}
+    state_inputs = {name: value for part in computations for name, value in part.on_device.items()}
     constants = (value for computation in computations for value in computation.constants)
     arguments = (argument.value for argument in program.arguments)
     alive = peak = sum(value.nbytes for value in (*arguments, *state_inputs.values(), *constants))

@@ -110,6 +110,7 @@ class _Device:
             self.replicated(order),
             self.lowered.on_gpus,
             graph.gradients is not None,
+            {self.local[value] for name, value in graph.state_inputs.items() if name in graph.offloaded},
         )
         optimized = tuple(run_passes(passes, instructions, context))
         live = count_readers(optimized, context.outputs)
@@ -127,6 +128,7 @@ class _Device:
             instructions=optimized,
             outputs=outputs,
             numerics=graph.numerics,
+            offloaded=graph.offloaded,
         )
 
     def replicated(self, order: Sequence[Step | Begin | End]) -> set[Value]:

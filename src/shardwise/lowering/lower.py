@@ -235,11 +235,16 @@ class _Lowering:
     def optimize(
         self, stage: Stage, gradients: dict[str, Value], norm: Value, pending: dict[Value, Value]
     ) -> None:
-        """Add the optimizer's step and the stores of its weights. All that the stage receives comes before it."""
+        """Add the optimizer's step and the stores of its weights. All that the stage receives comes before it.
+
+        No op may read an offloaded weight here. Its gradient has the same shards, and stands in for it.
+        """
         state_inputs, layouts = self.graph.state_inputs, self.assignment.optimized
         weights = [
-            stage.fetch(pending.pop(state_inputs[name], state_inputs[name]), layouts[name])
-            for name in gradients
+            gradient
+            if name in self.graph.offloaded
+            else stage.fetch(pending.pop(state_inputs[name], state_inputs[name]), layouts[name])
+            for name, gradient in gradients.items()
         ]
         for state_input, value in pending.items():
             made = self.graph.producers.get(value)
@@ -253,5 +258,5 @@ class _Lowering:
         )
         for name, weight, result in zip(gradients, weights, results, strict=True):
             stage.layouts[result], stage.versions[result] = layouts[name], {layouts[name]: result}
-            if weight is not state_inputs[name]:
+            if weight is not state_inputs[name] and name not in self.graph.offloaded:
                 stage.store({state_inputs[name]: result})

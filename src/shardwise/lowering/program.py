@@ -126,6 +126,7 @@ class DeviceContext(NamedTuple):
     replicated: Collection[Value] = ()  # the operands of the matmuls that other devices run too
     is_gpu: bool = False
     trains: bool = False
+    offloaded: Collection[Value] = ()
 
 
 DevicePass = Callable[[Sequence[Instruction], DeviceContext], Sequence[Instruction]]
@@ -156,6 +157,12 @@ class Computation:
     instructions: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
     numerics: str = FAST
+    offloaded: frozenset[str] = frozenset()
+
+    @property
+    def on_device(self) -> dict[str, Value]:
+        """The state inputs that are not offloaded."""
+        return {name: value for name, value in self.state_inputs.items() if name not in self.offloaded}
 
     @property
     def nodes(self) -> list[Node]:

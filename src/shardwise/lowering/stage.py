@@ -9,6 +9,7 @@ import torch
 from shardwise.cluster.cluster import Cluster
 from shardwise.ir.graph import EXACT, REPEATABLE, Node, Op, Shape, Value, aten
 from shardwise.ir.sizes import typical
+from shardwise.kernels.fetch import arrived
 from shardwise.kernels.paged import write_slots, write_slots_
 from shardwise.lowering.program import Store
 from shardwise.lowering.steps import Receive, Reshard, Step
@@ -54,6 +55,7 @@ class Stage:
         self.versions = {value: {layout: value} for value, layout in self.layouts.items()}
         self.roots: dict[Value, Value] = {}
         self.expected: dict[Value, Receive] = {}  # what other stages have sent, until its first use
+        self.offloaded = {named[name] for name in assignment.graph.offloaded if name in self.state_inputs}
 
     def expect(self, value: Value, number: int, sender: int, layout: Layout) -> None:
         result = Value.like(value)
@@ -64,10 +66,18 @@ class Stage:
     def first_version(self, value: Value) -> Value:
         if value in self.expected:
             self.steps.append(self.expected.pop(value))
+        elif value in self.offloaded and value in self.versions[value].values():
+            layout = self.layouts[value]
+            self.versions[value] = {layout: self.emit(arrived, value.shape, value.dtype, layout, value)}
         return next(iter(self.versions[value].values()))
 
     def compute(self, node: Node, in_place: bool) -> bool:
         """Add the node. Returns whether it could overwrite its first operand, as was asked."""
+        if node.op is aten.alias.default and node.operands[0] in self.offloaded:  # it is fetched again
+            layout = self.layouts[node.result] = self.layouts[node.operands[0]]
+            self.steps.append(node)
+            self.versions[node.result] = {layout: node.result}
+            return False
         placement = self.assignment.nodes[node]
         operands = [
             self.fetch(value, operand_layout(placement, slot)) for slot, value in enumerate(node.operands)

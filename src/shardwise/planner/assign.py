@@ -22,6 +22,7 @@ from shardwise.planner.constraints import (
 )
 from shardwise.planner.costs import AxisCosts, shared_traffic
 from shardwise.planner.pins import Pins
+from shardwise.planner.plan import NO_OFFLOAD, Offload
 from shardwise.planner.solver import Choice, solve
 from shardwise.planner.units import Unit, candidate_options, tie, units_of
 from shardwise.planner.zero import divide_state
@@ -90,6 +91,7 @@ class Problem:
         False  # every state input is fixed, and each op takes its operands' layouts without a search
     )
     precedents: dict[Hashable, list[OpStrategy]] = field(default_factory=dict)
+    offload: Offload = NO_OFFLOAD
 
 
 def assign(

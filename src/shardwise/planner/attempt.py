@@ -11,6 +11,7 @@ from shardwise.ir.graph import Graph, Value
 from shardwise.ir.recompute import free_when_fused, inside_segments, made_of_weights, passes, recomputing
 from shardwise.planner.assign import Problem
 from shardwise.planner.evaluation import Evaluation, ParallelConfig, evaluate
+from shardwise.planner.offload import offloaded_weights
 from shardwise.planner.simulator import by_start_time
 from shardwise.planner.stages import Stager, between_stages, postponing
 from shardwise.sharding.layout import Mesh
@@ -68,12 +69,18 @@ def recompute_activations(graph: Graph, trial: Trial) -> Graph:
     if graph.gradients is None:
         return graph
     problem, parallel_config = trial.problem, trial.parallel_config
-    dropped = made_of_weights(graph, problem.parameters if parallel_config.zero == 3 else ())
+    dropped = made_of_weights(
+        graph, problem.parameters if parallel_config.zero == 3 else offloaded_weights(problem)
+    )
     if problem.is_fused:
         dropped |= free_when_fused(graph)
     if parallel_config.recompute:
         dropped |= inside_segments(graph)
     return recomputing(graph, dropped - between_stages(graph, passes(graph)[0])) if dropped else graph
+
+
+def offload_weights(graph: Graph, trial: Trial) -> Graph:
+    return replace(graph, offloaded=offloaded_weights(trial.problem).intersection(graph.state_inputs))
 
 
 def order_branches(graph: Graph, trial: Trial) -> Graph:

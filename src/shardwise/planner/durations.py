@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardwise.cluster.cluster import Cluster, Device
-from shardwise.cluster.speed import HOST_TO_GPU, Link
+from shardwise.cluster.speed import HOST_TO_GPU, PINNED, Link
 from shardwise.ir.graph import Node, Value
 from shardwise.ir.work import FLOPS
+from shardwise.kernels.fetch import arrived, fetch
 from shardwise.lowering.count import delivered_bytes
 from shardwise.lowering.fusing import fused_away, is_fusible
 from shardwise.lowering.native_ops import is_native
@@ -15,6 +16,7 @@ from shardwise.lowering.order import PipelineAction, actions_of
 from shardwise.lowering.program import Computation, Instruction, Optimize, Start, Store, reads, roots_of
 from shardwise.planner.cost_model import CostModel
 from shardwise.planner.device_traits import traits_of
+from shardwise.planner.plan import NO_OFFLOAD, Offload
 from shardwise.planner.work import total_bytes, work_of
 
 # The caller's Python for one call, and for each tensor of the model that it checks for changes.
@@ -33,6 +35,7 @@ class Conditions:
     cluster: Cluster
     optimizer_state: Mapping[str, float] = field(default_factory=dict)
     is_fused: bool = False
+    offload: Offload = NO_OFFLOAD
 
 
 class TimedAction(NamedTuple):
@@ -47,6 +50,15 @@ class TimedAction(NamedTuple):
     send_seconds: float
     touches: frozenset[str]
     can_wait: bool
+
+
+def staged_bytes(step: Optimize, offloaded: Collection[str], conditions: Conditions) -> list[int]:
+    """For each weight, the bytes that its step brings from host memory, and sends back at the same time."""
+    state, has_state = conditions.optimizer_state, conditions.offload.has_state
+    pairs = zip(step.names, step.weights, strict=True)
+    return [
+        int(weight.nbytes * (state[name] * has_state(name) + (name in offloaded))) for name, weight in pairs
+    ]
 
 
 def call_seconds(cluster: Cluster, state_inputs: int) -> float:
@@ -131,6 +143,8 @@ class _Clock:
             fused_away(computation.instructions, kept, self.torch_device) if self.is_fused else set()
         )
         self.roots, self.read = roots_of(computation.instructions), set[Value]()
+        self.now = self.link_is_free = 0.0
+        self.arrivals, self.offloaded = dict[Value, float](), computation.offloaded
         self.moved = self.computing = 0.0  # bytes and seconds, of the kernel that is being fused
         self.is_native, self.is_in_segment = device.is_native and not conditions.optimizer_state, False
         self.keeps_memory = bool(conditions.optimizer_state) and len(conditions.cluster.devices) > 1
@@ -140,6 +154,17 @@ class _Clock:
         return 0 if self.keeps_memory else self.costs.page_fault_seconds(size)
 
     def seconds(self, step: Instruction) -> float:
+        """Fetches queue on the link from the host, and cost only what their readers wait."""
+        if isinstance(step, Node) and step.op is fetch:
+            self.link_is_free = max(self.now, self.link_is_free) + PINNED.seconds(step.result.nbytes)
+            self.arrivals[step.result] = self.link_is_free
+            return 0.0
+        is_arrival = isinstance(step, Node) and step.op is arrived
+        seconds = max(0, self.arrivals[reads(step)[0]] - self.now) if is_arrival else self.own_seconds(step)
+        self.now += seconds
+        return seconds
+
+    def own_seconds(self, step: Instruction) -> float:
         if self.is_native and isinstance(step, Node) and is_native(step):
             launches = 0 if self.is_in_segment or step.is_view else SEGMENT_LAUNCHES
             self.is_in_segment |= not step.is_view
@@ -148,7 +173,8 @@ class _Clock:
         if isinstance(step, Optimize):
             pairs = zip(step.names, step.weights, strict=True)
             state = sum(self.conditions.optimizer_state[name] * weight.nbytes for name, weight in pairs)
-            return self.costs.optimizer_seconds(total_bytes(step.weights), state)
+            staged = sum(staged_bytes(step, self.offloaded, self.conditions))
+            return self.costs.optimizer_seconds(total_bytes(step.weights), state) + staged / PINNED.bandwidth
         if isinstance(step, Store):
             return self.costs.streaming_seconds(2 * step.value.nbytes)
         if not isinstance(step, Node):

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from shardwise.cluster.cluster import Cluster
-from shardwise.cluster.speed import Link, Speed
+from shardwise.cluster.speed import PINNED, Link, Speed
 from shardwise.planner.cost_model import COPIED_FRACTION, CostModel
 from shardwise.planner.durations import call_seconds
 from shardwise.planner.evaluation import ParallelConfig
@@ -148,7 +148,10 @@ class Estimator:
             link = self.links["pp"]
             sending = link.seconds(tokens * summary.crossing) * mesh.stages.rounds
             seconds += self._exposed("pp", sending * (1 + summary.trains), compute * (count > 1))
-        return seconds
+        fetched = (
+            share * summary.offloaded * (1 + summary.trains) / (self.sizes["dp"] if config.zero == 3 else 1)
+        )
+        return max(seconds, fetched / PINNED.bandwidth)
 
     def _ending_seconds(self, member: _Member, config: ParallelConfig, count: int, compute: float) -> float:
         """What a training step adds once: the sum of its gradients, and the optimizer."""
@@ -164,6 +167,7 @@ class Estimator:
         share *= self.row_shares[member.row] / sum(self.row_shares) if zero else 1
         if self.mesh.depth > 1 and summary.tied:
             seconds += 2 * self.links["pp"].seconds(summary.tied * member.width)
+        seconds += share * summary.offloaded_state / PINNED.bandwidth
         costs = CostModel(member.speed)
         return seconds + costs.optimizer_seconds(share * summary.trained, share * summary.optimizer)
 
@@ -172,7 +176,8 @@ class Estimator:
         share, shard = member.layers * member.width, self.row_shares[member.row] / sum(self.row_shares)
         share *= 1 + summary.tied / max(1, summary.weights) * (depth > 1)
         share *= summary.beyond_tables if member.step else 1
-        held = summary.weights * (shard if zero == 3 else 1) + summary.optimizer * (shard if zero else 1)
+        held = (summary.weights - summary.offloaded) * (shard if zero == 3 else 1)
+        held += (summary.optimizer - summary.offloaded_state) * (shard if zero else 1)
         held += summary.sums * (shard if zero >= 2 else 1) * (count > 1) + summary.state * shard
         saved, passing, casts = summary.activations(config.recompute)
         under_way = min(count, {"": 1, "1f1b": depth}.get(config.schedule, 2 * depth))

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from shardwise.cluster.cluster import Cluster, Device
+from shardwise.cluster.speed import PINNED
 from shardwise.ir.builder import run_passes
-from shardwise.ir.graph import STATE, Graph, Value
+from shardwise.ir.graph import STATE, Graph, Node, Value
 from shardwise.ir.work import FLOPS, flops
+from shardwise.kernels.fetch import MOST_STAGED, fetch
 from shardwise.lowering.count import (
     communicator_bytes,
     delivered_bytes,
@@ -23,7 +25,7 @@ from shardwise.lowering.steps import Steps
 from shardwise.planner.assign import Copies, Problem, assign
 from shardwise.planner.device_assignment import assignment_of
 from shardwise.planner.device_traits import traits_of
-from shardwise.planner.durations import Conditions, call_seconds
+from shardwise.planner.durations import Conditions, call_seconds, staged_bytes
 from shardwise.planner.microbatches import Microbatches, in_microbatches
 from shardwise.planner.pins import stages_with
 from shardwise.planner.plan import DevicePlan, Plan, Weight
@@ -112,12 +114,12 @@ def evaluate(problem: Problem, mesh: Mesh, parallel_config: ParallelConfig, **ho
     count = len(microbatches) if pieces else problem.copies.groups
     twins = _twins(problem, mesh, [steps for stages in lowered for steps in stages])
     limits = _limits(mesh, parallel_config.schedule)
-    conditions = Conditions(cluster, problem.optimizer_state, problem.is_fused)
+    conditions = Conditions(cluster, problem.optimizer_state, problem.is_fused, problem.offload)
     counted = sorted(set(twins))
     schedule, programs = build_schedule(
         lowered, microbatches, limits, conditions, counted, problem.passes.device
     )
-    counts = {program.device: _count(program, problem) for program in programs}
+    counts = {program.device: _count(program, problem, conditions) for program in programs}
     devices = tuple(
         DevicePlan(device.name, *(counts[twins[index]] if index < mesh.size else (0, 0, 0, 0)))
         for index, device in enumerate(cluster.devices)
@@ -141,6 +143,8 @@ def evaluate(problem: Problem, mesh: Mesh, parallel_config: ParallelConfig, **ho
         recompute=parallel_config.recompute,
         schedule=parallel_config.schedule,
         device_assignment=assignment_of(cluster),
+        offload=problem.offload,
+        offload_seconds=max(_copied_bytes(program, conditions) for program in programs) / PINNED.bandwidth,
     )
     optimized = {
         name: mesh.on_stages(stages_of(layouts[name]), layout) for name, layout in last.optimized.items()
@@ -150,7 +154,7 @@ def evaluate(problem: Problem, mesh: Mesh, parallel_config: ParallelConfig, **ho
     usable = zip(devices, map(Device.limit, cluster.devices, reserved), strict=True)
     excess = max((device.peak_bytes - limit for device, limit in usable if limit), default=0)
     working = max(
-        counts[program.device][2] - total_bytes(program.computations[-1].state_inputs.values())
+        counts[program.device][2] - total_bytes(program.computations[-1].on_device.values())
         for program in programs
     )
     return Evaluation(
@@ -237,9 +241,24 @@ def _twins(problem: Problem, mesh: Mesh, lowered: Sequence[Steps]) -> list[int]:
     return twins
 
 
-def _count(program: Program, problem: Problem) -> tuple[int, ...]:
-    """The device's FLOPs, and its bytes of parameters, at the peak, sent, and of the optimizer's state."""
-    work = sent = state = widened = 0
+def _copied_bytes(program: Program, conditions: Conditions) -> int:
+    """From host memory, in one call."""
+    copied = 0
+    for part in program.parts if conditions.offload else ():
+        for computation in (part.computations[microbatch.computation] for microbatch in part.microbatches):
+            for step in computation.instructions:
+                copied += step.result.nbytes if isinstance(step, Node) and step.op is fetch else 0
+                copied += (
+                    sum(staged_bytes(step, computation.offloaded, conditions))
+                    if isinstance(step, Optimize)
+                    else 0
+                )
+    return copied
+
+
+def _count(program: Program, problem: Problem, conditions: Conditions) -> tuple[int, ...]:
+    """The figures of a `DevicePlan`."""
+    work = sent = state = offloaded = passing = 0
     all_reduces = has_all_reduce(problem.cluster, program.numerics)
     for part in program.parts:
         for index, computation in enumerate(part.computations):
@@ -251,24 +270,27 @@ def _count(program: Program, problem: Problem) -> tuple[int, ...]:
             )
             sent += times * delivered_bytes(computation) * (len(problem.cluster.hosts) - 1)
             for step in (step for step in computation.instructions if isinstance(step, Optimize)):
-                pairs = zip(step.names, step.weights, strict=True)
-                state += int(sum(weight.nbytes * problem.optimizer_state[name] for name, weight in pairs))
-                widened = _widened_bytes(step, problem)
-    held = sum(
-        value.nbytes
-        for name, value in program.computations[-1].state_inputs.items()
-        if name in problem.parameters
-    )
+                for name, weight in zip(step.names, step.weights, strict=True):
+                    size, is_offloaded = (
+                        int(weight.nbytes * problem.optimizer_state[name]),
+                        problem.offload.has_state(name),
+                    )
+                    state, offloaded = state + size * (not is_offloaded), offloaded + size * is_offloaded
+                staged = sorted(staged_bytes(step, computation.offloaded, conditions))[-MOST_STAGED:]
+                passing = _widened_bytes(step, problem) + sum(staged)
+    last = program.computations[-1]
+    held = sum(value.nbytes for name, value in last.on_device.items() if name in problem.parameters)
+    offloaded += total_bytes(last.state_inputs.values()) - total_bytes(last.on_device.values())
     device = problem.cluster.devices[program.device]
     is_accelerator = traits_of(device).is_accelerator
     is_slice = is_accelerator and device.share < 1
     peak = peak_bytes(program, device.torch_device, problem.is_fused, is_slice)
-    if widened and program.ending:
+    if passing and program.ending:
         peak = max(
-            peak, peak_bytes(program.ending, device.torch_device, problem.is_fused, is_slice) + widened
+            peak, peak_bytes(program.ending, device.torch_device, problem.is_fused, is_slice) + passing
         )
     if not is_accelerator:
-        passing = peak - total_bytes(program.computations[-1].state_inputs.values())
+        passing = peak - total_bytes(program.computations[-1].on_device.values())
         peak += int(GAPS * passing) + _packed_bytes(program, peak, passing)
     if problem.cluster.is_cpu:
         peak += written_bytes(program)
@@ -277,7 +299,7 @@ def _count(program: Program, problem: Problem) -> tuple[int, ...]:
             delivered_bytes(program.computations[microbatch.computation])
             for microbatch in program.microbatches
         )
-    return work, held, peak + state, sent, state
+    return work, held, peak + state, sent, state, offloaded
 
 
 def _widened_bytes(step: Optimize, problem: Problem) -> int:

@@ -188,7 +188,7 @@ class _MicrobatchGraph:
         self.builder.stage = None
         delivered = (value for value in graph.outputs if is_last or value in loop.direct)
         outputs = tuple(self.fetch(value, loop.direct.get(value, REPLICATED)) for value in delivered)
-        whole = Graph((), {}, {}, (), (), numerics=graph.numerics)
+        whole = Graph((), {}, {}, (), (), numerics=graph.numerics, offloaded=graph.offloaded)
         if is_last:
             whole = replace(graph, outputs=()).with_results(lambda value: self.fetch(value, REPLICATED))
         if self.builder.constants:

@@ -1,10 +1,12 @@
 """The plan as users see it."""
 
+import hashlib
 import json
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +14,16 @@ import numpy as np
 from shardwise.base.files import write_whole
 from shardwise.cluster.cluster import Cluster
 from shardwise.ir.graph import Shape
+from shardwise.ir.narrow import owner_of
 from shardwise.sharding.layout import Layout, Mesh
 
 
 @dataclass(frozen=True)
 class DevicePlan:
-    """One device's part in one call, counted from its program. `state_bytes` is the optimizer's."""
+    """One device's part in one call, counted from its program. `state_bytes` is the optimizer's.
+
+    `offloaded_bytes` of weights and state wait in host memory, and are in none of the other figures.
+    """
 
     name: str
     flops: int
@@ -25,6 +31,34 @@ class DevicePlan:
     peak_bytes: int
     sent_bytes: int
     state_bytes: int = 0
+    offloaded_bytes: int = 0
+
+
+class Offload(NamedTuple):
+    """The fractions of the optimizer's state and of the weights that wait in host memory.
+
+    A hash of a weight's name decides, which spreads them over the layers, and lets all programs agree.
+    """
+
+    state: float = 0.0
+    weights: float = 0.0
+
+    def has_state(self, name: str) -> bool:
+        return _rank(name) < self.state
+
+    def has_weight(self, name: str) -> bool:
+        return _rank(name) < self.weights
+
+    def __bool__(self) -> bool:
+        return bool(self.state or self.weights)
+
+
+NO_OFFLOAD = Offload()
+
+
+@cache
+def _rank(name: str) -> float:
+    return int.from_bytes(hashlib.sha256(owner_of(name).encode()).digest()[:4], "big") / 2**32
 
 
 class Weight(NamedTuple):
@@ -87,7 +121,8 @@ class Plan:
     `model` is a hash of the names and shapes of the model's parameters. `recompute` says whether a training step
     computes activations again in its backward pass, and so keeps few of them. `schedule` is that of a pipeline
     that trains. `breaks` are the lines of Python that read a tensor during the call, and so ended a graph.
-    A plan's file has neither those nor a `forecast`, and before version 3 no `device_assignment`.
+    `offload_seconds` is how long the copies from and to host memory keep a device's link busy in one call.
+    A plan's file has neither `breaks` nor a `forecast`, and before version 3 no `device_assignment`.
     """
 
     strategy: str
@@ -102,6 +137,8 @@ class Plan:
     recompute: bool = False
     schedule: str = ""
     device_assignment: tuple[AssignedDevice, ...] = ()
+    offload: Offload = NO_OFFLOAD
+    offload_seconds: float = 0.0
     rivals: tuple[Rival, ...] = field(default=(), compare=False)
     forecast: Forecast | None = field(default=None, compare=False)
     breaks: tuple[str, ...] = field(default=(), compare=False)
@@ -127,6 +164,7 @@ class Plan:
         lines = [f"Plan {self.strategy}, predicted {self.predicted_seconds * 1e3:,.2f} ms a call"]
         lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
         lines += ["activations are recomputed in the backward pass"] * self.recompute
+        lines += [self.offloading] if self.offload else []
         lines += [f"the pipeline's schedule is {self.schedule}"] * bool(self.schedule)
         for op, count in Counter(op for op, _ in self.replicated).items():
             module = next(module for other, module in self.replicated if other == op) or "the model"
@@ -135,6 +173,15 @@ class Plan:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+    @property
+    def offloading(self) -> str:
+        size = format_bytes(sum(device.offloaded_bytes for device in self.devices))
+        return (
+            f"offloads {size} to host memory ({self.offload.state:.0%} of any optimizer state, "
+            f"{self.offload.weights:.0%} of the weights), and the copies take a predicted "
+            f"{self.offload_seconds * 1e3:,.2f} ms a call"
+        )
 
     def _repr_html_(self) -> str:
         from shardwise.report import for_notebook

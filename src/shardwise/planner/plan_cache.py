@@ -16,9 +16,10 @@ from shardwise.planner.attempt import attempt
 from shardwise.planner.candidates import Freedom
 from shardwise.planner.device_assignment import in_order
 from shardwise.planner.evaluation import Evaluation, ParallelConfig
+from shardwise.planner.offload import grown
 from shardwise.planner.plan import Plan
 from shardwise.planner.plan_file import plan_from_dict
-from shardwise.planner.search import search
+from shardwise.planner.search import TooLittleMemory, search
 from shardwise.planner.stages import Stager
 
 
@@ -38,6 +39,16 @@ def cached_search(problem: Problem, freedom: Freedom) -> Evaluation:
     return evaluation
 
 
+def search_with_offload(problem: Problem, freedom: Freedom, shortage: TooLittleMemory) -> Evaluation:
+    """Offload more and more, until a plan fits. `shortage` is that of the problem as it is."""
+    while offload := grown(problem.offload, shortage.device, shortage.limit):
+        try:
+            return cached_search(problem := replace(problem, offload=offload), freedom)
+        except TooLittleMemory as error:
+            shortage = error
+    raise shortage
+
+
 def choice_of(evaluation: Evaluation) -> Plan:
     """What a search has decided, from which `followed` makes the rest again."""
     return replace(evaluation.plan, weights={}, **evaluation.parallel_config._asdict())
@@ -45,7 +56,7 @@ def choice_of(evaluation: Evaluation) -> Plan:
 
 def followed(problem: Problem, choice: Plan) -> Evaluation:
     parallel_config = ParallelConfig(choice.zero, choice.microbatches, choice.recompute, choice.schedule)
-    in_mesh_order = replace(problem, cluster=in_order(problem.cluster, choice.order))
+    in_mesh_order = replace(problem, cluster=in_order(problem.cluster, choice.order), offload=choice.offload)
     evaluation = attempt(Stager(in_mesh_order), choice.mesh, parallel_config)
     return replace(evaluation, plan=replace(evaluation.plan, rivals=choice.rivals))
 
@@ -61,7 +72,7 @@ def search_key(problem: Problem, freedom: Freedom) -> str:
     ]
     sources = sorted((path.name, path.stat().st_mtime_ns) for path in Path(__file__).parent.glob("*.py"))
     digest = hashlib.sha256(repr((sources, devices, cluster.hosts, freedom.strategy, emulation())).encode())
-    settings = cluster.transfer_dtype, problem.copies, problem.is_fused
+    settings = cluster.transfer_dtype, problem.copies, problem.is_fused, problem.offload
     inputs = problem.pins, graph.arguments, graph.state_inputs
     for item in (settings, problem.optimizer_state, inputs, *(node.signature for node in graph.nodes)):
         digest.update(repr(item).encode(errors="replace"))

@@ -11,14 +11,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, NonNegativeInt, StrictBool, StrictInt, ValidationError
 
 from shardwise.base.errors import Error, describe
-from shardwise.planner.plan import AssignedDevice, DevicePlan, Plan, Rival, Weight
+from shardwise.planner.plan import NO_OFFLOAD, AssignedDevice, DevicePlan, Offload, Plan, Rival, Weight
 from shardwise.planner.strategy import SCHEDULES
 from shardwise.sharding.layout import REPLICATED, Axis, AxisLayout, Mesh, On, Split
 
 FORMAT = "shardwise-plan"
-VERSION = 3
+VERSION = 4
 MOST_ROUNDS = 16
 _FAULTS = (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError)
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[StrictInt, Field(gt=0)]
 
 
@@ -56,6 +57,8 @@ class _PlanFile(BaseModel, extra="ignore"):
     microbatches: Count
     recompute: StrictBool
     schedule: str
+    offload: tuple[Fraction, Fraction]
+    offload_seconds: float = Field(ge=0, allow_inf_nan=False)
     rivals: tuple[Rival, ...]
 
 
@@ -78,6 +81,8 @@ def plan_to_dict(plan: Plan) -> dict[str, Any]:
         "microbatches": plan.microbatches,
         "recompute": plan.recompute,
         "schedule": plan.schedule,
+        "offload": plan.offload,
+        "offload_seconds": plan.offload_seconds,
         "rivals": [rival._asdict() for rival in plan.rivals],
     }
 
@@ -99,6 +104,8 @@ def _migrated(data: dict[str, Any]) -> dict[str, Any]:
         data["mesh"] = [{**axis, "branches": 1, "rounds": 1} for axis in data["mesh"]]
     if data["version"] < 3:
         data |= {"seats": [], "rivals": []}
+    if data["version"] < 4:
+        data |= {"offload": NO_OFFLOAD, "offload_seconds": 0}
     return data
 
 
@@ -117,7 +124,7 @@ def plan_from_dict(data: dict[str, Any]) -> Plan:
     numbers = sorted(assigned.device for assigned in file.device_assignment)
     _require(numbers in ([], list(range(count))), "seats are invalid")
     weights = {name: _weight(name, entry, mesh) for name, entry in file.weights.items()}
-    return Plan(**dict[str, Any](file, mesh=mesh, weights=weights))
+    return Plan(**dict[str, Any](file, mesh=mesh, weights=weights, offload=Offload(*file.offload)))
 
 
 def _require(condition: bool, fault: str) -> None:

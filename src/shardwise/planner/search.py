@@ -9,7 +9,7 @@ from shardwise.planner.attempt import attempt, fullness
 from shardwise.planner.candidates import Candidate, Freedom, candidates
 from shardwise.planner.device_assignment import device_orders
 from shardwise.planner.evaluation import Evaluation
-from shardwise.planner.plan import Rival, format_bytes
+from shardwise.planner.plan import DevicePlan, Rival, format_bytes
 from shardwise.planner.stages import Stager
 from shardwise.planner.strategy import format_strategy
 from shardwise.planner.summary import Summary
@@ -29,7 +29,10 @@ MOST_RIVALS = 12
 
 
 class TooLittleMemory(Error):
-    """No plan fits."""
+    """No plan fits. `device` is the fullest one of the smallest plan, and it has `limit` bytes."""
+
+    device: DevicePlan
+    limit: int
 
 
 def search(problem: Problem, freedom: Freedom) -> Evaluation:
@@ -88,7 +91,7 @@ class _OrderSearch:
         self.tried: dict[Candidate, Rival] = {}
         self.corrections: dict[Mesh | None, float] = {None: self.hope}
         self.best: tuple[Candidate, Evaluation] | None = None
-        self.shortage: tuple[int, int, str, int] | None = None
+        self.shortage: tuple[DevicePlan, int] | None = None
 
     @property
     def score(self) -> float:
@@ -138,9 +141,8 @@ class _OrderSearch:
         self.tried[candidate] = Rival(title, mesh.size, evaluation.seconds, peak, fits, True)
         if not fits:
             pairs = zip(plan.in_mesh_order, evaluation.limits(self.problem.cluster), strict=True)
-            needs = ((device.peak_bytes, device.name, limit) for device, limit in pairs if limit)
-            worst = max((size - limit, size, name, limit) for size, name, limit in needs)
-            self.shortage = min(self.shortage or worst, worst)
+            worst = max(((device, limit) for device, limit in pairs if limit), key=_excess)
+            self.shortage = min(self.shortage or worst, worst, key=_excess)
         elif evaluation.seconds * candidate.handicap < self.score:
             self.best = candidate, evaluation
 
@@ -160,14 +162,17 @@ class _OrderSearch:
 
     def refusal(self) -> Error:
         assert self.shortage is not None
-        excess, needs, name, has = self.shortage
+        (device, has), excess = self.shortage, _excess(self.shortage)
         remedy = "use 'tp' or a smaller batch"
         if self.summary.trains:
             remedy = "use shorter rows or fewer trained weights"
-        return TooLittleMemory(
-            f"of those tried, the smallest plan needs {format_bytes(needs)} of memory on {name}, which has "
-            f"{format_bytes(has)} ({format_bytes(excess)} too little); add devices, raise `memory`, or {remedy}"
+        error = TooLittleMemory(
+            f"of those tried, the smallest plan needs {format_bytes(device.peak_bytes)} of memory on {device.name}, "
+            f"which has {format_bytes(has)} ({format_bytes(excess)} too little); "
+            f"add devices, raise `memory`, or {remedy}"
         )
+        error.device, error.limit = device, has
+        return error
 
     def rivals(self) -> tuple[Rival, ...]:
         """The simulated plans that lost; then each other mesh's best estimate, on the winner's scale."""
@@ -185,6 +190,10 @@ class _OrderSearch:
                 rival = Rival(title, mesh.size, seconds, peak, self.might_fit(candidate), False)
                 by_title.setdefault(title, rival)
         return tuple(sorted(by_title.values(), key=lambda rival: rival.seconds))
+
+
+def _excess(shortage: tuple[DevicePlan, int]) -> int:
+    return shortage[0].peak_bytes - shortage[1]
 
 
 def _memory_rank(candidate: Candidate) -> tuple[float, ...]:

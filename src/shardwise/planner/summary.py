@@ -22,6 +22,7 @@ from shardwise.planner.assign import Problem
 from shardwise.planner.constraints import batch_size, data_inputs
 from shardwise.planner.cost_model import CostModel
 from shardwise.planner.device_traits import traits_of
+from shardwise.planner.offload import offloaded_weights
 from shardwise.planner.work import Work, sides, total_bytes, work_of
 from shardwise.sharding.table import has_rule
 
@@ -72,6 +73,13 @@ class Summary:
         self.trained = total_bytes(trained)
         self.sums = sum(weight.numel * summing_type(weight.dtype).itemsize for weight in trained)
         self.optimizer = sum(sizes[name] * problem.optimizer_state.get(name, 0) for name in gradients)
+        offloaded = offloaded_weights(problem)
+        self.offloaded = sum(sizes[name] for name in offloaded)
+        self.offloaded_state = sum(
+            sizes[name] * problem.optimizer_state.get(name, 0)
+            for name in gradients
+            if problem.offload.has_state(name)
+        )
         self.data = _varying(graph)
         self.attentions = [node for node in self.forward if node.op in ATTENTIONS]
         self.groups = min((typical(node.args[1].shape[1]) for node in self.attentions), default=1)

@@ -88,6 +88,8 @@ def _notes(plan: Plan) -> list[str]:
         notes.append(f"The pipeline's schedule is {clipped(plan.schedule)}.")
     if plan.recompute:
         notes.append("Activations are recomputed in the backward pass.")
+    if plan.offload:
+        notes.append(f"The plan {plan.offloading}.")
     ops, first = Counter(op for op, _ in plan.replicated), dict(reversed(plan.replicated))
     for op, count in ops.most_common(MOST_OPS):
         where = clipped(first[op] or "the model") + f" and {count - 1:,} more" * (count > 1)

@@ -34,6 +34,7 @@ class Buffer:
     transposed_on: tuple[int, ...] = ()  # the devices that keep a matrix by columns
     quantizer: Quantizer | None = None  # computes the contents from the source
     overwrites: bool = False  # it fills the buffer that has its name, so the programs that use it stay loaded
+    is_offloaded: bool = False  # its shards wait in host memory
 
     @property
     def value(self) -> Value:

@@ -22,6 +22,7 @@ from shardwise.runtime.codegen import Routine, generate
 from shardwise.runtime.executor import Executor, Launched
 from shardwise.runtime.handover import address_of, commit_of, copy_of, unshared
 from shardwise.runtime.in_process import InProcess
+from shardwise.runtime.pinned import PinnedMemory
 from shardwise.runtime.program_runner import DeviceProgram, ProgramRunner
 from shardwise.runtime.recorder import Label, Recorder, Span
 from shardwise.runtime.shard_files import file_hash, write_tensors
@@ -63,6 +64,7 @@ class LocalExecutor(Executor):
         self.uncleared: list[Tensor] = []
         self.is_protected, self._argument_addresses = False, set[int]()
         self.recorder: Recorder | None = None
+        self.pinned = PinnedMemory()
 
     @property
     def is_asynchronous(self) -> bool:
@@ -74,13 +76,21 @@ class LocalExecutor(Executor):
     def place(self, buffers: Sequence[Buffer], report: Callable[[int], None] | None = None) -> None:
         """`report` is told the bytes that come from files, as they arrive. Without it, a progress bar shows them."""
         with self._running(), loading_bar(0 if report else bytes_in_files(buffers, self.devices)) as bar:
-            blocks = (
-                block
-                for buffer in buffers
-                for index in self.devices.keys() & buffer.shards.keys()
-                for block in self._placed(buffer, index)
-            )
+            self._await_copies()
+            shards = [
+                (buffer, index) for buffer in buffers for index in self.devices.keys() & buffer.shards.keys()
+            ]
+            # An offloaded shard is made on its device, where recipes are fast, and leaves before the next is made.
+            for buffer, index in (pair for pair in shards if pair[0].is_offloaded):
+                read_blocks(self._placed(buffer, index), report or bar)
+                self.buffers[index][buffer.name] = self.pinned.moved(self.buffers[index][buffer.name])
+            blocks = (block for pair in shards if not pair[0].is_offloaded for block in self._placed(*pair))
             read_blocks(blocks, report or bar)
+
+    def _await_copies(self) -> None:
+        """Before the host touches pinned memory, from which programs may still be fetching."""
+        for device in self.devices.values() if self.pinned.is_used else ():
+            backend_for(device.torch_device).synchronize()
 
     def _placed(self, buffer: Buffer, index: int) -> Iterator[Block]:
         """Give a device its shard. Yields the reads from files that are still to fill it."""
@@ -171,6 +181,8 @@ class LocalExecutor(Executor):
         for key in keys:
             self.runners.pop(key, None)
             self.commits.pop(key, None)
+        self._await_copies()
+        self.pinned.release()
 
     def _free(self, names: Sequence[str]) -> None:
         for tensors in self.buffers.values():
@@ -257,7 +269,10 @@ class LocalExecutor(Executor):
             for index, tensors in self.buffers.items():
                 held = (pair for pair in binding.slots.items() if pair[1] in tensors)
                 self.slots[index].clear()
-                self.slots[index] |= {slot: tensors[name].contiguous() for slot, name in held}
+                self.slots[index] |= {
+                    slot: tensors[name].to(self.devices[index].torch_device).contiguous()
+                    for slot, name in held
+                }
             runner.resize(binding.sizes, binding.recur)
             releases_peers = self.is_protected and not isinstance(self.transport, InProcess)
             results = runner.run(arguments, self.recorder, releases_peers)
@@ -333,13 +348,21 @@ class LocalExecutor(Executor):
                 buffers, backend = self.buffers[index], backend_for(device.torch_device)
                 began = self.recorder and self.recorder.timer.now(backend)
                 buffers |= {name: number.to(device.torch_device) for name, number in numbers.items()}
-                for group in groups:
-                    if index in group.shapes:
+                for group in (group for group in groups if index in group.shapes):
+                    with self._staged(group, device.torch_device, buffers):
                         run_shard_ops(group, index, device.torch_device, buffers)
+                self.pinned.finish()
                 if self.recorder and any(index in group.shapes for group in groups):
                     ended = self.recorder.timer.now(backend)
                     self.recorder.note(index, (COMPUTE, 0, 0), Label("optimizer"), began, ended)
         self._free(list(numbers))
+
+    def _staged(
+        self, group: ShardOps, torch_device: torch.device, buffers: dict[str, Tensor]
+    ) -> contextlib.AbstractContextManager[None]:
+        if torch_device.type == "cuda" and (self.pinned.is_used or group.leaving):
+            return self.pinned.staged(torch_device, buffers, group.used, group.written, group.leaving)
+        return contextlib.nullcontext()
 
     def read(self, buffers: Sequence[Buffer]) -> list[Tensor]:
         outputs = [torch.empty(buffer.value.shape, dtype=buffer.dtype, device="cpu") for buffer in buffers]
@@ -349,6 +372,7 @@ class LocalExecutor(Executor):
     def read_into(self, buffers: Sequence[Buffer], outputs: Sequence[Tensor]) -> None:
         """Write this process's pieces of the whole outputs."""
         with self._running():
+            self._await_copies()
             for buffer, whole in zip(buffers, outputs, strict=True):
                 for index in self.devices.keys() & buffer.shards.keys():
                     pieces = overlap(buffer.shards[index], shard_of(buffer.value.shape))
@@ -357,6 +381,7 @@ class LocalExecutor(Executor):
     def write(self, files: Mapping[str, tuple[int, Mapping[str, str]]]) -> dict[str, str]:
         local = {path: (index, names) for path, (index, names) in files.items() if index in self.devices}
         with self._running():
+            self._await_copies()
             for path, (index, names) in local.items():
                 write_tensors(path, {key: self.buffers[index][name] for key, name in names.items()})
         return {path: file_hash(path) for path in local}
@@ -368,6 +393,7 @@ class LocalExecutor(Executor):
             held.clear()
         self.ending_inputs = ()
         self.streams.close()
+        self.pinned.release(is_closing=True)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -383,6 +409,10 @@ class LocalExecutor(Executor):
             except BaseException as error:
                 if isinstance(self.transport, InProcess):
                     self.transport.finish()
+                with contextlib.suppress(
+                    RuntimeError
+                ):  # a fetch may still write to memory that is about to be freed
+                    self._await_copies()
                 if isinstance(error, torch.OutOfMemoryError):
                     raise Error(f"{describe(error)}; add devices, or use a smaller batch") from error
                 if isinstance(error, torch.AcceleratorError):

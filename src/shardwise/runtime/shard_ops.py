@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.ir.graph import Shape, aten, map_leaves
+from shardwise.ir.graph import Shape, aten, leaves, map_leaves
 from shardwise.kernels.exact.fixed_point import canonical_form
 from shardwise.sharding.shards import copy_pieces
 
@@ -36,10 +36,27 @@ class ShardOp(NamedTuple):
 
 
 class ShardOps(NamedTuple):
-    """`shapes` has the shape of each device's shards. The other devices have no part in these ops."""
+    """`shapes` has the shape of each device's shards. The other devices have no part in these ops.
+
+    The `leaving` buffers wait in host memory afterwards.
+    """
 
     shapes: Mapping[int, Shape]
     ops: Sequence[ShardOp]
+    leaving: Sequence[str] = ()
+
+    @property
+    def used(self) -> list[str]:
+        return _names([(op.args, op.kwargs) for op in self.ops])
+
+    @property
+    def written(self) -> set[str]:
+        """An op without a result writes to its first argument."""
+        return set(_names([op.args[0] for op in self.ops if not op.result]))
+
+
+def _names(arguments: Any) -> list[str]:
+    return [leaf.name for leaf in leaves(arguments) if type(leaf) is Named]
 
 
 def run_shard_ops(

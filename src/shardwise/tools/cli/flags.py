@@ -34,6 +34,10 @@ Train = Annotated[bool, Option("--train", help="A training step in place of a fo
 class Planning:
     strategy: Annotated[str, Option(help="auto, tp, dp, or a list such as dp=2,tp=2,zero=1.")] = "auto"
     memory: Annotated[str | None, Option(help="A cap for each device, such as 20GiB.")] = None
+    offload: Annotated[
+        str | None,
+        Option(help="What waits in host memory: optimizer, weights or none. By default what does not fit."),
+    ] = None
     pin: Annotated[
         list[str] | None,
         Option(help="PATTERN=LAYOUT or PATTERN=DEVICES, such as 'lm_head=cuda:1'. Repeat for more."),
@@ -107,6 +111,8 @@ def options(parameters: Mapping[str, Any]) -> dict[str, Any]:
     chosen = {name: parameters[name] for name in names if name in parameters}
     if chosen.get("compile", False) is None:
         chosen["compile"] = "auto"
+    if offload := parameters.get("offload"):
+        chosen["offload"] = offload != "none" and offload
     return chosen | {"pin": _pins(parameters["pin"] or ())}
 
 

@@ -16,6 +16,7 @@ from shardwise.tools.manifests.kubernetes import (
 _PLANNED_WITH = (
     *("devices", "strategy", "digits", "memory", "plan", "revision", "transfer_dtype", "dtype", "batch"),
     *("length", "lora", "lora_dropout", "format", "subset", "split", "chat_template", "learn", "packing"),
+    "offload",
 )
 _REPEATED = ("pin", "data", "column", "lora_targets")
 

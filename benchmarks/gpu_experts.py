@@ -1,0 +1,97 @@
+"""The shape of Qwen3-30B-A3B on one GPU in bfloat16: decoding, prefill and a training step."""
+
+import argparse
+
+import torch
+import transformers
+
+import shardwise as sw
+from common import difference, medians, print_machine, print_times, tokens
+from gpu_batches import rates
+from gpu_decode import FEW, MANY, worst_shortfall
+
+EXPERTS, CHOICES = 128, 8
+SHAPE = {
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": CHOICES,
+}
+SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936}
+
+
+def mixture(layers):
+    torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig(
+        **SHAPE, num_hidden_layers=layers, norm_topk_prob=True, eos_token_id=None
+    )
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def inference(layers):
+    model, prompt, long, (bandwidth, flops) = (
+        mixture(layers),
+        tokens(100).cuda(),
+        tokens(4096).cuda(),
+        rates(),
+    )
+    used = sum(
+        own.numel() * (CHOICES / EXPERTS if own.ndim == 3 else 1) for own in model.model.layers.parameters()
+    )
+    options = {"logits_to_keep": 1, "use_cache": False}
+    with sw.parallelize(model, "cuda:0") as parallel, torch.no_grad():
+        assert worst_shortfall(model, parallel.generate(prompt, max_new_tokens=MANY), 100) < 0.5
+        assert difference(parallel(long, **options).logits, model(long, **options).logits) < 0.2
+        cases = {
+            count: lambda count=count: parallel.generate(prompt, max_new_tokens=count)
+            for count in (FEW, MANY)
+        }
+        cases |= {
+            "Shardwise": lambda: parallel(long, **options),
+            "transformers": lambda: model(long, **options),
+        }
+        times = medians(cases, 2)
+    step, limit = (
+        (times.pop(MANY) - times.pop(FEW)) / (MANY - FEW),
+        2 * (used + model.lm_head.weight.numel()) / bandwidth,
+    )
+    print(
+        f"\n{layers} layers, one row: {step * 1e3:.3f} ms a token, {limit / step:.0%} of the bandwidth limit"
+    )
+    limit = 2 * 4096 * (used + layers * 4096 * 4096) / flops
+    print_times(f"Prefill of 4,096 tokens; the limit is {limit * 1e3:.1f} ms", times, "Shardwise")
+
+
+def training(layers):
+    """Both sides keep weights and AdamW's state in bfloat16."""
+    ids, ours, theirs = tokens(2048, 4).cuda(), mixture(layers).train(), mixture(layers).train()
+    batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+    optimizers = [torch.optim.AdamW(model.parameters(), 1e-5, fused=True) for model in (ours, theirs)]
+    compiled = torch.compile(theirs)
+
+    def step(model):
+        (loss := model(**batch).loss).backward()
+        optimizers[1].step()
+        optimizers[1].zero_grad()
+        return loss.item()
+
+    with sw.Trainer(ours, optimizers[0], "cuda:0", master_weights=False) as trainer:
+        for peer in (theirs, compiled):
+            assert abs(float(trainer.step(batch)) - step(peer)) < 0.02
+        cases = {"Shardwise": lambda: float(trainer.step(batch)), "transformers": lambda: step(theirs)}
+        times = medians(cases | {"transformers, compiled": lambda: step(compiled)}, 3)
+    print_times(f"A training step of {layers} layers on 4 x 2,048 tokens", times, "Shardwise")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=["inference", "training"])
+    parser.add_argument("--layers", type=int)
+    given = parser.parse_args()
+    print_machine()
+    inference(given.layers or 12) if given.work == "inference" else training(given.layers or 4)
+
+
+if __name__ == "__main__":
+    main()
