@@ -1,6 +1,8 @@
 """Decoding at batch 1 on one whole GPU, against `transformers` with a static cache and `torch.compile`."""
 
 import argparse
+import time
+from types import SimpleNamespace
 
 import torch
 
@@ -19,6 +21,14 @@ def worst_shortfall(model, sequence, prompt_length):
         logits = model(sequence[:, :-1], logits_to_keep=sequence.shape[1] - prompt_length).logits[0].float()
     chosen = logits.gather(1, sequence[0, prompt_length:, None])[:, 0]
     return float(((logits.amax(1) - chosen) / logits.std(1)).max())
+
+
+def seconds_for_a_token(parallel, prompt):
+    """Between the arrivals of tokens, which leaves out the work that a call does once."""
+    arrivals = []
+    streamer = SimpleNamespace(put=lambda _: arrivals.append(time.perf_counter()), end=lambda: None)
+    parallel.generate(prompt, max_new_tokens=MANY, streamer=streamer)
+    return (arrivals[-1] - arrivals[FEW]) / (MANY - FEW)
 
 
 def seconds_at_the_limit(model):

@@ -1,6 +1,8 @@
 """The shape of Qwen3-30B-A3B on one GPU in bfloat16: decoding, prefill and a training step."""
 
 import argparse
+import statistics
+from functools import partial
 
 import torch
 import transformers
@@ -8,7 +10,7 @@ import transformers
 import shardwise as sw
 from common import difference, medians, print_machine, print_times, tokens
 from gpu_batches import rates
-from gpu_decode import FEW, MANY, worst_shortfall
+from gpu_decode import MANY, seconds_for_a_token, worst_shortfall
 
 EXPERTS, CHOICES = 128, 8
 SHAPE = {
@@ -40,27 +42,23 @@ def inference(layers):
         own.numel() * (CHOICES / EXPERTS if own.ndim == 3 else 1) for own in model.model.layers.parameters()
     )
     options = {"logits_to_keep": 1, "use_cache": False}
-    with sw.parallelize(model, "cuda:0") as parallel, torch.no_grad():
-        assert worst_shortfall(model, parallel.generate(prompt, max_new_tokens=MANY), 100) < 0.5
-        assert difference(parallel(long, **options).logits, model(long, **options).logits) < 0.2
-        cases = {
-            count: lambda count=count: parallel.generate(prompt, max_new_tokens=count)
-            for count in (FEW, MANY)
+    with sw.parallelize(model, "cuda:0") as usual, sw.parallelize(model, "cuda:0", static=True) as static:
+        assert worst_shortfall(model, static.generate(prompt, max_new_tokens=MANY), 100) < 0.5
+        runners = {
+            "Shardwise": usual,
+            "Shardwise, static": static,
+            "transformers": torch.no_grad()(model.forward),
         }
-        cases |= {
-            "Shardwise": lambda: parallel(long, **options),
-            "transformers": lambda: model(long, **options),
-        }
-        times = medians(cases, 2)
-    step, limit = (
-        (times.pop(MANY) - times.pop(FEW)) / (MANY - FEW),
-        2 * (used + model.lm_head.weight.numel()) / bandwidth,
-    )
+        steps, cases = [], {name: partial(runner, long, **options) for name, runner in runners.items()}
+        assert difference(cases["Shardwise"]().logits, cases["transformers"]().logits) < 0.2
+        times = medians(cases | {"decoding": lambda: steps.append(seconds_for_a_token(static, prompt))}, 3)
+    del times["decoding"]
+    step, limit = statistics.median(steps[-8:]), 2 * (used + model.lm_head.weight.numel()) / bandwidth
     print(
         f"\n{layers} layers, one row: {step * 1e3:.3f} ms a token, {limit / step:.0%} of the bandwidth limit"
     )
     limit = 2 * 4096 * (used + layers * 4096 * 4096) / flops
-    print_times(f"Prefill of 4,096 tokens; the limit is {limit * 1e3:.1f} ms", times, "Shardwise")
+    print_times(f"Prefill of 4,096 tokens; the limit is {limit * 1e3:.1f} ms", times, "Shardwise, static")
 
 
 def training(layers):

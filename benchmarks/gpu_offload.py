@@ -16,7 +16,9 @@ def main():
     print_machine()
     model = llama("llama-3-8b", torch.bfloat16, "cuda").train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    with sw.Trainer(model, optimizer, "cuda:0", memory="71GiB") as trainer:  # what a step may use of an H100
+    with sw.Trainer(
+        model, optimizer, "cuda:0", master_weights=True, memory="71GiB"
+    ) as trainer:  # what a step may use of an H100
 
         def step():
             losses.append(float(trainer.step({"input_ids": ids, "labels": ids, "use_cache": False})))

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,22 +15,18 @@ from safetensors.torch import save_file
 
 import shardwise as sw
 from common import difference, llama, medians, print_machine, print_times, seconds, tokens
-from gpu_decode import FEW, MANY, worst_shortfall
+from gpu_decode import MANY, seconds_for_a_token, worst_shortfall
 from planning import LARGE
 from shardwise.hf.narrow import INT4_BLOCK, KINDS
 from shardwise.kernels.quantized import dequantize, to_codes
 
+PROMPT = 32
 GROUPS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 PACKED = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"]}
 PACKED |= {
     "quantization_status": "compressed",
     "config_groups": {"all": {"targets": ["Linear"], "weights": GROUPS}},
 }
-
-
-def decoding(parallel):
-    prompt = tokens(100).cuda()
-    return {count: partial(parallel.generate, prompt, max_new_tokens=count) for count in (FEW, MANY)}
 
 
 def rounded(quantize):
@@ -42,29 +39,43 @@ def rounded(quantize):
     return model
 
 
+def save_in_parallel(folder, model, tensors=None):
+    """A file for each tensor."""
+    tensors = tensors or model.state_dict()
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(lambda name: save_file({name: tensors[name]}, folder / f"{name}.safetensors"), tensors))
+    index = {"weight_map": {name: f"{name}.safetensors" for name in tensors}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    model.config.architectures = ["LlamaForCausalLM"]
+    model.config.save_pretrained(folder)
+
+
 def small(folder):
-    llama("llama-3-8b", torch.bfloat16, "cuda").save_pretrained(folder, max_shard_size="5GB")
+    save_in_parallel(folder, llama("llama-3-8b", torch.bfloat16, "cuda"))
     cases, long, options = {}, tokens(4096).cuda(), {"logits_to_keep": 1, "use_cache": False}
+    steps, prompt = {}, tokens(PROMPT).cuda()
     with contextlib.ExitStack() as stack:
         for name in ("bfloat16", "fp8", "int4"):
             quantize = name if name in KINDS else None
-            parallel = stack.enter_context(sw.from_pretrained(folder, "cuda:0", quantize=quantize))
-            cases |= {(name, count): run for count, run in decoding(parallel).items()}
+            parallel = stack.enter_context(
+                sw.from_pretrained(folder, "cuda:0", quantize=quantize, static=True)
+            )
+            steps[name] = []
+            cases[name, "decoding"] = lambda own=parallel, name=name: steps[name].append(
+                seconds_for_a_token(own, prompt)
+            )
             cases[name, "prefill"] = partial(parallel, long, **options)
-            loading, model = seconds(cases[name, FEW]), rounded(quantize)
-            assert worst_shortfall(model, cases[name, MANY](), 100) < 0.5
+            loading, model = seconds(cases[name, "decoding"]), rounded(quantize)
+            assert worst_shortfall(model, parallel.generate(prompt, max_new_tokens=MANY), PROMPT) < 0.5
             error = difference(cases[name, "prefill"]().logits, model(long, **options).logits)
             print(
                 f"{name}: the first call takes {loading:.0f} s; logits differ from eager's by {error:.1%}",
                 flush=True,
             )
             del model
-        times = medians(cases, 1, warm_up=2)
-    names = dict.fromkeys(name for name, _ in cases)
-    print_times(
-        "One token", {name: (times[name, MANY] - times[name, FEW]) / (MANY - FEW) for name in names}, "fp8"
-    )
-    print_times("Prefill of 4,096 tokens", {name: times[name, "prefill"] for name in names}, "fp8")
+        times = medians(cases, 2, rounds=2, warm_up=1)
+    print_times("One token", {name: statistics.median(own[-4:]) for name, own in steps.items()}, "fp8")
+    print_times("Prefill of 4,096 tokens", {name: times[name, "prefill"] for name in steps}, "fp8")
 
 
 def save_large(folder):
@@ -79,28 +90,23 @@ def save_large(folder):
         layer[f"{name}_packed"] = (codes[0] | codes[1] << 4).view(torch.int32).cpu()
         layer[f"{name}_scale"] = torch.full((rows, terms // 128), 0.002, dtype=weight.dtype)
         layer[f"{name}_shape"] = torch.tensor(weight.shape)
-    files = [
-        {f"model.layers.{at}.{name}": part for name, part in layer.items()}
+    tensors = {
+        f"model.layers.{at}.{name}": part
         for at in range(len(model.model.layers))
-    ]
+        for name, part in layer.items()
+    }
     others = ((name, own) for name, own in model.named_parameters() if ".layers." not in name)
-    files += (
-        {name: (torch.randn_like(own, device="cuda") / 50 + (own.ndim == 1)).cpu()} for name, own in others
-    )
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(save_file, files, (folder / f"{at}.safetensors" for at in range(len(files)))))
-    places = {name: f"{at}.safetensors" for at, file in enumerate(files) for name in file}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    model.config.update({"quantization_config": PACKED, "architectures": ["LlamaForCausalLM"]})
-    model.config.save_pretrained(folder)
+    tensors |= {name: torch.randn_like(own, device="cuda") / 50 + (own.ndim == 1) for name, own in others}
+    model.config.quantization_config = PACKED
+    save_in_parallel(folder, model, tensors)
 
 
 def large(folder):
     save_large(folder)
     with sw.from_pretrained(folder, "cuda:0") as parallel:
-        print(f"The first call takes {seconds(decoding(parallel)[FEW]):.0f} s", flush=True)
-        times = medians(decoding(parallel), 1, rounds=1, warm_up=1)
-    print(f"70B in int4, one row: {(MANY - FEW) / (times[MANY] - times[FEW]):.1f} tokens/s", flush=True)
+        decode = partial(seconds_for_a_token, parallel, tokens(PROMPT).cuda())
+        print(f"The first call takes {seconds(decode):.0f} s", flush=True)
+        print(f"70B in int4, one row: {1 / decode():.1f} tokens/s", flush=True)
     ids, losses = tokens(2048), []
     with sw.Trainer.from_pretrained(
         folder,

@@ -127,7 +127,9 @@ def test_training_on_a_gpu(devices, options):
 def test_master_weights_wait_on_the_host_and_are_saved_from_there(tmp_path):
     def trained(steps, resumes=False, **options):
         model, before = wide_llama().bfloat16(), torch.cuda.memory_allocated()
-        with sw.Trainer(model, torch.optim.AdamW(model.parameters(), 1e-3), "cuda:0", **options) as trainer:
+        with sw.Trainer(
+            model, torch.optim.AdamW(model.parameters(), 1e-3), "cuda:0", master_weights=True, **options
+        ) as trainer:
             if resumes:
                 trainer.load(tmp_path / "saved")
             for _ in range(steps):

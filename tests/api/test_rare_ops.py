@@ -33,6 +33,10 @@ def through_numpy(_, hidden):
     return hidden + shared
 
 
+def powers_in_place(_, hidden):
+    return hidden * hidden.detach().cos().pow_(2).square_()
+
+
 def packed(model, hidden):
     sequences = rnn.pack_padded_sequence(hidden.view(4, 2, 136), torch.tensor([2, 4]), enforce_sorted=False)
     padded, lengths = rnn.pad_packed_sequence(model.recurrent(sequences)[0], padding_value=0.5)
@@ -54,6 +58,7 @@ def with_jitter(_, hidden):
 INSIDE = {
     "numpy": through_numpy,
     "packed": packed,
+    "pow_": powers_in_place,
     "ctc": aligned,
     "cholesky": with_jitter,
     "sparse": lambda model, hidden: torch.sparse.mm(model.neighbours, hidden),

@@ -31,7 +31,7 @@ def test_many_rows_are_rounded_to_fp8_only_where_that_is_allowed(blocks, may_rou
     matrix.codes.bitwise_and_(0xF7)  # no NaN
     matrix = weight_kernels.moved(matrix, "cuda")
     left, bias = torch.randn(301, 512).bfloat16().cuda(), torch.randn(256).bfloat16().cuda()
-    (found,) = narrow_matmul(left, [matrix.codes], [matrix.scales], [], [], [bias], "fp8", may_round)
+    (found,) = narrow_matmul(left, [matrix.codes], [matrix.scales], [], [], [bias], "w8a8", may_round)
     expected = left.float() @ dequantize(*matrix, torch.float32).T + bias
     error = (found - expected).norm() / expected.norm()
     assert (0.01 < error < 0.04) if may_round else error < 0.005

@@ -34,8 +34,8 @@ def test_models(name, devices, strategy):
     model, batch, loss = trainable(name), batch_for(name, 6), loss_for(name)
     plan = assert_trains_alike(model, [batch, batch], devices, strategy=strategy, loss=loss, clip_norm=1.0)
     assert_step_divided(plan, model, batch, loss)
-    # Batch norm and the sorting of tokens by expert need the whole batch at once.
-    assert plan.microbatches == (3 if "microbatches" in strategy and name not in ("resnet", "mixtral") else 1)
+    # Batch norm needs the whole batch at once.
+    assert plan.microbatches == (3 if "microbatches" in strategy and name != "resnet" else 1)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise.base import torch_compat
 from shardwise.capture.decompose import spliced, trace
 from shardwise.capture.lazy import Lazy, Record, Trace
 from shardwise.capture.numbers import as_tensor, with_tensors
@@ -160,6 +161,15 @@ def _expanded(
 
 
 def _pure(op: Any) -> Any:
-    """The form of an in-place op that writes to nothing. Some of the former take no symbols in torch 2.11."""
-    name, _, overload = op.__name__.partition("_.")
-    return getattr(getattr(torch.ops.aten, name, None), overload, None) if overload else None
+    """The form of an in-place op that writes to nothing. Some of the former take no symbols in torch 2.11.
+
+    Overloads are matched by their arguments, since `pow_.Scalar` is `pow.Tensor_Scalar`.
+    """
+
+    def types(overload: Any) -> list[str]:
+        return [str(argument.type) for argument in torch_compat.schema(overload).arguments]
+
+    name, is_in_place, _ = op.__name__.partition("_.")
+    packet = getattr(torch.ops.aten, name, None) if is_in_place else None
+    overloads = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+    return next((overload for overload in overloads if types(overload) == types(op)), None)

@@ -1,5 +1,6 @@
 """The places where PyTorch would pass a handle by. They are patched while any model is distributed."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -150,11 +151,17 @@ def count_handles_as_traced() -> None:
     helpers: Any = sys.modules.get("transformers.utils.import_utils")
     if (usual := getattr(helpers, "is_fake_tensor", None)) and usual.__module__ != __name__:
         helpers.is_fake_tensor = lambda tensor: THREAD.scope is not None or usual(tensor)
-    mixtures: Any = sys.modules.get("transformers.integrations.moe")
-    if mixtures and mixtures.is_torchdynamo_compiling.__module__ != __name__:
-        interface, chosen = mixtures.ALL_EXPERTS_FUNCTIONS, mixtures.ALL_EXPERTS_FUNCTIONS.get_interface
-        interface.get_interface = _in_calls(
-            lambda name, default: chosen("grouped_mm" if name in _PLAIN_EXPERTS else name, default)
-        )(chosen)
-        for name in ("is_torchdynamo_compiling", "_can_use_grouped_mm"):
-            setattr(mixtures, name, _in_calls(lambda *_: True)(getattr(mixtures, name)))
+    if "transformers.integrations.moe" in sys.modules:
+        _group_experts()
+
+
+@functools.cache
+def _group_experts() -> None:
+    from transformers.integrations import moe
+
+    chosen, always = moe.ALL_EXPERTS_FUNCTIONS.get_interface, _in_calls(lambda *_: True)
+    moe.ALL_EXPERTS_FUNCTIONS.get_interface = _in_calls(  # type: ignore[method-assign]
+        lambda name, default: chosen("grouped_mm" if name in _PLAIN_EXPERTS else name, default)
+    )(chosen)
+    moe.is_torchdynamo_compiling = always(moe.is_torchdynamo_compiling)
+    moe._can_use_grouped_mm = always(moe._can_use_grouped_mm)

@@ -16,7 +16,7 @@ from shardwise.base.errors import Error
 from shardwise.hf.narrow import Parts, refined, transposed
 from shardwise.ir.builder import Builder
 from shardwise.ir.graph import Graph, Value, aten
-from shardwise.kernels.quantized import FP4, FP8, INT8, UINT4, UINT8, pack, unpack
+from shardwise.kernels.quantized import FP4, FP8, INT8, UINT4, UINT8, W8A8, pack, unpack
 from shardwise.runtime.stored import Stored
 from shardwise.runtime.tensor_file import FileTensor
 
@@ -84,7 +84,11 @@ def check_settings(settings: Any, name: str) -> None:
 def _schemes(settings: Settings) -> list[Settings]:
     """Those of compressed-tensors, for weights."""
     groups = (settings.get("config_groups") or {}).values()
-    return [group["weights"] | {"format": group.get("format")} for group in groups if group.get("weights")]
+    return [
+        group["weights"] | {key: group.get(key) for key in ("format", "input_activations")}
+        for group in groups
+        if group.get("weights")
+    ]
 
 
 class _Layer:
@@ -168,7 +172,13 @@ def _in_bytes(layer: _Layer) -> Parts:
     """FP8 of any method, and compressed-tensors' int8. Despite its name, `weight_scale_inv` is multiplied."""
     settings, schemes = layer.settings, _schemes(layer.settings)
     codes = layer.take("weight", torch.float8_e4m3fn, *[torch.int8] * bool(schemes))
-    kind = INT8 if codes.dtype == torch.int8 else FP8
+    kind = (
+        INT8
+        if codes.dtype == torch.int8
+        else W8A8
+        if all(own["input_activations"] for own in schemes)
+        else FP8
+    )
     names = [name for name in ("weight_scale_inv", "weight_scale", "scale") if name in layer.entries]
     scales = layer.matrix(next(iter(names), "weight_scale"))
     zeros = layer.matrix("weight_zero_point", torch.int8) if "weight_zero_point" in layer.entries else None

@@ -11,10 +11,10 @@ from torch import nn
 from shardwise.base.errors import Error
 from shardwise.ir.builder import Builder
 from shardwise.ir.graph import Node, Value, aten
-from shardwise.kernels.quantized import FP8, INT8, UINT4, codes_per_byte, dequantize, to_codes
+from shardwise.kernels.quantized import INT8, UINT4, W8A8, codes_per_byte, dequantize, to_codes
 from shardwise.runtime.stored import Stored
 
-KINDS = {"fp8": FP8, "int8": INT8, "int4": UINT4}  # by the value of `quantize`
+KINDS = {"fp8": W8A8, "int8": INT8, "int4": UINT4}  # by the value of `quantize`
 INT4_BLOCK = 32  # the columns that share a scale. The wider kinds have one scale for each row
 _ROUTERS = ("gate", "router")  # a small error in these would send tokens to other experts
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from shardwise.ir.builder import Builder, Replacement, rewrite
 from shardwise.ir.graph import Graph, Node, Op, Value, aten
+from shardwise.ir.sizes import is_exactly
 
 
 def canonicalize(graph: Graph) -> Graph:
@@ -119,10 +120,11 @@ def _bmm(builder: Builder, node: Node) -> Value | None:
     """A batch of matmuls that share their right matrix is one matmul."""
     (batch, rows, inner), result = node.args[0].shape, node.result
     expansion = builder.made_by(node.args[1], aten.expand.default)
-    if expansion is None or expansion.operands[0].shape != (1, inner, result.shape[2]):
+    shared = expansion.operands[0] if expansion else node.args[1]
+    if not is_exactly(shared.shape[0], 1) or shared.shape[1:] != node.args[1].shape[1:]:
         return None
     left = builder.reshape(node.args[0], (batch * rows, inner))
-    right = builder.reshape(expansion.operands[0], (inner, result.shape[2]))
+    right = builder.reshape(shared, (inner, result.shape[2]))
     matmul = builder.emit(aten.mm.default, (batch * rows, result.shape[2]), result.dtype, left, right)
     return builder.reshape(matmul, result.shape)
 

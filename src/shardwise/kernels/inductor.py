@@ -34,6 +34,8 @@ def fuse(
 
 # A pool of compiling processes would outlive a killed caller, and a segment has few kernels.
 OPTIONS: dict[str, Any] = {"compile_threads": 1}
+# A sum over a token's 8 experts is then element-wise, and three times as fast.
+OPTIONS |= {"unroll_reductions_threshold": 9}
 # Without this, the order of a sum is that of whichever kernel was timed fastest.
 REPEATABLE_OPTIONS: dict[str, Any] = {"deterministic": True}
 EXACT_OPTIONS: dict[str, Any] = {

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise.kernels.experts import by_expert
 from shardwise.kernels.library import KERNELS, define
-from shardwise.kernels.quantized import FP8, dequantize, has_kernels
+from shardwise.kernels.quantized import W8A8, dequantize, has_kernels
 from shardwise.kernels.support import has_fp8, runs_triton
 
 MOST_ROWS = 64  # for more, a weight is dequantized once, and multiplied by cuBLAS
@@ -24,7 +24,7 @@ def _matmuls(
     kind: str,
     may_round: bool,
 ) -> list[Tensor]:
-    """If it `may_round`, many rows are rounded to FP8 for weights of that kind."""
+    """If it `may_round`, many rows are rounded to FP8 for weights of the kind `W8A8`."""
     weights = list(zip_longest(codes, scales, zeros, groups))
     if runs_triton(left) and all(has_kernels(*parts) for parts in weights):
         from shardwise.kernels.triton_fp8 import fp8_matmuls, suits_fp8
@@ -38,7 +38,7 @@ def _matmuls(
                 return gemv(left, matrices, biases)
             if len(left) <= MOST_ROWS:
                 return [tiled_matmul(left, *pair) for pair in zip_longest(matrices, biases)]
-            may_round = may_round and kind == FP8 and left.dtype == torch.bfloat16 and has_fp8(left.device)
+            may_round = may_round and kind == W8A8 and left.dtype == torch.bfloat16 and has_fp8(left.device)
             if may_round and all(map(suits_fp8, matrices)):
                 return fp8_matmuls(left, matrices, biases)
     return [

@@ -13,6 +13,7 @@ from shardwise.kernels.library import define
 from shardwise.kernels.support import runs_triton
 
 UINT4, UINT8, INT8, FP8, FP4 = "uint4", "uint8", "int8", "fp8", "fp4"  # the kinds of codes
+W8A8 = "w8a8"  # FP8 codes, for whose matmuls the activations may be rounded to FP8 too
 _MIDDLES = {UINT4: 8, UINT8: 128}  # the zero point of a symmetric weight
 _LARGEST_FP8 = 448
 # Larger weights are made in pieces, which bounds the float32 temporaries. On a CPU those then stay in its cache.
@@ -29,7 +30,7 @@ def _halves(codes: Tensor) -> Tensor:
 
 def _numbers(codes: Tensor, kind: str) -> Tensor:
     """The bits of a narrow float are moved into a float16, so that chips without those types can read them."""
-    if kind == FP8:
+    if kind in (FP8, W8A8):
         bits = (
             codes.view(torch.int8).to(torch.int16) << 7
         )  # that repeats the sign in the highest bit of the exponent
@@ -121,10 +122,10 @@ def _to_codes(weight: Tensor, kind: str, block: int) -> tuple[Tensor, Tensor, Te
         zeros = (-least / scales).round().clamp(0, 15)
         codes = _pack(((blocks / scales).round() + zeros).clamp(0, 15).to(torch.uint8).flatten(-2))
     else:
-        limit = _LARGEST_FP8 if kind == FP8 else 127
+        limit = 127 if kind == INT8 else _LARGEST_FP8
         scales = (torch.maximum(most, -least) * (1 / limit)).clamp(min=2.0**-100)
         zeros, scaled = torch.zeros_like(scales), (blocks / scales).clamp(-limit, limit).flatten(-2)
-        codes = (scaled.to(torch.float8_e4m3fn) if kind == FP8 else scaled.round().to(torch.int8)).view(
+        codes = (scaled.round().to(torch.int8) if kind == INT8 else scaled.to(torch.float8_e4m3fn)).view(
             torch.uint8
         )
     return codes, scales[..., 0], zeros[..., 0].to(torch.uint8)

@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardwise.kernels.quantized import codes_per_byte
+from shardwise.kernels.quantized import FP8, W8A8, codes_per_byte
 from shardwise.kernels.support import shared_bytes
 from shardwise.kernels.triton_sum import fused_sum
 
 WIDE = "wide"
-FEWEST_PROGRAMS = 512
+FEWEST_PROGRAMS = 384
 
 
 class Matrix(NamedTuple):
@@ -60,7 +60,8 @@ class Matrix(NamedTuple):
             if self.block == self.terms
             else math.gcd(self.block, depth)
         )
-        form = self.kind, self.terms, self.zeros is not None, self.groups is not None, self.block, span
+        kind = FP8 if self.kind == W8A8 else self.kind
+        form = kind, self.terms, self.zeros is not None, self.groups is not None, self.block, span
         return tuple(map(tl.constexpr, form))
 
 
