@@ -1,9 +1,9 @@
 """Train all weights of the 8B shape on one GPU, with float32 master weights and AdamW, which takes 128 GB."""
 
 import argparse
+import time
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import shardwise as sw
 from common import llama, medians, print_machine, seconds, tokens
@@ -26,10 +26,11 @@ def main():
         print(f"The first step takes {seconds(step):.0f} s\n{trainer.plan}", flush=True)
         taken = medians({"step": step}, 2, rounds=1, warm_up=2)["step"]
         print(f"A step takes {taken:.2f} s: {ids.numel() / taken:,.0f} tokens/s", flush=True)
-        with profile(activities=[ProfilerActivity.CUDA]) as profiled:
-            step()
-    kernels = (event for event in profiled.key_averages() if "Memcpy" not in event.key or "DtoD" in event.key)
-    print(f"The GPU computes for {sum(event.device_time_total for event in kernels) / 1e6 / taken:.0%} of it")
+        # Once the optimizer has finished, a step returns as soon as the forward and the backward pass are done.
+        time.sleep(taken)
+        start = time.perf_counter()
+        step()
+        print(f"The passes keep the GPU computing for {(time.perf_counter() - start) / taken:.0%} of it")
     print(f"At most {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB were in use on the GPU")
     assert losses[-1] < losses[0]
 

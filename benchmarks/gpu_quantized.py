@@ -120,7 +120,7 @@ def large(folder):
             losses.append(float(trainer.step({"input_ids": ids, "labels": ids, "use_cache": False})))
 
         print(f"The first QLoRA step takes {seconds(step):.0f} s\n{trainer.plan}", flush=True)
-        taken = medians({"step": step}, 2, rounds=1, warm_up=2)["step"]
+        taken = medians({"step": step}, 2, rounds=1, warm_up=1)["step"]
     assert losses[-1] < losses[0]
     print(f"A QLoRA step on 2,048 tokens: {2048 / taken:,.0f} tokens/s")
 

@@ -1,6 +1,7 @@
 """Mixtures of experts: divided by expert, by batch and in time, they give eager's results."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -11,8 +12,14 @@ from models import text
 from parity import assert_same, eager
 from shardwise.ir.graph import aten
 from shardwise.kernels.experts import expert_matmul
+from shardwise.kernels.portable import dumps
+from shardwise.lowering import dispatch
+from shardwise.runtime import multiproc_executor, peer_memory
+from shardwise.runtime.collectives import Collectives
+from shardwise.runtime.dispatch import Dispatch, PeerDispatch
+from shardwise.runtime.worker import Settings
 from shardwise.sharding.layout import Split
-from steps import assert_trains_alike, batch_for, sgd
+from steps import assert_same_weights, assert_trains_alike, batch_for, eager_step, sgd
 
 
 def assert_divided_by_expert(plan):
@@ -155,6 +162,64 @@ def test_exact_numerics_give_the_bits_of_one_device():
         found.append(model.state_dict())
     assert_divided_by_expert(trainer.plan)
     assert_same(*found, 0)
+
+
+def channel_kinds():
+    """For a worker."""
+    return {type(item).__name__ for item in gc.get_objects() if type(item) in (Dispatch, PeerDispatch)}
+
+
+def as_if_on_other_hosts():
+    """For a worker."""
+    for transport in (item for item in gc.get_objects() if type(item) is Collectives):
+        transport.neighbours = ()
+
+
+def assert_tokens_are_routed(family, devices, strategy, channel):
+    """Narrow attention and long rows make the planner divide the rest of the model by batch."""
+    model = mixture(family, num_hidden_layers=1)
+    reference, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    optimizer, options = (
+        sgd(reference),
+        {"strategy": strategy, "pin": {"*self_attn*": "replicated"}, "compile": False},
+    )
+    with sw.Trainer(model, sgd(model), devices, **options) as trainer:
+        executor = trainer._controller.executor
+        if channel == "Dispatch":
+            executor._ask(
+                [("apply", dumps((as_if_on_other_hosts, ())), Settings.current())] * executor.count, 120
+            )
+        for rows, length in ((12, 200), (12, 200), (12, 200), (12, 190), (13, 180)):
+            found, expected = (
+                trainer.step(batch := batch_for("", rows, length)),
+                eager_step(reference, optimizer, batch),
+            )
+            torch.testing.assert_close((float(found), float(found.grad_norm)), expected, rtol=1e-3, atol=0)
+        assert channel in executor.apply(channel_kinds)
+    assert_same_weights(model.state_dict(), reference.state_dict(), start, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("family", "devices", "strategy"),
+    [
+        ("mixtral", "cpu/3", "ep"),
+        ("gpt_oss", "cpu/4", "ep"),
+        ("mixtral", "cpu/6", "dp=2,ep=3"),
+        ("qwen2_moe", "cpu/4", "ep"),
+    ],
+)
+@pytest.mark.quick_cases(0)
+def test_tokens_travel_only_to_their_experts(monkeypatch, family, devices, strategy):
+    monkeypatch.setattr(dispatch, "has_routed_transfers", lambda _: True)
+    monkeypatch.setattr(multiproc_executor, "HAS_SHARED_SEMAPHORES", False)  # so gloo takes the place of NCCL
+    assert_tokens_are_routed(family, devices, strategy, "Dispatch")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channel", ["PeerDispatch", "Dispatch"])
+def test_tokens_are_routed_between_gpus(monkeypatch, channel):
+    monkeypatch.setenv(peer_memory.SHARED_GPUS, "1")
+    assert_tokens_are_routed("mixtral", "cuda:0,cuda:0,cuda:0", "ep", channel)
 
 
 @pytest.mark.gpu

@@ -33,6 +33,14 @@ for cut in (lambda x: x, lambda x: x[:, 2:5], lambda x: x[..., 7:90], lambda x: 
     fused_sum(parts, out := torch.empty(parts[0].shape))
     assert torch.equal(out, parts[0] + parts[1] + parts[2])
 
+from shardwise.kernels.triton_sum import sum_of_rows
+
+parts, wanted, rows = torch.randn(3, 5, 70), torch.rand(5, 3) < 0.5, torch.tensor([1, 4])
+expected = (parts * wanted.T[..., None]).sum(0)
+for own in (None, rows):
+    sum_of_rows(list(parts), wanted, own, out := torch.empty(5 if own is None else 2, 70))
+    torch.testing.assert_close(out, expected if own is None else expected[rows])
+
 from shardwise.kernels.optimizers import Adam, adam_
 from shardwise.kernels.triton_adam import fused_adam
 

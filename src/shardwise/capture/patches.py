@@ -160,7 +160,7 @@ def _group_experts() -> None:
     from transformers.integrations import moe
 
     chosen, always = moe.ALL_EXPERTS_FUNCTIONS.get_interface, _in_calls(lambda *_: True)
-    moe.ALL_EXPERTS_FUNCTIONS.get_interface = _in_calls(  # type: ignore[method-assign]
+    moe.ALL_EXPERTS_FUNCTIONS.get_interface = _in_calls(
         lambda name, default: chosen("grouped_mm" if name in _PLAIN_EXPERTS else name, default)
     )(chosen)
     moe.is_torchdynamo_compiling = always(moe.is_torchdynamo_compiling)

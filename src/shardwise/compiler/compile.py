@@ -27,6 +27,7 @@ from shardwise.ir.check import check_graph
 from shardwise.ir.graph import EXACT, FAST, Graph
 from shardwise.ir.sibling_gradients import sum_sibling_gradients
 from shardwise.ir.wide_gradients import widen_weight_gradients
+from shardwise.lowering.dispatch import route_tokens
 from shardwise.lowering.experts import share_routing, zero_foreign_rows
 from shardwise.lowering.fetches import fetch_offloaded
 from shardwise.lowering.joined_matmuls import join_matmuls
@@ -58,7 +59,7 @@ SEARCH_PASSES = SearchPasses(
     # It cuts the batch into microbatches, and `assign` gives each value a layout, with ZeRO applied.
     assignment=(zero_foreign_rows, expand_ring_attention, in_chunks),
     # `lower` adds the reshards, the sends between stages and the optimizer's step.
-    stage=(narrow_gradient_transfers,),
+    stage=(narrow_gradient_transfers, route_tokens),
     # `overlap_transfers` buckets and moves the transfers, and `localize` writes the ops on one device's shards.
     device=(
         scatter_embedding_gradients,

@@ -93,6 +93,15 @@ def _choose(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return top_scores(scores, count)
 
 
+def _own_rows(rows: Tensor, ids: Tensor, experts: Tensor) -> Tensor:
+    """Zeros in the rows whose experts are not among these."""
+    is_own = (ids[:, None] == experts).any(1)
+    return torch.where(is_own.view(-1, *[1] * (rows.ndim - 1)), rows, rows.new_zeros(()))
+
+
+own_rows = define(
+    "own_rows(Tensor rows, Tensor ids, Tensor experts) -> Tensor", _own_rows, _own_rows, _own_rows
+)
 route = define("route(Tensor ids, int count) -> Tensor", _route, _fake_routing)
 choose = define("choose(Tensor scores, int count) -> (Tensor, Tensor)", _choose, torch.topk)
 expert_matmul = define(

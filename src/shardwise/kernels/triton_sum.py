@@ -41,3 +41,22 @@ def fused_sum(parts: Sequence[Tensor], out: Tensor) -> None:
         parts, rows = [part.contiguous() for part in parts], (out.numel(), out.numel())
     grid = (triton.cdiv(out.numel(), BLOCK),)
     _kernel[grid](tuple(parts), out, out.numel(), *rows, len(parts), rows[0] != rows[1], BLOCK)
+
+
+@triton.jit
+def _rows_kernel(parts, wanted, rows, out, width, count: tl.constexpr, block: tl.constexpr):  # type: ignore[no-untyped-def]
+    at, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    row = at if rows is None else tl.load(rows + at)
+    total = tl.zeros([block], tl.float32)
+    for number in tl.static_range(count):
+        is_read = (column < width) & tl.load(wanted + row * count + number)
+        total += tl.load(parts[number] + row * width + column, is_read, 0.0).to(tl.float32)
+    tl.store(out + at * width + column, total, column < width)
+
+
+def sum_of_rows(parts: Sequence[Tensor], wanted: Tensor, rows: Tensor | None, out: Tensor) -> None:
+    """These rows of the sum, or all. Row `r` of part `p` is read only if `wanted[r, p]`. All tensors are dense."""
+    if out.numel():
+        _rows_kernel[len(out), triton.cdiv(out.shape[1], BLOCK)](
+            tuple(parts), wanted, rows, out, out.shape[1], len(parts), BLOCK
+        )

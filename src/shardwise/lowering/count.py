@@ -42,7 +42,10 @@ def communicator_bytes(program: Program, cluster: Cluster) -> int:
             is_summed_here = transfer.sums and computation.numerics == REPEATABLE
             is_direct = not transfer.is_send and (is_summed_here or not transfer.is_regular)
             peers[transfer.group] = max(peers.get(transfer.group, 0), (len(transfer.group) - 1) * is_direct)
-    total = 0
+    routed = (own for part in program.computations for own in part.transfers.values() if own.routing)
+    total = 2 * max(
+        (max(own.source.nbytes, own.result.nbytes) for own in routed), default=0
+    )  # in peer memory
     for group in peers.keys() - program.far_pairs:
         channels = int(
             min(MOST_CHANNELS, max(SHARED_CHANNELS, cluster.link(group).bandwidth / BANDWIDTH_OF_CHANNEL))
@@ -153,7 +156,8 @@ def moved_bytes(transfer: Transfer, moves: Iterable[Move], device: int, has_all_
     """The bytes of `moves` that cross a link."""
     if has_all_reduce and transfer.kind == "all_reduce":
         return 2 * transfer.source.nbytes * (len(transfer.group) - 1) // len(transfer.group)
-    return sum([move.numel for move in moves if move.peer != device]) * transfer.source.dtype.itemsize
+    size = sum([move.numel for move in moves if move.peer != device]) * transfer.source.dtype.itemsize
+    return int(size * transfer.routing.share) if transfer.routing else size
 
 
 def crossing_bytes(transfer: Transfer, moves: Iterable[Move], device: int, cluster: Cluster) -> int:

@@ -4,7 +4,7 @@ Along `ep`, each device has some of the experts, and `expert_matmul` gives a par
 others. An activation function may not be applied to a partial sum, but here only one device has a term for each row. So
 it is applied anyway, and the rows of other devices, which no expert reads, are zeroed again before they are summed.
 
-    h = silu(expert_matmul(x, w, ids)); sum(h)    ->    ...; sum(masked_fill(h, <ids are elsewhere>, 0))
+    h = silu(expert_matmul(x, w, ids)); sum(h)    ->    ...; sum(own_rows(h, ids, <this device's experts>))
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ import torch
 from shardwise.cluster.cluster import Cluster
 from shardwise.ir.graph import FAST, Graph, Node, Value, aten
 from shardwise.ir.work import EXPERT_OPS, FLOPS, LOOKUPS
-from shardwise.kernels.experts import choose, expert_matmul, expert_outer, route
+from shardwise.kernels.experts import choose, expert_matmul, expert_outer, own_rows, route
 from shardwise.kernels.narrow_matmul import narrow_expert_matmul
 from shardwise.lowering.program import DeviceContext, Instruction
 from shardwise.lowering.rewriting import Rewriter
 from shardwise.sharding.assignment import Assignment
-from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Split, balanced_cuts
+from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Split, balanced_cuts, with_axis
 from shardwise.sharding.rule import OpStrategy, Place, result_layout
 from shardwise.sharding.table import rule_for
 
@@ -112,26 +112,12 @@ def zero_foreign_rows(assignment: Assignment, cluster: Cluster) -> Assignment:
 
 
 def _zero(rewriter: Rewriter, node: Node, index: int, made: Value, origin: Node, axis: int) -> None:
-    assignment, ids, count = rewriter.assignment, origin.arg("ids"), origin.arg("among")
-    layout = result_layout(assignment.nodes[node], index)
-    cuts = balanced_cuts(count, assignment.mesh.axes[axis].shares)
-    rows = [entry if isinstance(entry, Split) and entry.dim == 0 else REPLICATED for entry in layout]
-
-    def along(entry: AxisLayout, others: Sequence[AxisLayout] = rows) -> tuple[AxisLayout, ...]:
-        return (*others[:axis], entry, *others[axis + 1 :])
-
-    def add(op: object, args: tuple[object, ...], result: Value, *layouts: tuple[AxisLayout, ...]) -> Value:
-        return rewriter.add(node, Node(op, args, {}, (result,)), layouts[:-1], layouts[-1:])[0]
-
-    whole, own, elsewhere, shape = along(REPLICATED), Split(1, 1, cuts), along(PARTIAL), (*ids.shape, 1)
-    column = add(aten.reshape.default, (ids, shape), Value(shape, ids.dtype), whole, whole)
-    numbers = rewriter.constant(torch.arange(count, device="cpu")[None])
-    matches = Value((*ids.shape, count), torch.bool)
-    add(aten.eq.Tensor, (column, numbers), matches, whole, along(own, assignment.mesh.replicated), along(own))
-    mask = Value(shape[: made.ndim], torch.bool)
-    add(aten.any.dim, (matches, 1, made.ndim == 2), mask, along(own), elsewhere)
-    mask = add(aten.logical_not.default, (mask,), Value.like(mask), elsewhere, elsewhere)
-    add(aten.masked_fill.Scalar, (made, mask, 0), node.results[index], layout, elsewhere, layout)
+    assignment, count = rewriter.assignment, origin.arg("among")
+    layout, own = result_layout(assignment.nodes[node], index), assignment.nodes[origin][axis].operands[1]
+    rows = tuple(entry if isinstance(entry, Split) and entry.dim == 0 else REPLICATED for entry in layout)
+    args = made, origin.arg("ids"), rewriter.constant(torch.arange(count, device="cpu"))
+    operands = layout, rows, with_axis(assignment.mesh.replicated, axis, own)
+    rewriter.add(node, Node(own_rows, args, {}, (node.results[index],)), operands, [layout])
 
 
 def share_routing(instructions: Sequence[Instruction], context: DeviceContext) -> Sequence[Instruction]:

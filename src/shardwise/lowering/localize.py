@@ -179,7 +179,8 @@ class _Device:
             result, moves = bucket.result, bucket.moves(self.first)
         group = self.groups[step.axis]
         kind, sums = kind_of(self.lowered, step), before[step.axis] == PARTIAL
-        return Transfer(begin.number, kind, group, source, result, sums, *moves), bucket
+        routing = step.routing and step.routing._replace(ids=self.local[step.routing.ids])
+        return Transfer(begin.number, kind, group, source, result, sums, *moves, routing), bucket
 
     def delivered(self, value: Value) -> tuple:
         """The pieces of an output that this device returns. Of several replicas, only the first returns any."""

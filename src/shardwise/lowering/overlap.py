@@ -97,9 +97,8 @@ def _hoisted(lowered: Steps, lazy: set[int]) -> tuple[list[Step], dict[int, list
                 place = heavy[ahead - ahead % 2] - 0.5 if ahead > 0 else -0.5
                 places |= {id(link): min(places[id(link)], place) for link in chains[step.source]}
             else:
-                place = max(
-                    places[id(made[step.source])] if step.source in made else -1, index - FURTHEST_HOIST - 1
-                )
+                ready = (places[id(made[operand])] for operand in step.operands if operand in made)
+                place = max(-1, *ready, index - FURTHEST_HOIST - 1)
             wanted.append((place, step))
         elif _is_view_or_cast(step) and step.operands[0] in chains:
             chains[step.results[0]] = (*chains[step.operands[0]], step)
@@ -133,7 +132,11 @@ class _Order:
 
     def key(self, reshard: Reshard) -> Hashable:
         """None for a reshard that travels alone."""
-        return bucket_key(self.lowered, reshard) if self.size([reshard]) < self.large else None
+        return (
+            bucket_key(self.lowered, reshard)
+            if self.size([reshard]) < self.large and not reshard.routing
+            else None
+        )
 
     def begin(self, reshards: Sequence[Reshard]) -> None:
         buckets: dict[Hashable, list[Reshard]] = defaultdict(list)

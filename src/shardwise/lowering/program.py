@@ -38,12 +38,25 @@ def _resolved_move(move: Move, sizes: Sizes | None) -> Move:
     return Move(move.peer, resolved(move.shape, sizes), pieces_at(move.pieces, sizes))
 
 
+class Routing(NamedTuple):
+    """Each token has this many `choices` among the `ids`. The devices' experts begin and end at the `bounds`.
+
+    A device is expected to need this `share` of the tokens.
+    """
+
+    ids: Value
+    bounds: tuple[int, ...]
+    choices: int
+    share: float
+
+
 @dataclass(frozen=True, eq=False)
 class Transfer:
     """One device's part in an exchange within `group`. Its moves include the one from itself to itself.
 
     What arrives is summed if `sums` is set, and otherwise tiles the result. A `send` goes from the first of two
     devices to the second. The sender's computation only starts it, and the receiver's only waits for it.
+    With a `routing`, only the tokens that a device's experts need have to travel.
     """
 
     number: int
@@ -54,6 +67,7 @@ class Transfer:
     sums: bool
     sends: tuple[Move, ...]
     receives: tuple[Move, ...]
+    routing: Routing | None = None
 
     @property
     def is_send(self) -> bool:
@@ -64,7 +78,12 @@ class Transfer:
             (self.source, self.result, self.sends, self.receives), sizes
         )
         sends, receives = (tuple(move for move in moves if move.pieces) for moves in (sends, receives))
-        return Transfer(self.number, self.kind, self.group, source, result, self.sums, sends, receives)
+        routing = self.routing and self.routing._replace(
+            ids=self.routing.ids.resolved(sizes), choices=resolved(self.routing.choices, sizes)
+        )
+        return Transfer(
+            self.number, self.kind, self.group, source, result, self.sums, sends, receives, routing
+        )
 
     @property
     def is_regular(self) -> bool:
@@ -291,6 +310,8 @@ class Program:
 def reads(instruction: Instruction) -> tuple[Value, ...]:
     if isinstance(instruction, Wait) and instruction.transfer.is_send:
         return ()
+    if isinstance(instruction, Start) and (routing := instruction.transfer.routing):
+        return instruction.transfer.source, routing.ids
     return (instruction.transfer.source,) if isinstance(instruction, (Start, Wait)) else instruction.operands
 
 
@@ -363,6 +384,7 @@ def _format_computation(computation: Computation) -> list[str]:
             transfer = step.transfer
             lines.append(
                 f"start #{transfer.number} {transfer.kind}({names[transfer.source]}) in {transfer.group}"
+                + (f" routed by {names[transfer.routing.ids]}" if transfer.routing else "")
             )
         else:
             lines.append(f"{names.typed(step.transfer.result)} = wait #{step.transfer.number}")

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from shardwise.cluster.speed import Link
 from shardwise.ir.graph import Graph, Node, Value
-from shardwise.lowering.program import Optimize, Store
+from shardwise.lowering.program import Optimize, Routing, Store
 from shardwise.sharding.layout import Layout, Mesh
 
 
@@ -21,10 +21,11 @@ class Reshard:
     result: Value
     axis: int
     is_transfer: bool
+    routing: Routing | None = None
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        return (self.source,)
+        return (self.source, self.routing.ids) if self.routing else (self.source,)
 
     @property
     def results(self) -> tuple[Value, ...]:

@@ -258,7 +258,10 @@ class _Writer:
             return f"{names[step.state_input]}.copy_({names[step.value]})"
         assert not isinstance(step, Optimize)
         if isinstance(step, Start):
-            return f"mail[{step.transfer.number}] = {names[step.transfer.source]}"
+            number, routing = step.transfer.number, step.transfer.routing
+            return f"mail[{number}] = {names[step.transfer.source]}" + (
+                f"; mail[~{number}] = {names[routing.ids]}" if routing else ""
+            )
         if isinstance(step, Wait):
             return f"yield; {names[step.transfer.result]} = mail.pop({step.transfer.number})"
         call = self.call(step.on_device(self.torch_device))

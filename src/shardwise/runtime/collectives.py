@@ -16,8 +16,10 @@ from shardwise.distributed.world import NO_LIMIT
 from shardwise.ir.graph import REPEATABLE
 from shardwise.kernels.memory import as_bytes
 from shardwise.kernels.summation import add_up
+from shardwise.kernels.support import has_triton
 from shardwise.lowering.program import Event, Move, Program, Transfer
 from shardwise.runtime import peer_memory
+from shardwise.runtime.dispatch import Dispatch, PeerDispatch
 from shardwise.runtime.transport import Channel, Transport
 from shardwise.sharding.shards import Box, view
 
@@ -94,19 +96,36 @@ class Collectives(Transport):
         if transfer.is_send:
             return _Send(transfer, self.groups.get(transfer.group), self.torch_device)
         group = self.groups[transfer.group]
+        if transfer.routing and (whole := transfer.source if transfer.sums else transfer.result).numel:
+            if not set(transfer.group) <= set(self.neighbours):
+                return Dispatch(transfer, group, self.torch_device)
+            shared = (
+                self._peer_buffer(transfer.group, whole.nbytes)
+                if has_triton(self.torch_device, transfer.source.dtype)
+                else None
+            )
+            if (
+                shared is not None
+            ):  # or else all tokens travel, which is better than that the host should wait
+                return PeerDispatch(transfer, group, shared)
         # NCCL and gloo sum in an order that changes with their algorithm and their settings.
         adds = program.numerics != REPEATABLE and transfer.source.dtype in _SUMMABLE
         if adds and transfer.kind == "all_reduce":
-            is_near = (
-                program.decodes
-                and peer_memory.suits(transfer)
-                and set(transfer.group) <= set(self.neighbours)
-            )
-            if is_near and transfer.group not in self.peer_memory:
-                self.peer_memory[transfer.group] = peer_memory.open_peer_memory(group, self.torch_device)
-            buffer = self.peer_memory[transfer.group] if is_near else None
+            is_small = program.decodes and peer_memory.suits(transfer)
+            buffer = self._peer_buffer(transfer.group, peer_memory.MOST_READ // 2) if is_small else None
             return _AllReduce(group) if buffer is None else peer_memory.PeerAllReduce(buffer, group)
         return _Exchange(transfer, group, adds)
+
+    def _peer_buffer(self, ranks: tuple[int, ...], size: int) -> Tensor | None:
+        """A larger one replaces the group's earlier one, which its channels keep."""
+        known = self.peer_memory.get(ranks)
+        is_missing = ranks not in self.peer_memory or (known is not None and known.nbytes < size)
+        if is_missing and set(ranks) <= set(self.neighbours):
+            size = max(peer_memory.MOST_READ // 2, 1 << (size - 1).bit_length())
+            self.peer_memory[ranks] = peer_memory.open_peer_memory(
+                self.groups[ranks], self.torch_device, size
+            )
+        return self.peer_memory.get(ranks)
 
 
 class _Send(Channel):

@@ -23,12 +23,12 @@ SHARED_GPUS = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"  # PyTorch's switch, fo
 
 
 def suits(transfer: Transfer) -> bool:
-    size, is_wanted = transfer.source.nbytes, os.environ.get("SHARDWISE_PEER_MEMORY") != "0"
+    size = transfer.source.nbytes
     fits = 0 < size * len(transfer.group) <= MOST_READ and not size % ALIGNMENT
-    return is_wanted and fits and transfer.source.dtype in (torch.bfloat16, torch.float32)
+    return fits and transfer.source.dtype in (torch.bfloat16, torch.float32)
 
 
-def open_peer_memory(group: Any, gpu: torch.device) -> Tensor | None:
+def open_peer_memory(group: Any, gpu: torch.device, size: int) -> Tensor | None:
     """The group's buffer, or None if any of its GPUs cannot use one. All of them call this together."""
 
     def is_true_of_all(verdict: bool) -> bool:
@@ -40,14 +40,15 @@ def open_peer_memory(group: Any, gpu: torch.device) -> Tensor | None:
     dist.all_reduce(indices, group=group)
     peers = [index for rank, index in enumerate(indices.tolist()) if rank != group.rank()]
     buffer, is_right = None, False
-    if os.environ.get(NO_PEER_TO_PEER, "0") == "0" and all(
+    is_wanted = os.environ.get("SHARDWISE_PEER_MEMORY") != "0" and os.environ.get(NO_PEER_TO_PEER, "0") == "0"
+    if is_wanted and all(
         os.environ.get(SHARED_GPUS)
         if peer == gpu.index
         else torch.cuda.can_device_access_peer(gpu.index, peer)
         for peer in peers
     ):
         with contextlib.suppress(RuntimeError):
-            buffer = torch_compat.symmetric_memory().empty(MOST_READ // 2, dtype=torch.uint8, device=gpu)
+            buffer = torch_compat.symmetric_memory().empty(size, dtype=torch.uint8, device=gpu)
     if not is_true_of_all(buffer is not None):
         return None
     try:

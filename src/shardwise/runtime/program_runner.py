@@ -235,6 +235,8 @@ class DeviceProgram:
                         if interleave:
                             yield
                 elif kind == START:
+                    if ~number in mail[microbatch]:
+                        channel.route(mail[microbatch].pop(~number))
                     channel.start(mail[microbatch].pop(number, None))
                 else:
                     mail[microbatch][number] = channel.wait()

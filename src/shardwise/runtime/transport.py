@@ -18,6 +18,10 @@ class Channel(Protocol):
     The receiver of a send has no source, and its sender gets no result.
     """
 
+    def route(self, ids: Tensor) -> None:
+        """Before `start`, the ids of a routed transfer. A channel may ignore them."""
+        return None
+
     def start(self, source: Any) -> None: ...
 
     def is_ready(self) -> bool:

@@ -23,7 +23,7 @@ from shardwise.kernels.exact.matmuls import (
 )
 from shardwise.kernels.exact.scatters import add_rows, scatter_sum
 from shardwise.kernels.exact.windows import from_windows, to_windows
-from shardwise.kernels.experts import expert_matmul, expert_outer
+from shardwise.kernels.experts import expert_matmul, expert_outer, own_rows
 from shardwise.kernels.hashing import absorb
 from shardwise.kernels.packing import record_starts
 from shardwise.kernels.paged import paged_attention, read_slots, write_slots
@@ -77,6 +77,7 @@ RULES: dict[Op, Family] = {
     aten.embedding.default: line("v d, ... -> ... d"),
     record_starts: line("b _ -> b _"),
     expert_matmul: lambda node: families.experts("t k, e k n, t -> t n", node),
+    own_rows: line("t ..., t, e -> t ..."),
     attention: families.attention,
     read_slots: line("b _ g _, b _ -> b _ g _"),
     write_slots: line("b _ g _, b _, b _ g _ -> b _ g _"),
