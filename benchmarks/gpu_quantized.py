@@ -103,10 +103,18 @@ def save_large(folder):
 
 def large(folder):
     save_large(folder)
+    generation(folder)
+    qlora(folder)
+
+
+def generation(folder):
     with sw.from_pretrained(folder, "cuda:0") as parallel:
         decode = partial(seconds_for_a_token, parallel, tokens(PROMPT).cuda())
         print(f"The first call takes {seconds(decode):.0f} s", flush=True)
         print(f"70B in int4, one row: {1 / decode():.1f} tokens/s", flush=True)
+
+
+def qlora(folder):
     ids, losses = tokens(2048), []
     with sw.Trainer.from_pretrained(
         folder,
@@ -121,8 +129,8 @@ def large(folder):
 
         print(f"The first QLoRA step takes {seconds(step):.0f} s\n{trainer.plan}", flush=True)
         taken = medians({"step": step}, 2, rounds=1, warm_up=1)["step"]
+        print(f"A QLoRA step on 2,048 tokens: {2048 / taken:,.0f} tokens/s", flush=True)
     assert losses[-1] < losses[0]
-    print(f"A QLoRA step on 2,048 tokens: {2048 / taken:,.0f} tokens/s")
 
 
 def main():

@@ -175,9 +175,9 @@ def as_if_on_other_hosts():
         transport.neighbours = ()
 
 
-def assert_tokens_are_routed(family, devices, strategy, channel):
+def assert_tokens_are_routed(family, devices, strategy, channel, **sizes):
     """Narrow attention and long rows make the planner divide the rest of the model by batch."""
-    model = mixture(family, num_hidden_layers=1)
+    model = mixture(family, num_hidden_layers=1, **sizes)
     reference, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
     optimizer, options = (
         sgd(reference),
@@ -219,7 +219,7 @@ def test_tokens_travel_only_to_their_experts(monkeypatch, family, devices, strat
 @pytest.mark.parametrize("channel", ["PeerDispatch", "Dispatch"])
 def test_tokens_are_routed_between_gpus(monkeypatch, channel):
     monkeypatch.setenv(peer_memory.SHARED_GPUS, "1")
-    assert_tokens_are_routed("mixtral", "cuda:0,cuda:0,cuda:0", "ep", channel)
+    assert_tokens_are_routed("mixtral", "cuda:0,cuda:0,cuda:0", "ep", channel, hidden_size=256)
 
 
 @pytest.mark.gpu

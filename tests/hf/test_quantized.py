@@ -17,6 +17,7 @@ import shardwise as sw
 from models import TOKENS, VOCABULARY, build, text
 from parity import assert_divided, assert_same, eager
 from scripts import read
+from shardwise.control import closing
 from shardwise.hf.model import load_reference, open_pretrained
 from shardwise.kernels import quantized
 from shardwise.runtime import stored
@@ -280,6 +281,26 @@ def test_the_model_saves_and_copies_its_dequantized_weights(tmp_path):
     assert_same(
         eager(tf.AutoModelForCausalLM.from_pretrained(tmp_path / "again"), **text()).logits, logits, 1e-4
     )
+
+
+def test_closing_leaves_large_weights_in_their_files(tmp_path, monkeypatch):
+    reference, widened = saved(tmp_path / "base", "awq"), []
+    model = sw.distribute(tmp_path / "base", "cpu/2", inline=True)
+    with torch.no_grad():
+        logits = read(model(**text()).logits)
+    monkeypatch.setattr(closing, "MOST_WIDENED", 0)
+    with monkeypatch.context() as patched:
+        patched.setattr(stored.Stored, "_compute", lambda *_: widened.append(True))
+        sw.controller(model).close()
+    assert not widened
+    model.save_pretrained(tmp_path / "again")
+    assert_same(
+        tf.AutoModelForCausalLM.from_pretrained(tmp_path / "again").state_dict(), reference.state_dict(), 1e-2
+    )
+    assert_same(read(eager(model, **text()).logits), logits)
+    with sw.controller(sw.distribute(model, "cpu/3", inline=True)), torch.no_grad():
+        assert_same(read(model(**text()).logits), logits)
+        assert narrow_names(sw.controller(model)._controller)
 
 
 @pytest.mark.parametrize("dim", [0, 1])

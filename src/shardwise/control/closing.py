@@ -11,6 +11,10 @@ from shardwise.control import gradients, placing, releasing, schedule
 from shardwise.control.contents import as_failure
 from shardwise.control.controller import Controller
 from shardwise.control.models import Attached
+from shardwise.runtime.stored import Stored
+
+# Beyond this many bytes, quantized weights stay in their files, and are dequantized when something reads them.
+MOST_WIDENED = 2**28
 
 
 def park(attached: Attached, others: Sequence[Tensor] = ()) -> None:
@@ -78,4 +82,12 @@ def _release(controller: Controller, others: Sequence[Attached]) -> None:
         for handle in releasing.with_gradients([h for h in handles if _owner(view_of(h)) in others])
     }
     handles = [handle for handle in handles if id(handle) not in theirs and (handle.is_leaf or not others)]
+    narrow = {id(handle): handle for handle in handles if _is_quantized(handle)}
+    if sum(handle.nbytes for handle in narrow.values()) > MOST_WIDENED:
+        handles = [handle for handle in handles if id(handle) not in narrow]
     releasing.release(controller, handles)
+
+
+def _is_quantized(handle: Tensor) -> bool:
+    stored = view_of(handle).storage.value.host
+    return isinstance(stored, Stored) and stored.is_quantized
