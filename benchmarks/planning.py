@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import torch
+import transformers
 
 import shardwise as sw
 from common import llama, pin_to_cores, print_machine, tokens
@@ -22,6 +23,7 @@ CASES = {
     "8 layers on 64": ({"num_hidden_layers": 8, "intermediate_size": 4096}, "h100-8x8", 64),
     "80 layers on 64": ({"num_hidden_layers": 80, "intermediate_size": 4096}, "h100-8x8", 64),
 }
+MIXTURE = "121B mixture on 64"
 
 
 def model_flops(model, ids):
@@ -44,15 +46,40 @@ def measure(name):
     )
 
 
+def measure_mixture():
+    """The layers of Qwen3-235B-A22B, of which 48 make 121B."""
+    sizes = {
+        "hidden_size": 4096,
+        "moe_intermediate_size": 1536,
+        "num_hidden_layers": 48,
+        "vocab_size": 151936,
+    }
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128}
+    config = transformers.Qwen3MoeConfig(
+        **sizes, **heads, num_experts=128, num_experts_per_tok=8, use_cache=False
+    )
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    ids, start = tokens(4096, 128), time.perf_counter()
+    plan = sw.plan(model, {"input_ids": ids, "labels": ids}, CLUSTERS / "h100-8x8.toml", train=True)
+    print(
+        f"{MIXTURE:<18}{time.perf_counter() - start:6.1f} s   "
+        f"predicted: {plan.predicted_seconds:5.2f} s a step under {plan.strategy}"
+    )
+
+
 def main():
     """Each case has a process of its own, and an empty cache."""
     print_machine()
     pin_to_cores(2)
-    for name in CASES:
+    for name in (*CASES, MIXTURE):
         subprocess.run(
             [sys.executable, __file__, name], check=True, env=os.environ | {"SHARDWISE_CACHE": os.devnull}
         )
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1]) if sys.argv[1:] else main()
+    if sys.argv[1:] == [MIXTURE]:
+        measure_mixture()
+    else:
+        measure(sys.argv[1]) if sys.argv[1:] else main()

@@ -210,7 +210,7 @@ def assert_tokens_are_routed(family, devices, strategy, channel, **sizes):
 )
 @pytest.mark.quick_cases(0)
 def test_tokens_travel_only_to_their_experts(monkeypatch, family, devices, strategy):
-    monkeypatch.setattr(dispatch, "has_routed_transfers", lambda _: True)
+    monkeypatch.setattr(dispatch, "has_routed_transfers", lambda *_: True)
     monkeypatch.setattr(multiproc_executor, "HAS_SHARED_SEMAPHORES", False)  # so gloo takes the place of NCCL
     assert_tokens_are_routed(family, devices, strategy, "Dispatch")
 
@@ -219,6 +219,7 @@ def test_tokens_travel_only_to_their_experts(monkeypatch, family, devices, strat
 @pytest.mark.parametrize("channel", ["PeerDispatch", "Dispatch"])
 def test_tokens_are_routed_between_gpus(monkeypatch, channel):
     monkeypatch.setenv(peer_memory.SHARED_GPUS, "1")
+    monkeypatch.setenv(dispatch.PEER_DISPATCH, "1")
     assert_tokens_are_routed("mixtral", "cuda:0,cuda:0,cuda:0", "ep", channel, hidden_size=256)
 
 
