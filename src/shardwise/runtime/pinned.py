@@ -1,6 +1,7 @@
 """The host memory in which offloaded shards wait, and their trips to the GPU for an optimizer's step."""
 
 import contextlib
+import math
 import mmap
 import weakref
 from collections import defaultdict, deque
@@ -11,7 +12,13 @@ import torch
 from torch import Tensor
 
 from shardwise.base.errors import Error
+from shardwise.cluster.memory import free_bytes
 from shardwise.kernels.fetch import MOST_STAGED, copy_streams
+
+LEFT_FREE = (
+    2**30
+)  # of the host's memory. Pinned pages cannot be swapped, so the system would end a process instead
+_NO_ROOM = "the host has no more memory to pin for what is offloaded; add devices, or train fewer weights"
 
 
 class PinnedMemory:
@@ -29,11 +36,11 @@ class PinnedMemory:
     def empty_like(self, tensor: Tensor) -> Tensor:
         spare = self._spare[size := max(16, tensor.nbytes)]
         if not spare:
+            if size + LEFT_FREE > (free_bytes(torch.device("cpu")) or math.inf):
+                raise Error(_NO_ROOM)
             block = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
             if int(torch.cuda.cudart().cudaHostRegister(block.ctypes.data, size, 0)):
-                raise Error(
-                    "the host has no more memory to pin for what is offloaded; add devices, or quantize"
-                )
+                raise Error(_NO_ROOM)
             spare.append(self._pinned.setdefault(block.ctypes.data, block))
         lent = (block := spare.pop())[:]
         weakref.finalize(lent, spare.append, block)
