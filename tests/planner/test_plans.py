@@ -138,7 +138,7 @@ def test_a_plan_for_something_else_is_refused(options, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data.update(version=4), "version 4"),
+        (lambda data: data.update(version=5), "version 5"),
         (lambda data: data.update(zero=9), "zero"),
         (lambda data: data.update(schedule="fast"), "schedule"),
         (lambda data: data["mesh"][0].update(branches=2), "mesh"),

@@ -24,6 +24,7 @@ from shardwise.exact.rewrite import exact
 from shardwise.ir.builder import Builder
 from shardwise.ir.evaluate import evaluate
 from shardwise.ir.graph import Graph, Node, Value, aten
+from shardwise.kernels.experts import own_rows
 from shardwise.kernels.packing import record_starts
 from shardwise.kernels.paged import paged_attention, read_slots, write_slots
 from shardwise.kernels.quantized import dequantize, pack, to_codes, unpack
@@ -66,6 +67,7 @@ def example_graphs():
                     yield *captured(info.op, sample.input, *sample.args, **sample.kwargs), {}
     yield *captured(rare_ops, torch.randn(2, 3, 4, 5)), {}
     yield *captured(narrow_ops, torch.randn(2, 6, 32), torch.randint(4, (2, 3, 32), dtype=torch.int32)), {}
+    yield *captured(own_rows, torch.randn(6, 4), torch.tensor([3, 0, 5, 1, 3, 2]), torch.arange(4)), {}
     for case in CASES[:3]:
         query, cache, *places = (torch.stack([item, item]) for item in paged_step(*case, 40)[:5])
         yield *captured(paged_ops, query, torch.randn_like(cache), *places, *paged_step(*case)[5:]), {}

@@ -81,7 +81,7 @@ def plan_to_dict(plan: Plan) -> dict[str, Any]:
         "microbatches": plan.microbatches,
         "recompute": plan.recompute,
         "schedule": plan.schedule,
-        "offload": plan.offload,
+        "offload": list(plan.offload),
         "offload_seconds": plan.offload_seconds,
         "rivals": [rival._asdict() for rival in plan.rivals],
     }
