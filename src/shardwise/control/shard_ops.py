@@ -178,7 +178,9 @@ class _Writer:
             for record in records:
                 self._add(record, layout)
             made = ((record, index) for record in records for index in range(len(record.signature.results)))
-            leaving = tuple(self.names[key] for key in made if self.targets.get(key) in state)
+            leaving = (
+                tuple(self.names[key] for key in made if self.targets.get(key) in state) if state else ()
+            )
             written.append(
                 ShardOps({device: shard.shape for device, shard in shards.items()}, self.ops, leaving)
             )

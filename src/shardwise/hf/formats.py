@@ -172,13 +172,8 @@ def _in_bytes(layer: _Layer) -> Parts:
     """FP8 of any method, and compressed-tensors' int8. Despite its name, `weight_scale_inv` is multiplied."""
     settings, schemes = layer.settings, _schemes(layer.settings)
     codes = layer.take("weight", torch.float8_e4m3fn, *[torch.int8] * bool(schemes))
-    kind = (
-        INT8
-        if codes.dtype == torch.int8
-        else W8A8
-        if all(own["input_activations"] for own in schemes)
-        else FP8
-    )
+    float_kind = W8A8 if all(scheme["input_activations"] for scheme in schemes) else FP8
+    kind = INT8 if codes.dtype == torch.int8 else float_kind
     names = [name for name in ("weight_scale_inv", "weight_scale", "scale") if name in layer.entries]
     scales = layer.matrix(next(iter(names), "weight_scale"))
     zeros = layer.matrix("weight_zero_point", torch.int8) if "weight_zero_point" in layer.entries else None

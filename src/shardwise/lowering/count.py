@@ -43,9 +43,8 @@ def communicator_bytes(program: Program, cluster: Cluster) -> int:
             is_direct = not transfer.is_send and (is_summed_here or not transfer.is_regular)
             peers[transfer.group] = max(peers.get(transfer.group, 0), (len(transfer.group) - 1) * is_direct)
     routed = (own for part in program.computations for own in part.transfers.values() if own.routing)
-    total = 2 * max(
-        (max(own.source.nbytes, own.result.nbytes) for own in routed), default=0
-    )  # in peer memory
+    # A routed transfer may have a buffer in peer memory.
+    total = 2 * max((max(own.source.nbytes, own.result.nbytes) for own in routed), default=0)
     for group in peers.keys() - program.far_pairs:
         channels = int(
             min(MOST_CHANNELS, max(SHARED_CHANNELS, cluster.link(group).bandwidth / BANDWIDTH_OF_CHANNEL))

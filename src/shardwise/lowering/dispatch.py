@@ -2,9 +2,8 @@
 
     y = reduce_scatter(experts(all_gather(x), ids))    ->    y = combine(experts(dispatch(x, ids), ids), ids)
 
-A routed gather leaves zeros for the other devices' tokens that a device's experts do not need, and
- a routed sum leaves out terms that
-are zero. So shapes stay as they are, and a transport may always do the whole transfer instead.
+A routed gather leaves zeros for the other devices' tokens that a device's experts do not need, and a routed sum leaves
+out terms that are zero. So shapes stay as they are, and a transport may always do the whole transfer instead.
 
 The tokens are the rows of the tensor that travels. An element of another value belongs to the token that has the same
 place in the flattened order, and all of a token's choices lie together among the `ids`.
@@ -20,6 +19,7 @@ from shardwise.cluster.cluster import Cluster
 from shardwise.ir.graph import EXACT, Node, Value, aten
 from shardwise.ir.sizes import divides, is_exactly, typical
 from shardwise.kernels.experts import expert_matmul, expert_outer, own_rows
+from shardwise.lowering.experts import source_of_ids
 from shardwise.lowering.program import Routing
 from shardwise.lowering.steps import Reshard, Step, Steps
 from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Split, balanced_cuts
@@ -96,15 +96,10 @@ class _Router:
         cuts, choices = balanced_cuts(among, shares), typical(ids.numel) // typical(tokens)
         share = 1 - (1 - 1 / len(shares)) ** choices
         bounds = tuple(cut * among // cuts[-1] for cut in cuts)
-        return Routing(ids, bounds, ids.numel // tokens, share) if share <= MOST_SHARE else None
+        return Routing(ids, bounds, share) if share <= MOST_SHARE else None
 
     def key(self, node: Node, tokens: int) -> set[tuple[Value, int]] | None:
-        ids = node.arg("ids")
-        while isinstance(view := self.producers.get(ids), Node) and view.op in (
-            aten.alias.default,
-            aten.reshape.default,
-        ):
-            ids = view.operands[0]
+        ids = source_of_ids(node, self.producers)
         return {(ids, node.arg("among") or node.arg("experts").numel)} if divides(tokens, ids.numel) else None
 
     def is_partial(self, value: Value) -> bool:

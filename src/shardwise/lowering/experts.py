@@ -7,7 +7,7 @@ it is applied anyway, and the rows of other devices, which no expert reads, are 
     h = silu(expert_matmul(x, w, ids)); sum(h)    ->    ...; sum(own_rows(h, ids, <this device's experts>))
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -25,6 +25,15 @@ from shardwise.sharding.rule import OpStrategy, Place, result_layout
 from shardwise.sharding.table import rule_for
 
 MOST_SCORES, MOST_CHOICES = 1024, 16  # for `choose`
+_VIEWS = (aten.alias.default, aten.reshape.default)
+
+
+def source_of_ids(node: Node, producers: Mapping[Value, object]) -> Value:
+    """The value of which the node's `ids` are a view."""
+    ids = node.arg("ids")
+    while isinstance(view := producers.get(ids), Node) and view.op in _VIEWS:
+        ids = view.operands[0]
+    return ids
 
 
 class Experts:
@@ -46,13 +55,7 @@ class Experts:
 
     def routing(self, node: Node) -> tuple[Value, int]:
         """Equal for ops that send each row to the same device."""
-        ids = node.arg("ids")
-        while (view := self.graph.producers.get(ids)) and view.op in (
-            aten.alias.default,
-            aten.reshape.default,
-        ):
-            ids = view.operands[0]
-        return ids, node.arg("among")
+        return source_of_ids(node, self.graph.producers), node.arg("among")
 
     def goes_by_rows(self, node: Node) -> bool:
         is_light = not (node.op in FLOPS or node.op in LOOKUPS or node.is_custom)

@@ -39,14 +39,13 @@ def _resolved_move(move: Move, sizes: Sizes | None) -> Move:
 
 
 class Routing(NamedTuple):
-    """Each token has this many `choices` among the `ids`. The devices' experts begin and end at the `bounds`.
+    """`ids` has the experts of each token. The devices' experts begin and end at the `bounds`.
 
     A device is expected to need this `share` of the tokens.
     """
 
     ids: Value
     bounds: tuple[int, ...]
-    choices: int
     share: float
 
 
@@ -78,9 +77,7 @@ class Transfer:
             (self.source, self.result, self.sends, self.receives), sizes
         )
         sends, receives = (tuple(move for move in moves if move.pieces) for moves in (sends, receives))
-        routing = self.routing and self.routing._replace(
-            ids=self.routing.ids.resolved(sizes), choices=resolved(self.routing.choices, sizes)
-        )
+        routing = self.routing and self.routing._replace(ids=self.routing.ids.resolved(sizes))
         return Transfer(
             self.number, self.kind, self.group, source, result, self.sums, sends, receives, routing
         )

@@ -247,18 +247,16 @@ def _copied_bytes(program: Program, conditions: Conditions) -> int:
     for part in program.parts if conditions.offload else ():
         for computation in (part.computations[microbatch.computation] for microbatch in part.microbatches):
             for step in computation.instructions:
-                copied += step.result.nbytes if isinstance(step, Node) and step.op is fetch else 0
-                copied += (
-                    sum(staged_bytes(step, computation.offloaded, conditions))
-                    if isinstance(step, Optimize)
-                    else 0
-                )
+                if isinstance(step, Optimize):
+                    copied += sum(staged_bytes(step, computation.offloaded, conditions))
+                elif isinstance(step, Node) and step.op is fetch:
+                    copied += step.result.nbytes
     return copied
 
 
 def _count(program: Program, problem: Problem, conditions: Conditions) -> tuple[int, ...]:
     """The figures of a `DevicePlan`."""
-    work = sent = state = offloaded = passing = 0
+    work = sent = state = offloaded = in_step = 0
     all_reduces = has_all_reduce(problem.cluster, program.numerics)
     for part in program.parts:
         for index, computation in enumerate(part.computations):
@@ -277,7 +275,7 @@ def _count(program: Program, problem: Problem, conditions: Conditions) -> tuple[
                     )
                     state, offloaded = state + size * (not is_offloaded), offloaded + size * is_offloaded
                 staged = sorted(staged_bytes(step, computation.offloaded, conditions))[-MOST_STAGED:]
-                passing = _widened_bytes(step, problem) + sum(staged)
+                in_step = _widened_bytes(step, problem) + sum(staged)
     last = program.computations[-1]
     held = sum(value.nbytes for name, value in last.on_device.items() if name in problem.parameters)
     offloaded += total_bytes(last.state_inputs.values()) - total_bytes(last.on_device.values())
@@ -285,9 +283,9 @@ def _count(program: Program, problem: Problem, conditions: Conditions) -> tuple[
     is_accelerator = traits_of(device).is_accelerator
     is_slice = is_accelerator and device.share < 1
     peak = peak_bytes(program, device.torch_device, problem.is_fused, is_slice)
-    if passing and program.ending:
+    if in_step and program.ending:
         peak = max(
-            peak, peak_bytes(program.ending, device.torch_device, problem.is_fused, is_slice) + passing
+            peak, peak_bytes(program.ending, device.torch_device, problem.is_fused, is_slice) + in_step
         )
     if not is_accelerator:
         passing = peak - total_bytes(program.computations[-1].on_device.values())

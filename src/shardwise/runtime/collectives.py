@@ -104,9 +104,8 @@ class Collectives(Transport):
                 if has_triton(self.torch_device, transfer.source.dtype)
                 else None
             )
-            if (
-                shared is not None
-            ):  # or else all tokens travel, which is better than that the host should wait
+            # Without peer memory all tokens travel, so that the host need not wait.
+            if shared is not None:
                 return PeerDispatch(transfer, group, shared)
         # NCCL and gloo sum in an order that changes with their algorithm and their settings.
         adds = program.numerics != REPEATABLE and transfer.source.dtype in _SUMMABLE

@@ -409,9 +409,8 @@ class LocalExecutor(Executor):
             except BaseException as error:
                 if isinstance(self.transport, InProcess):
                     self.transport.finish()
-                with contextlib.suppress(
-                    RuntimeError
-                ):  # a fetch may still write to memory that is about to be freed
+                # A fetch may still write to memory that is about to be freed.
+                with contextlib.suppress(RuntimeError):
                     self._await_copies()
                 if isinstance(error, torch.OutOfMemoryError):
                     raise Error(f"{describe(error)}; add devices, or use a smaller batch") from error

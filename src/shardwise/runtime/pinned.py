@@ -15,9 +15,8 @@ from shardwise.base.errors import Error
 from shardwise.cluster.memory import free_bytes
 from shardwise.kernels.fetch import MOST_STAGED, copy_streams
 
-LEFT_FREE = (
-    2**30
-)  # of the host's memory. Pinned pages cannot be swapped, so the system would end a process instead
+# Of the host's memory. Pinned pages cannot be swapped, so the system would end a process instead.
+LEFT_FREE = 2**30
 _NO_ROOM = "the host has no more memory to pin for what is offloaded; add devices, or train fewer weights"
 
 
