@@ -18,7 +18,8 @@ from models import TOKENS, VOCABULARY, build, text
 from parity import assert_divided, assert_same, eager
 from scripts import read
 from shardwise.control import closing
-from shardwise.hf.model import load_reference, open_pretrained
+from shardwise.hf.blank import blank_weights
+from shardwise.hf.model import load_reference, open_for_plan, open_pretrained
 from shardwise.kernels import quantized
 from shardwise.runtime import stored
 from shardwise.runtime.tensor_file import FileTensor
@@ -255,10 +256,62 @@ def test_the_commands_take_a_quantized_checkpoint(tmp_path, folder, run):
     for (name, new), old in zip(tuned.named_parameters(), start.parameters(), strict=True):
         assert torch.equal(new, old) == ("proj" not in name) and torch.allclose(new, old, atol=1e-3)
     assert run("check", base, "--devices", "cpu/2", "--inline")[0] == 0
-    assert "load it, and print its plan" in run("plan", base, "--devices", "cpu/2")[2]
     generate = ("generate", folder, "--prompt", "w5 w6", "--max-new-tokens", "3", "--devices", "cpu")
     assert run(*generate, "--quantize", "int8")[:2] == run(*generate)[:2]
     assert "int3" in run(*generate, "--quantize", "int3")[2]
+
+
+def test_the_command_trains_adapters_over_weights_that_it_narrows(tmp_path, folder, run):
+    data, out = tmp_path / "data.txt", tmp_path / "out"
+    data.write_text(" ".join(f"w{number % 50}" for number in range(200)))
+    flags = ("--data", str(data), "--batch", "2", "--length", "16", "--devices", "cpu/2")
+    train, qlora = (
+        ("train", folder, *flags, "--inline", "--out", str(out)),
+        ("--quantize", "int4", "--lora", "2"),
+    )
+    assert "add --lora RANK" in run(*train, "--quantize", "int4")[2]
+    assert "one of fp8, int8, int4" in run(*train, "--quantize", "nf4", "--lora", "2")[2]
+    status, printed, _ = run(*train, *qlora, "--steps", "2", "--no-export", "--json")
+    planned = json.loads(run("plan", folder, "--train", *flags, *qlora, "--json")[1])
+    assert status == 0 and planned["weights"] == json.loads(printed)["plan"]["weights"]
+    assert any(name.endswith("<codes>") for name in planned["weights"])
+    assert "started with --quantize int4, not int8" in run(*train, "--resume", "--quantize", "int8")[2]
+    assert "cannot record --quantize" in run(*train, "--resume", "--receipt", str(tmp_path / "receipt"))[2]
+    assert run(*train, "--resume", "--steps", "3", "--no-export")[0] == run("export", str(out))[0] == 0
+    base = held(folder, "cpu", quantize="int4")[0]
+    merged = peft.PeftModel.from_pretrained(base, out / "adapter").merge_and_unload()
+    assert_same(tf.AutoModelForCausalLM.from_pretrained(out / "model").state_dict(), merged.state_dict())
+
+
+def shapes_and_bytes(plan):
+    shapes = {name: weight.shape for name, weight in plan.weights.items()}
+    return shapes, [device.parameter_bytes for device in plan.devices]
+
+
+@pytest.mark.parametrize(("layout", "quantize"), [("gptq-actorder", "fp8"), (None, "int4")])
+def test_a_plan_counts_the_narrow_bytes(tmp_path, layout, quantize):
+    saved(tmp_path, layout, "experts") if layout else BUILDERS["gpt-oss"]().save_pretrained(tmp_path)
+    model = sw.distribute(tmp_path, "cpu/2", strategy="ep", inline=True, quantize=quantize)
+    with sw.controller(model) as controller, torch.no_grad():
+        read(model(**text()).logits)
+        (tmp_path / "model.safetensors").rename(tmp_path / ("model.safetensors" if layout else "gone"))
+        for own in (model, open_for_plan(tmp_path, "auto", None, quantize)):
+            plan = sw.plan(own, text(), "cpu/2", strategy="ep")
+            assert shapes_and_bytes(plan) == shapes_and_bytes(controller.plan)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_config_alone_gives_the_parts_of_its_weights(tmp_path, layout):
+    saved(tmp_path, layout, "gpt-oss" if layout == "mxfp4" else "experts", {"ignore": ["re:.*0.self_attn"]})
+    model, sources = open_pretrained(tmp_path, "auto", None, None)
+    blank = blank_weights(model, json.loads((tmp_path / "config.json").read_text())["quantization_config"])
+    assert not blank["model.layers.0.self_attn.k_proj.weight"].decoding
+    key = "model.layers.1." + ("mlp.experts.gate_up_proj" if layout == "mxfp4" else "self_attn.k_proj.weight")
+    found, expected = (
+        [part.shape for part in own.decoding[0].operands]
+        for own in (blank[key], sources[model.get_parameter(key)])
+    )
+    assert found == expected
 
 
 @pytest.mark.parametrize("layout", ["gptq-actorder", "fp8-block-ue8m0"])

@@ -15,12 +15,14 @@ from shardwise.capture.handle import Handle, tape_of, view_of, wrap
 from shardwise.capture.lazy import Lazy, Trace
 from shardwise.capture.modes import THREAD, naming_the_line
 from shardwise.capture.modules import named_tensors, stand_in
+from shardwise.capture.narrow import narrow_form
 from shardwise.capture.patches import PATCHES, count_handles_as_traced
 from shardwise.capture.scope import calling
 from shardwise.capture.signature import CPU, meta_of
 from shardwise.capture.structure import Structure, flatten, require_dense
 from shardwise.capture.tape import Tape
 from shardwise.ir.graph import FAST, Graph
+from shardwise.ir.narrow import dequantizing
 
 Function = Callable[..., Any]  # takes the model and then the call's arguments
 Loss = Callable[[Any, Any], Any]
@@ -125,11 +127,20 @@ def trace_call(
         writer.constants[writer[source]] = source.host.cpu()
     named = {name: starts[id(tensor)] for name, tensor in originals.items()}
     graph = writer.graph([*(starts[id(tensor)] for tensor in tensors), *seeds], named, outputs, numerics)
-    return replace(
+    graph = replace(
         graph,
         updates={name: writer[value] for name, value in updates.items()},
         gradients=None if trained is None else {name: writer[value] for name, value in gradients.items()},
     )
+    forms = {
+        name: narrow_form(view_of(tensor).storage.value)
+        for name, tensor in originals.items()
+        if isinstance(tensor, Handle)
+        and name in graph.state_inputs
+        and name not in updates
+        and name not in gradients
+    }
+    return dequantizing(graph, {name: form.decoder for name, form in forms.items() if form})
 
 
 def _value(tape: Tape, tensor: Tensor) -> Lazy:

@@ -11,13 +11,13 @@ import torch
 from shardwise.base.errors import DeviceLost
 from shardwise.capture.graphs import GraphWriter, Outline, Symbolic
 from shardwise.capture.lazy import Awaited, Lazy, Trace
+from shardwise.capture.narrow import narrow_form
 from shardwise.capture.numbers import as_tensor, can_vary
 from shardwise.capture.templates import Rows, Template
 from shardwise.compiler.compile import simplified
 from shardwise.control import recompiles
 from shardwise.control.argument_checks import ArgumentChecks
 from shardwise.control.families import Family, Recorded
-from shardwise.control.narrow import narrow_form
 from shardwise.control.work_queue import is_from_earlier_work
 from shardwise.ir.graph import FAST, SLOT, Graph
 from shardwise.ir.narrow import dequantizing

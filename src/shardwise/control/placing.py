@@ -14,12 +14,13 @@ from shardwise.base.errors import Error
 from shardwise.base.progress import loading_bar
 from shardwise.capture.handle import view_of
 from shardwise.capture.lazy import Lazy, Trace
+from shardwise.capture.narrow import narrow_form
 from shardwise.compiler.compiled_function import CompiledFunction
 from shardwise.compiler.compiler import Executable
 from shardwise.control import passes, ranks, schedule
 from shardwise.control.buffer_store import SMALL_BYTES, BufferRecord
 from shardwise.control.contents import await_values, fetched, has_room_for, in_a_file, read
-from shardwise.control.narrow import as_held, narrow_form
+from shardwise.control.narrow import as_held
 from shardwise.control.outcomes import Outcome
 from shardwise.ir.graph import PAGED, SLOT, aten
 from shardwise.ir.narrow import PARTS, owner_of

@@ -64,7 +64,7 @@ def check_settings(settings: Any, name: str) -> None:
             + ", ".join(_ALLOWED)
         )
     checks: list[tuple[Settings, Mapping[str, tuple[Any, ...]]]] = [(settings, _ALLOWED[method])]
-    checks += [(scheme, _ALLOWED_IN_GROUP) for scheme in _schemes(settings)]
+    checks += [(scheme, _ALLOWED_IN_GROUP) for scheme in schemes_of(settings)]
     sparsity = {"sparsity_config": (settings.get("sparsity_config") or {}).get("format")}
     checks.append((sparsity, {"sparsity_config": ("dense",)}))
     for given, allowed in checks:
@@ -81,7 +81,7 @@ def check_settings(settings: Any, name: str) -> None:
         )
 
 
-def _schemes(settings: Settings) -> list[Settings]:
+def schemes_of(settings: Settings) -> list[Settings]:
     """Those of compressed-tensors, for weights."""
     groups = (settings.get("config_groups") or {}).values()
     return [
@@ -170,7 +170,7 @@ class _Layer:
 
 def _in_bytes(layer: _Layer) -> Parts:
     """FP8 of any method, and compressed-tensors' int8. Despite its name, `weight_scale_inv` is multiplied."""
-    settings, schemes = layer.settings, _schemes(layer.settings)
+    settings, schemes = layer.settings, schemes_of(layer.settings)
     codes = layer.take("weight", torch.float8_e4m3fn, *[torch.int8] * bool(schemes))
     float_kind = W8A8 if all(scheme["input_activations"] for scheme in schemes) else FP8
     kind = INT8 if codes.dtype == torch.int8 else float_kind
@@ -185,12 +185,12 @@ def _in_bytes(layer: _Layer) -> Parts:
 
 
 def _group_sizes(settings: Settings) -> list[int]:
-    return [scheme.get("group_size") or 0 for scheme in (settings, *_schemes(settings))]
+    return [scheme.get("group_size") or 0 for scheme in (settings, *schemes_of(settings))]
 
 
 def _compressed(layer: _Layer) -> Parts:
     """Codes are packed along the rows, and zero points along the columns. Both have 8 or 128 added."""
-    words, schemes = layer.take("weight_packed", torch.int32), _schemes(layer.settings)
+    words, schemes = layer.take("weight_packed", torch.int32), schemes_of(layer.settings)
     widths = {scheme.get("num_bits") for scheme in schemes}
     if len(widths) > 1:
         layer.take("weight_shape", torch.int32, torch.int64, rank=1)

@@ -13,6 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwise.base.errors import Error, describe
+from shardwise.capture.adoption import adopt_stored
+from shardwise.capture.patches import PATCHES
+from shardwise.capture.tape import Tape
+from shardwise.hf.blank import blank_weights
 from shardwise.hf.files import CONFIG, INDEX, WEIGHTS, Checkpoint, tensors_beside
 from shardwise.hf.formats import Settings, check_settings, decoded
 from shardwise.hf.narrow import KINDS, is_conv1d, narrowed
@@ -36,8 +40,7 @@ def open_pretrained(
 
     A quantized checkpoint gives the ordinary model. The weights that `quantize` narrows are frozen.
     """
-    if quantize not in (None, *KINDS):
-        raise Error(f"quantize={quantize!r} is unknown; use one of {', '.join(map(repr, KINDS))}")
+    _check_quantize(quantize)
     checkpoint = Checkpoint(_name_of(name), revision)
     config, quantization = _read_config(_config_file(checkpoint), checkpoint.name)
     entries = checkpoint.tensors()
@@ -46,31 +49,60 @@ def open_pretrained(
         model, tensors = _empty_model(config, dtype, model_class), decoded(entries, quantization, dtype)
         if model.can_generate():
             model.generation_config = _read_generation_config(checkpoint)
-    stored = _assigned(model, recipes(model, tensors), checkpoint.name)
+    return model, _by_parameter(model, _assigned(model, recipes(model, tensors), checkpoint.name), quantize)
+
+
+def _check_quantize(quantize: str | None) -> None:
+    if quantize not in (None, *KINDS):
+        raise Error(f"quantize={quantize!r} is unknown; use one of {', '.join(map(repr, KINDS))}")
+
+
+def _by_parameter(model: nn.Module, stored: dict[str, Stored], quantize: str | None) -> dict[Tensor, Stored]:
     for key, narrow in narrowed(model, stored, quantize).items() if quantize else ():
         stored[key] = narrow
         model.get_parameter(key).requires_grad_(False)
-    return model, {parameter: stored[key] for key, parameter in model.named_parameters() if key in stored}
+    return {parameter: stored[key] for key, parameter in model.named_parameters() if key in stored}
 
 
-def open_config(
-    name: str | os.PathLike[str], dtype: torch.dtype | str, revision: str | None, is_for_plan: bool = False
-) -> nn.Module:
+def open_config(name: str | os.PathLike[str], dtype: torch.dtype | str, revision: str | None) -> nn.Module:
     """The model in eval mode, from its config alone. `name` may also be the path of a JSON file."""
-    name = _name_of(name)
+    return _from_config(_name_of(name), dtype, revision)[0]
+
+
+def open_for_plan(
+    name: str | os.PathLike[str], dtype: torch.dtype | str, revision: str | None, quantize: str | None
+) -> nn.Module:
+    """As `open_config`, but each quantized weight is a handle that knows its parts. No weights are fetched.
+
+    A checkpoint's files say what those parts are. Where they are not at hand, its config has to.
+    """
+    _check_quantize(quantize)
+    model, path, quantization = _from_config(name := _name_of(name), dtype, revision)
+    if not (quantization or quantize):
+        return model
+    with _building(name):
+        if entries := tensors_beside(path) if quantization else {}:
+            stored = _assigned(model, recipes(model, decoded(entries, quantization, model.dtype)), name)
+        else:
+            stored = blank_weights(model, quantization)
+    sources = _by_parameter(model, stored, quantize).items()
+    with PATCHES:
+        adopt_stored(Tape(), {weight: source for weight, source in sources if source.decoding})
+    return model
+
+
+def _from_config(
+    name: str, dtype: torch.dtype | str, revision: str | None
+) -> tuple[Any, str, Settings | None]:
+    """Also the config's path, and how the checkpoint is quantized."""
     is_file = name.lower().endswith(".json") and not os.path.isdir(name)
     if is_file and not os.path.isfile(name):
         raise Error(f"there is no file {name}; check the path")
     path = os.path.abspath(name) if is_file else _config_file(Checkpoint(name, revision))
     config, quantization = _read_config(path, name)
-    if quantization and is_for_plan:
-        raise Error(
-            f"{name} is quantized ({quantization['quant_method']}), and a config does not say how large its weights "
-            "are; load it, and print its plan after a call"
-        )
     entries = tensors_beside(path) if dtype in ("auto", None) and not config.dtype else {}
     with _building(name), _LargeTensorsOnMeta():
-        return _empty_model(config, _chosen_type(dtype, config, entries), None)
+        return _empty_model(config, _chosen_type(dtype, config, entries), None), path, quantization
 
 
 def load_reference(name: str, dtype: str, revision: str | None) -> Any:

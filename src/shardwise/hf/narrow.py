@@ -113,7 +113,7 @@ def _joined(builder: Builder, alike: Sequence[Value], weights: Sequence[Value], 
 def narrowed(model: Any, stored: Mapping[str, Stored], wanted: str) -> dict[str, Stored]:
     """New recipes for the matrices of the model's layers, which quantize them as they are read."""
     kind, recipes = KINDS[wanted], {}
-    for key, is_transposed in _matrices(model):
+    for key, is_transposed in matrices(model):
         if key not in stored or stored[key].is_quantized:
             continue
         builder = _continuing(stored[key])
@@ -140,7 +140,7 @@ def narrowed(model: Any, stored: Mapping[str, Stored], wanted: str) -> dict[str,
     return recipes
 
 
-def _matrices(model: Any) -> Iterator[tuple[str, bool]]:
+def matrices(model: Any) -> Iterator[tuple[str, bool]]:
     """Those of linear layers and experts, and whether each has a column for each output. The head stays as it is."""
     head = model.get_output_embeddings()
     for path, module in model.named_modules():

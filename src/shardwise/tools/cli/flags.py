@@ -130,6 +130,11 @@ def numerics(given: str | None, receipt: str | None) -> str:
     return "exact"
 
 
+def check_receipt(receipt: str | None, quantize: str | None) -> None:
+    if receipt is not None and quantize:
+        raise Error("a receipt cannot record --quantize; leave one of them out")
+
+
 def check_text(texts: Iterable[str], what: str) -> None:
     """Python turns the bytes of an argument that are no UTF-8 into lone surrogates."""
     if any("\ud800" <= letter <= "\udfff" for text in texts for letter in text):

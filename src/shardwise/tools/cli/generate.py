@@ -54,8 +54,7 @@ def generate(
     """Answer a prompt with a language model."""
     started = time.perf_counter()
     settings = flags.sampling(shared)
-    if receipt is not None and quantize:
-        raise Error("a receipt cannot record --quantize; leave one of them out")
+    flags.check_receipt(receipt, quantize)
     if receipt is not None and is_first():
         from shardwise.tools.receipts.format import check_target
 

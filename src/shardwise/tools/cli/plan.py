@@ -23,6 +23,7 @@ def plan(
     dtype: Annotated[
         str | None, Option(help="By default the checkpoint's own; with --train, as in training.")
     ] = None,
+    quantize: flags.Quantize = None,
     revision: flags.Revision = None,
     train: flags.Train = False,
     batch: Annotated[
@@ -53,7 +54,7 @@ def plan(
 
     from shardwise.base.files import check_writable
     from shardwise.hf.inputs import any_loss, random_inputs
-    from shardwise.hf.model import open_config
+    from shardwise.hf.model import open_for_plan
 
     for path, what in ((out, "plan"), (html, "report")):
         if path is not None and is_first():
@@ -74,10 +75,7 @@ def plan(
         settings, empty, inputs = example_step(given, devices, data or ())
         is_mixed, precision = settings.autocast, {"master_weights": settings.master_weights}
     else:
-        empty, is_mixed = (
-            open_config(model, dtype or "auto", revision, is_for_plan=True),
-            autocast == "bfloat16",
-        )
+        empty, is_mixed = open_for_plan(model, dtype or "auto", revision, quantize), autocast == "bfloat16"
         inputs = random_inputs(empty, batch or 1, length or 64, is_padded=False)
     loss, cast = any_loss if train else None, torch.bfloat16 if is_mixed else None
     chosen = shardwise.plan(

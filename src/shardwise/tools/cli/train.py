@@ -92,6 +92,7 @@ def train(
         str | None,
         Option(help="The type of the weights. By default it suits the devices and the checkpoint."),
     ] = None,
+    quantize: flags.Quantize = None,
     revision: flags.Revision = None,
     transfer_dtype: flags.TransferDtype = None,
     as_json: flags.Json = False,
@@ -129,6 +130,7 @@ def train(
         stored = folder.settings(data)
         with coordinator.together():
             settings = Settings.of(given, stored)
+            flags.check_receipt(receipt, settings.quantize)
         with coordinator.together():
             dataset, total = _read(
                 with_types(settings, devices, coordinator), data, eval_data or (), eval_split, steps, epochs

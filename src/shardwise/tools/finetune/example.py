@@ -7,7 +7,7 @@ import torch
 
 from shardwise.hf.inputs import random_batch
 from shardwise.hf.lengths import context_length
-from shardwise.hf.model import open_config
+from shardwise.hf.model import open_for_plan
 from shardwise.tools.finetune.data import chosen_packing, prepare
 from shardwise.tools.finetune.model import prepared
 from shardwise.tools.finetune.precision import with_types
@@ -20,8 +20,8 @@ def example_step(
     """`given` has the flags. A model that `shardwise train` does not take gets a random batch of its own kind."""
     settings = with_types(Settings.of(given, None), devices)
     settings = prepare(settings, sources).settings if sources else settings
-    model: Any = open_config(
-        settings.model, settings.dtype or "auto", settings.revision, is_for_plan=True
+    model: Any = open_for_plan(
+        settings.model, settings.dtype or "auto", settings.revision, settings.quantize
     ).train()
     length = settings.length or min(DEFAULT_LENGTH, context_length(model.config) or DEFAULT_LENGTH)
     batch: dict[str, Any] = random_batch(model, settings.batch, length, is_padded=False)

@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -118,7 +118,7 @@ class Run:
                 with coordinator.together():
                     # Not earlier, so that a run that cannot take a step leaves its folder as it was.
                     if trainer.steps == first + 1:
-                        self.folder.begin(asdict(self.settings), first)
+                        self.folder.begin(self.settings.to_store(), first)
                     self.folder.note(row)
                     report(row)
                 is_best = row.get("eval_loss", math.inf) < self.best_loss

@@ -35,6 +35,7 @@ def open_trainer(settings: Settings, devices: str, options: Mapping[str, Any]) -
         master_weights=settings.master_weights,
         loss_scaling=settings.loss_scaling,
         revision=settings.revision,
+        quantize=settings.quantize,
         clip_norm=settings.clip_norm or None,
         autocast=torch.bfloat16 if settings.autocast else None,
         seed=settings.seed,

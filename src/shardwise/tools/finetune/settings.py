@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, get_origin
 
 import torch
 
 from shardwise.base.errors import Error
 from shardwise.compiler.options import DEFAULT_DIGITS
+from shardwise.hf.narrow import KINDS
 from shardwise.ir.graph import EXACT, FAST
 from shardwise.kernels.exact.functions import FUNCTIONS
 
@@ -16,7 +17,12 @@ FULL_RATE, LORA_RATE = 5e-5, 2e-4
 WARMUP_SHARE = 0.05
 DEFAULT_LENGTH = 1024  # for data whose own lengths do not suggest another
 FORMATS = ("json", "parquet", "csv", "tsv", "text", "lines")
-CHOICES = {"format": FORMATS, "learn": ("answers", "all"), "packing": ("records", "none", "stream")}
+CHOICES = {
+    "format": FORMATS,
+    "learn": ("answers", "all"),
+    "packing": ("records", "none", "stream"),
+    "quantize": tuple(KINDS),
+}
 _MAY_CHANGE = ("numerics", "digits")
 
 
@@ -25,12 +31,13 @@ class Settings:
     """The settings of a run. None may change when it is resumed, apart from `numerics` and `digits`.
 
     A default that depends on the model or the data is None until the run starts, and is then stored as a value.
-    A new field needs its value for earlier runs in `migration.py`.
+    A new field needs its value for earlier runs in `migration.py`, unless that is its default.
     """
 
     model: str
     revision: str | None = None
     dtype: str | None = None
+    quantize: str | None = None
     autocast: bool | None = None
     master_weights: bool = True
     loss_scaling: bool = True
@@ -69,10 +76,12 @@ class Settings:
             if isinstance(value, float) and not math.isfinite(value):
                 raise Error(f"{_flag(name)} must be a finite number, not {value}")
             if stored is not None and stored.get(name) != value and name not in _MAY_CHANGE:
-                raise Error(
-                    f"this run was started with {_flag(name)} {stored.get(name)!s:.80}, not {value!s:.80}; "
-                    "keep that, or start another run"
+                start = (
+                    f"with {_flag(name)} {stored[name]!s:.80}, not {value!s:.80}"
+                    if name in stored
+                    else f"without {_flag(name)}"
                 )
+                raise Error(f"this run was started {start}; keep that, or start another run")
         types: dict[str, Any] = {
             known.name: origin if (origin := get_origin(known.type)) in (list, dict) else known.type
             for known in fields(cls)
@@ -105,10 +114,16 @@ class Settings:
         for name in ("lora_alpha", "lora_targets", "lora_dropout"):
             if getattr(self, name) and not self.lora:
                 raise Error(f"{_flag(name)} is for adapters; add --lora RANK, or leave it out")
+        if self.quantize and not self.lora:
+            raise Error("--quantize freezes the weights that it narrows; add --lora RANK, or leave it out")
         if self.lora and self.lora_alpha == 0:
             raise Error("with --lora-alpha 0 the adapters have no effect; raise it")
         if self.packing == "stream" and self.learn == "answers":
             raise Error("--packing stream parts answers from their prompts; leave it or --learn answers out")
+
+    def to_store(self) -> dict[str, Any]:
+        """The stored formats have `quantize` only if it is set."""
+        return {name: value for name, value in asdict(self).items() if name != "quantize" or value}
 
     def scheduled(self, steps: int) -> "Settings":
         """With the default warm-up and decay for a run of that many steps."""

@@ -54,7 +54,7 @@ class Recording:
         self.path, self.trainer = path, run.trainer
         trained = sum(weight.nbytes for weight in self.trainer.model.parameters() if weight.requires_grad)
         self.hashes_each_step = trained <= MOST_BYTES_HASHED_AT_EACH_STEP
-        settings = asdict(run.settings)
+        settings = run.settings.to_store()
         origin = {name: settings.pop(name) for name in _ORIGIN}
         inputs = asdict(_Inputs(list(map(located, run.data.sources)), settings))
         weights = self.trainer.weight_hashes()
@@ -106,7 +106,9 @@ def replay(
     """Train again, and raise `Mismatch` at the first difference. Return the plan that was used."""
     inputs = _inputs_of(receipt, sources)
     origin = {name: getattr(receipt, name) for name in _ORIGIN}
-    settings = Settings(**checked(inputs.settings | origin, Settings, "`settings` in the receipt"))
+    require("quantize" not in inputs.settings, "settings")
+    stored = inputs.settings | origin | {"quantize": None}
+    settings = Settings(**checked(stored, Settings, "`settings` in the receipt"))
     length = settings.length or 0
     require(settings.numerics == EXACT and 0 < settings.batch <= 2**20 and 1 < length <= 2**24, "settings")
     require(
