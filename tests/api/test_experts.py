@@ -10,6 +10,7 @@ import shardwise as sw
 from mixtures import FAMILIES, Own, mixture
 from models import text
 from parity import assert_same, eager
+from shardwise.backends.cuda_graphs import CudaGraphReplayer
 from shardwise.ir.graph import aten
 from shardwise.kernels.experts import expert_matmul
 from shardwise.kernels.portable import dumps
@@ -169,6 +170,11 @@ def channel_kinds():
     return {type(item).__name__ for item in gc.get_objects() if type(item) in (Dispatch, PeerDispatch)}
 
 
+def has_cuda_graph():
+    """For a worker."""
+    return any(item.recording for item in gc.get_objects() if type(item) is CudaGraphReplayer)
+
+
 def as_if_on_other_hosts():
     """For a worker."""
     for transport in (item for item in gc.get_objects() if type(item) is Collectives):
@@ -189,13 +195,17 @@ def assert_tokens_are_routed(family, devices, strategy, channel, **sizes):
             executor._ask(
                 [("apply", dumps((as_if_on_other_hosts, ())), Settings.current())] * executor.count, 120
             )
+        was_recorded = False
         for rows, length in ((12, 200), (12, 200), (12, 200), (12, 190), (13, 180)):
             found, expected = (
                 trainer.step(batch := batch_for("", rows, length)),
                 eager_step(reference, optimizer, batch),
             )
             torch.testing.assert_close((float(found), float(found.grad_norm)), expected, rtol=1e-3, atol=0)
-        assert channel in executor.apply(channel_kinds)
+            was_recorded |= executor.apply(has_cuda_graph)
+        kinds = executor.apply(channel_kinds)
+        assert channel in kinds if channel else not kinds
+        assert was_recorded or channel == "Dispatch"  # so the host never waited
     assert_same_weights(model.state_dict(), reference.state_dict(), start, 1e-2)
 
 
@@ -216,10 +226,11 @@ def test_tokens_travel_only_to_their_experts(monkeypatch, family, devices, strat
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("channel", ["PeerDispatch", "Dispatch"])
+@pytest.mark.parametrize("channel", ["PeerDispatch", "Dispatch", None])
 def test_tokens_are_routed_between_gpus(monkeypatch, channel):
+    """Without peer memory, one host's GPUs do the whole transfers."""
     monkeypatch.setenv(peer_memory.SHARED_GPUS, "1")
-    monkeypatch.setenv(dispatch.PEER_DISPATCH, "1")
+    monkeypatch.setenv("SHARDWISE_PEER_MEMORY", "1" if channel else "0")
     assert_tokens_are_routed("mixtral", "cuda:0,cuda:0,cuda:0", "ep", channel, hidden_size=256)
 
 

@@ -27,7 +27,6 @@ from shardwise.ir.sizes import Sizes, typical
 from shardwise.ir.text import format_graph
 from shardwise.lowering.check import check_transfers
 from shardwise.lowering.count import communicator_bytes, peak_bytes
-from shardwise.lowering.dispatch import PEER_DISPATCH
 from shardwise.lowering.program import Program, Window, format_program
 from shardwise.planner.assign import ONCE, Copies, Problem
 from shardwise.planner.candidates import Freedom
@@ -350,7 +349,7 @@ class Compiler:
             entry = program_cache.entry_for(
                 replace(problem, cluster=cluster),
                 self._freedom,
-                f"{self.history * trains} {self.may_offload} {self.options.offload} {os.environ.get(PEER_DISPATCH)}",
+                f"{self.history * trains} {self.may_offload} {self.options.offload}",
             )
         if trains:
             self.history = entry.name if entry else os.urandom(16).hex()

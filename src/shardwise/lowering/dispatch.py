@@ -10,9 +10,7 @@ place in the flattened order, and all of a token's choices lie together among th
 """
 
 import math
-import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from shardwise.cluster.cluster import Cluster
@@ -26,24 +24,18 @@ from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Split, ba
 from shardwise.sharding.rule import Place
 from shardwise.sharding.table import rule_for
 
-PEER_DISPATCH = "SHARDWISE_PEER_DISPATCH"
 MOST_SHARE = 0.8  # where a device needs more of the tokens, NCCL's own collectives are faster
 _KEEPING_FINITE = (aten._to_copy.default, aten.mul.Tensor)
 
 
-def has_routed_transfers(cluster: Cluster, groups: Iterable[Sequence[int]]) -> bool:
-    """CPU workers and slices read each other's memory, so they would gain little. The route through the peer memory
-    of one host's GPUs is unproven, and so is taken only on request."""
-    is_across = all(len({cluster.devices[device].host for device in group}) > 1 for group in groups)
-    return cluster.is_whole_gpus and (is_across or os.environ.get(PEER_DISPATCH) == "1")
+def has_routed_transfers(cluster: Cluster) -> bool:
+    """CPU workers and slices read each other's memory, so they would gain little."""
+    return cluster.is_whole_gpus
 
 
 def route_tokens(lowered: Steps, cluster: Cluster) -> Steps:
-    mesh, roles = lowered.mesh, [axis.role for axis in lowered.mesh.axes]
-    if "ep" not in roles or lowered.graph.numerics == EXACT:
-        return lowered
-    groups = {mesh.group(device, roles.index("ep")) for device in range(mesh.size)}
-    if not has_routed_transfers(cluster, ([lowered.stage * mesh.size + at for at in own] for own in groups)):
+    roles = [axis.role for axis in lowered.mesh.axes]
+    if "ep" not in roles or lowered.graph.numerics == EXACT or not has_routed_transfers(cluster):
         return lowered
     router, steps = _Router(lowered, roles.index("ep")), list[Step]()
     held, waiting, made = list[Step](), set[Value](), {*lowered.graph.inputs}
