@@ -315,3 +315,24 @@ def inductor_compile(
     # Its caches look for the symbols' guards in this context.
     with _guards.tracing(_guards.TracingContext(fake.fake_mode)) if fake is not None else nullcontext():
         return _inductor.compile(module, list(examples), options=options)
+
+
+@contextmanager
+def early_starts() -> Iterator[dict[str, Any]]:
+    """Inductor's options for programmatic dependent launch. Within the block, each kernel first lets the next one start
+    and waits for the earlier ones. Inductor's own places for those two steps would end the overlap at each kernel."""
+    from torch._inductor.codegen.triton import TritonKernel
+
+    kind: Any = TritonKernel
+    usual = kind._filter_pdl
+
+    def at_the_start(kernel: Any, code: Any) -> None:
+        usual(kernel, code)
+        if kernel._enable_pdl_codegen():
+            code._lines[:0] = kernel.GDC_LAUNCH, kernel.GDC_WAIT
+
+    kind._filter_pdl = at_the_start
+    try:
+        yield {"triton.enable_pdl": True}
+    finally:
+        kind._filter_pdl = usual
