@@ -178,6 +178,14 @@ def test_quantize_narrows_as_it_loads(tmp_path, monkeypatch, name, quantize, err
     assert largest[0] < share * largest[1]
 
 
+def test_a_linear_layer_within_a_router_stays_as_it_is(tmp_path):
+    config = tf.AutoConfig.for_model("hunyuan_v1_moe", **SIZES, hidden_size=32, intermediate_size=16)
+    tf.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    model, sources = open_pretrained(tmp_path, "auto", None, None, "int4")
+    layer = model.model.layers[0].mlp
+    assert sources[layer.experts.down_proj].is_quantized and not sources[layer.gate.wg.weight].is_quantized
+
+
 def with_lora(model):
     torch.manual_seed(1)
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
@@ -255,6 +263,8 @@ def test_the_commands_take_a_quantized_checkpoint(tmp_path, folder, run):
     tuned, start = tf.AutoModelForCausalLM.from_pretrained(f"{out}/model"), load_reference(base, "auto", None)
     for (name, new), old in zip(tuned.named_parameters(), start.parameters(), strict=True):
         assert torch.equal(new, old) == ("proj" not in name) and torch.allclose(new, old, atol=1e-3)
+    page = tmp_path / "plan.html"
+    assert run("plan", base, "--devices", "cpu", "--html", str(page), "--measure")[0] == 0 and page.exists()
     assert run("check", base, "--devices", "cpu/2", "--inline")[0] == 0
     generate = ("generate", folder, "--prompt", "w5 w6", "--max-new-tokens", "3", "--devices", "cpu")
     assert run(*generate, "--quantize", "int8")[:2] == run(*generate)[:2]
@@ -264,7 +274,7 @@ def test_the_commands_take_a_quantized_checkpoint(tmp_path, folder, run):
 def test_the_command_trains_adapters_over_weights_that_it_narrows(tmp_path, folder, run):
     data, out = tmp_path / "data.txt", tmp_path / "out"
     data.write_text(" ".join(f"w{number % 50}" for number in range(200)))
-    flags = ("--data", str(data), "--batch", "2", "--length", "16", "--devices", "cpu/2")
+    flags = ("--data", str(data), "--batch", "2", "--length", "16", "--devices", "cpu/2", "--strategy", "dp")
     train, qlora = (
         ("train", folder, *flags, "--inline", "--out", str(out)),
         ("--quantize", "int4", "--lora", "2"),

@@ -16,7 +16,7 @@ from shardwise.runtime.stored import Stored
 
 KINDS = {"fp8": W8A8, "int8": INT8, "int4": UINT4}  # by the value of `quantize`
 INT4_BLOCK = 32  # the columns that share a scale. The wider kinds have one scale for each row
-_ROUTERS = ("gate", "router")  # a small error in these would send tokens to other experts
+_ROUTERS = {"gate", "router"}  # a small error in these would send tokens to other experts
 
 
 class Parts(NamedTuple):
@@ -145,7 +145,7 @@ def matrices(model: Any) -> Iterator[tuple[str, bool]]:
     head = model.get_output_embeddings()
     for path, module in model.named_modules():
         is_linear = isinstance(module, nn.Linear) or is_conv1d(module)
-        if is_linear and module is not head and path.rpartition(".")[2] not in _ROUTERS:
+        if is_linear and module is not head and _ROUTERS.isdisjoint(path.split(".")):
             yield f"{path}.weight", is_conv1d(module)
         elif hasattr(module, "is_transposed"):  # `transformers` marks its stacks of experts so
             stacks = (key for key, weight in module.named_parameters(path, False) if weight.ndim == 3)

@@ -134,10 +134,11 @@ def _measure(
                 model, optimizer, devices, plan=chosen, loss=loss, autocast=cast, **options
             )
         else:
-            runner = shardwise.parallelize(model, devices, plan=chosen, **options)
+            runner = shardwise.controller(shardwise.distribute(model, devices, plan=chosen, **options))
+            stack.enter_context(torch.no_grad())
             stack.enter_context(
                 torch.autocast(chosen.device_assignment[0].kind, torch.bfloat16, enabled=bool(cast))
             )
         with runner, runner.report(html):
             for _ in range(3):
-                float(runner.step(inputs)) if loss else runner(**inputs)
+                float(runner.step(inputs)) if loss else model(**inputs)
