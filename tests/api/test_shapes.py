@@ -24,9 +24,9 @@ def graphs(monkeypatch):
     """Those of the passes that were compiled."""
     found, usual = [], passes._compile
 
-    def noting(controller, compiler, function, slots):
+    def noting(controller, compiler, function, *others):
         found.extend([function.graph] * (not function.follows))
-        return usual(controller, compiler, function, slots)
+        return usual(controller, compiler, function, *others)
 
     monkeypatch.setattr(passes, "_compile", noting)
     return found

@@ -36,10 +36,7 @@ def make_way(controller: "Controller") -> None:
     weights = [
         name
         for name, record in store.records.items()
-        if name in store.resident
-        and len(record.shape) > 1
-        and not record.is_offloaded
-        and offload.has_weight(name)
+        if name in store.resident and not record.is_offloaded and offload.has_weight(name, len(record.shape))
     ]
     for name in weights:
         if (value := store.resident[name]).buffer and value.host is None:

@@ -47,10 +47,8 @@ def prepare(
     others: Collection[Lazy] = (),
 ) -> None:
     """`weights` has the values that the compiled function is to read by name. It reads `others` in other ways."""
-    executable, store, quantizers = function.executable, controller.store, controller.compiler.quantizers
-    assert executable
-    if not function.follows and executable.plan.offload != controller.compiler.offload:
-        executable = passes.compiled(controller, function)
+    executable = passes.compiled(controller, function)
+    store, quantizers = controller.store, controller.compiler.quantizers
     weights = as_held(weights, function.graph)
     controller.make_room()
     uses_pages = any(name.startswith(PAGED) for name in executable.graph.state_inputs)

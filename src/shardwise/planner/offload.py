@@ -10,15 +10,14 @@ ROOM = 0.1  # the part of a device that is cleared beyond the need, for larger b
 
 
 def offloaded_weights(problem: Problem) -> frozenset[str]:
-    """Vectors are too small to be worth a copy, and a model may write to what it reads."""
+    """A weight that the graph writes to stays on the devices."""
     graph = problem.graph
     return frozenset(
         name
         for name, value in graph.state_inputs.items()
         if name in problem.parameters
-        and value.ndim > 1
         and name not in graph.updates
-        and problem.offload.has_weight(name)
+        and problem.offload.has_weight(name, value.ndim)
     )
 
 

@@ -46,8 +46,9 @@ class Offload(NamedTuple):
     def has_state(self, name: str) -> bool:
         return _rank(name) < self.state
 
-    def has_weight(self, name: str) -> bool:
-        return _rank(name) < self.weights
+    def has_weight(self, name: str, ndim: int) -> bool:
+        """Vectors are too small to be worth a copy."""
+        return ndim > 1 and _rank(name) < self.weights
 
     def __bool__(self) -> bool:
         return bool(self.state or self.weights)
