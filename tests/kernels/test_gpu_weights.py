@@ -13,6 +13,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_experts(dtype):
     weight_kernels.check_experts("cuda", dtype)
+    weight_kernels.check_many_rows("cuda", dtype)
 
 
 def test_choices():

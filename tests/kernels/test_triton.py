@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -62,6 +64,7 @@ for rows, terms, has_bias in ((1, 1100, True), (1, 512, False), (3, 300, True), 
 import weight_kernels
 
 weight_kernels.check_experts("cpu", torch.float32)
+weight_kernels.check_many_rows("cpu", torch.float16)
 weight_kernels.check_choices("cpu")
 for form in weight_kernels.FORMS:
     weight_kernels.check_narrow("cpu", torch.float16, form)
@@ -93,6 +96,7 @@ for case in CASES:
 )
 def test_the_interpreted_kernels_give_the_bits_of_the_plain_code():
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["CUDA_VISIBLE_DEVICES"] = ""  # or the kernels would use the instructions of this host's GPU
     assert (
         subprocess.run([sys.executable, "-W", "ignore", "-c", INTERPRETED], env=environment).returncode == 0
     )
@@ -106,7 +110,11 @@ def compiled(kernel, types, constants, capability=90, **options):
         name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names
     }
     source = triton.compiler.ASTSource(kernel, signature, constants)
-    return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    target = GPUTarget("cuda", capability, 32)
+    with mock.patch.object(
+        triton.runtime.driver, "_active", SimpleNamespace(get_current_target=lambda: target)
+    ):
+        return triton.compile(source, target, options)
 
 
 def assembly(kernel, types, constants, **options):
@@ -149,7 +157,12 @@ def test_the_kernels_fit_older_gpus(capability, kind, shared_kibibytes):
             "pointers": (f"*{kind}" if codes == "wide" else "*u8", "*fp32", "*u8", "*i32"),
             "repeats": "i32",
         }
-        constants = tile | {"slots": 64, "form": (codes, 4096, True, False, 32, 32)}
+        constants = tile | {
+            "slots": 64,
+            "tiles": None,
+            "by_columns": True,
+            "form": (codes, 4096, True, False, 32, 32),
+        }
         kernels.append(compiled(triton_experts._matmul, types | own, constants, capability, **options))
     kernels.append(compiled(triton_experts._outer, types, tile, capability, **options))
     numbers = dict.fromkeys(triton_adam._kernel.arg_names[6:-2], "fp32") | {

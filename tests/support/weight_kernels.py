@@ -84,6 +84,18 @@ def check_experts(device, dtype):
             assert_near(found, expert_outer(left.float(), others.float(), ids, experts, experts + 1), dtype)
 
 
+def check_many_rows(device, dtype):
+    """Aligned matrices, which Hopper's copy engine reads. The experts' last tiles are of all heights."""
+    torch.manual_seed(0)
+    ids = torch.arange(5).repeat_interleave(torch.tensor([300, 0, 64, 193, 43]))[torch.randperm(600)]
+    rows, weights = torch.randn(300, 192).to(dtype), torch.randn(4, 328, 192).to(dtype)
+    expected = expert_matmul(rows.float(), weights.mT.float(), ids, 5)
+    for laid in (weights, weights.mT.contiguous().mT):
+        assert_near(
+            routed_matmul(rows.to(device), Matrix(laid.to(device)), ids.to(device), 5, None), expected, dtype
+        )
+
+
 def check_choices(device):
     scores = torch.randn(2, 9, 37).round()
     scores[0, 0, 5], scores[0, 1, 3:], scores[0, 2, 7] = torch.nan, -torch.inf, torch.inf
@@ -91,3 +103,5 @@ def check_choices(device):
     assert_same(
         [own.cpu() for own in top_scores(scores.to(device), 6)], [own[..., :6] for own in expected], 0
     )
+    shares, ids = top_scores(scores.half().to(device), 6, torch.float32)
+    assert_same([shares.cpu(), ids.cpu()], [expected[0][..., :6].softmax(-1), expected[1][..., :6]], 1e-5)

@@ -1,6 +1,7 @@
 """Group a program's nodes into segments for Inductor."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from shardwise.backends.segments import Segment, in_segments
 from shardwise.ir.graph import Node, Value, aten, leaves
 from shardwise.ir.sizes import Size
 from shardwise.ir.work import FLOPS
+from shardwise.kernels.decoding import STRETCH, long_argmax
 from shardwise.kernels.library import FUSIBLE
 from shardwise.kernels.support import emulates
 from shardwise.lowering.fusing import is_fusible
@@ -19,10 +21,25 @@ from shardwise.lowering.program import Instruction, Optimize, Store, reads
 def segmented(
     instructions: Sequence[Instruction], outputs: Sequence[Value], torch_device: torch.device
 ) -> list[Instruction | Segment]:
+    if torch_device.type == "cuda":
+        instructions = [
+            replace(step, op=long_argmax, args=step.args[:1], kwargs={})
+            if isinstance(step, Node) and _is_long_argmax(step)
+            else step
+            for step in instructions
+        ]
     instructions = list(_assertions_last(list(_padding_last(instructions)), torch_device))
     return in_segments(
         instructions, outputs, partial(_compiles, torch_device=torch_device), _has_several_cheap_ops
     )
+
+
+def _is_long_argmax(node: Node) -> bool:
+    if node.op is not aten.argmax.default or node.symbols or not node.arg("keepdim"):
+        return False
+    scores = node.operands[0]
+    is_last = scores.ndim > 0 and node.arg("dim") in (-1, scores.ndim - 1)
+    return is_last and scores.dtype.is_floating_point and scores.shape[-1] >= 16 * STRETCH
 
 
 def _compiles(node: Node, torch_device: torch.device) -> bool:

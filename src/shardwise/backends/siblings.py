@@ -1,4 +1,5 @@
-"""Merge the matmuls that apply weights to the same few rows, such as those for queries, keys and values."""
+"""Merge the matmuls that apply weights to the same few rows, such as those for queries, keys and values,
+and the writes of one token's keys and values."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -6,9 +7,11 @@ from dataclasses import replace
 from torch import Tensor
 
 from shardwise.ir.graph import Node, Value, aten
-from shardwise.ir.sizes import typical
+from shardwise.ir.sizes import is_exactly, typical
+from shardwise.kernels.decoding import put_
 from shardwise.kernels.narrow_matmul import narrow_matmul
 from shardwise.kernels.skinny_gemm import FEWEST_COLUMNS, MOST_ROWS, skinny_gemm, suits
+from shardwise.kernels.support import runs_triton
 from shardwise.lowering.program import Instruction
 
 MOST_SIBLINGS = 4
@@ -29,8 +32,24 @@ def with_siblings_merged(
             continue
         if not isinstance(instruction, Node) or instruction.mutates:
             families.clear()
-        grouped.append(instruction)
+        both = grouped and _as_one_write(grouped[-1], instruction, held)
+        grouped[len(grouped) - bool(both) :] = [both or instruction]
     return [step for group in grouped for step in (_merged(group) if isinstance(group, list) else [group])]
+
+
+def _as_one_write(first: object, second: object, held: Mapping[Value, Tensor]) -> Node | None:
+    if not (isinstance(first, Node) and isinstance(second, Node)):
+        return None
+    if not first.op is second.op is aten.index_copy_.default or first.args[1:3] != second.args[1:3]:
+        return None
+    (_, dim, index, _), targets = first.args, (first.args[0], second.args[0])
+    if not all(own in held and held[own].is_contiguous() and runs_triton(held[own]) for own in targets):
+        return None
+    is_apart = first.result not in second.operands and targets[0] is not targets[1]
+    if not (is_apart and is_exactly(index.numel, 1) and targets[0].shape == targets[1].shape != ()):
+        return None
+    args = targets, dim, index, (first.args[3], second.args[3])
+    return Node(put_, args, {}, (first.result, second.result), first.module)
 
 
 def _family_of(node: Node, held: Mapping[Value, Tensor]) -> Hashable:

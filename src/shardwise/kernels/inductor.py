@@ -3,13 +3,14 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.base import torch_compat
-from shardwise.kernels.support import extension_fault, has_triton, triton_fault
+from shardwise.kernels.support import extension_fault, has_triton, starts_early, triton_fault
 
 
 def fusion_fault(torch_device: torch.device) -> str | None:
@@ -25,13 +26,24 @@ def fuse(
     graph: torch.fx.Graph, examples: Sequence[Tensor], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """The graph as a function of tensors that have the examples' shapes and strides."""
-    with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+    is_early = options is None and len(examples) > 0 and all(map(_is_small_on_gpu, examples))
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        warnings.catch_warnings(),
+        torch_compat.early_starts() if is_early else nullcontext(options or {}) as chosen,
+    ):
         warnings.simplefilter("ignore")
-        return torch_compat.inductor_compile(
-            torch.fx.GraphModule({}, graph), examples, {**OPTIONS, **(options or {})}
-        )
+        return torch_compat.inductor_compile(torch.fx.GraphModule({}, graph), examples, {**OPTIONS, **chosen})
 
 
+def _is_small_on_gpu(example: Any) -> bool:
+    """Early starts save a microsecond on the GPU, and cost the host more than that outside a CUDA graph."""
+    size = example.numel() if isinstance(example, Tensor) else None
+    return type(size) is int and size <= LARGEST_EARLY and starts_early(example.device)
+
+
+LARGEST_EARLY = 2**18  # a row of logits
 # A pool of compiling processes would outlive a killed caller, and a segment has few kernels.
 OPTIONS: dict[str, Any] = {"compile_threads": 1}
 # A sum over a token's 8 experts is then element-wise, and three times as fast.

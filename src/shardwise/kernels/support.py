@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-ADA, AMPERE, OLDEST_FOR_TRITON = (8, 9), (8, 0), (7, 0)
+HOPPER, ADA, AMPERE, OLDEST_FOR_TRITON = (9, 0), (8, 9), (8, 0), (7, 0)
 _TRITON_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -23,6 +23,11 @@ def has_grouped_mm(gpu: torch.device) -> bool:
     return gpu.type == "cuda" and capability(gpu)[0] in (9, 10)
 
 
+def has_copy_engine(gpu: torch.device) -> bool:
+    """Our tiles for the tensor memory accelerator were made for Hopper."""
+    return gpu.type == "cuda" and capability(gpu)[0] == 9
+
+
 def has_fp8_in_blocks(gpu: torch.device) -> bool:
     """cuBLAS has it for Hopper, from CUDA 12.9 on."""
     return capability(gpu)[0] == 9 and tuple(map(int, str(torch.version.cuda).split("."))) >= (12, 9)
@@ -30,6 +35,11 @@ def has_fp8_in_blocks(gpu: torch.device) -> bool:
 
 def has_fp8(gpu: torch.device) -> bool:
     return capability(gpu) >= ADA
+
+
+def starts_early(gpu: torch.device) -> bool:
+    """Whether a kernel may start before the last one has ended, as `triton_early.py` describes."""
+    return gpu.type == "cuda" and capability(gpu) >= HOPPER
 
 
 @functools.cache

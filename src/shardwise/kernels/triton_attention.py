@@ -4,10 +4,16 @@ PyTorch's kernels give each head to one multiprocessor, which leaves most of a G
 keys has its own, a second kernel merges their softmaxes, and hidden keys are never read.
 """
 
+import math
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from shardwise.kernels.support import starts_early
+from shardwise.kernels.triton_early import await_earlier
 
 ROWS = 16  # the fewest that the matrix units take
 WANTED_BLOCKS = 256
@@ -21,6 +27,7 @@ def _stretch(  # type: ignore[no-untyped-def]
     groups, rows, length, span, scale,
     width: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr, most_rows: tl.constexpr,
 ):  # fmt: skip
+    await_earlier()
     pair, number = tl.program_id(0).to(tl.int64), tl.program_id(1)
     batch, group = pair // groups, pair % groups
     row, column = tl.arange(0, most_rows)[:, None], tl.arange(0, padded)[None, :]
@@ -55,6 +62,7 @@ def _stretch(  # type: ignore[no-untyped-def]
 def _merge(  # type: ignore[no-untyped-def]
     sums, peaks, totals, out, count, width: tl.constexpr, padded: tl.constexpr, most: tl.constexpr
 ):
+    await_earlier()
     row, number, column = tl.program_id(0).to(tl.int64), tl.arange(0, most), tl.arange(0, padded)
     slot = row * count + number
     peak = tl.load(peaks + slot, number < count, -float("inf"))
@@ -81,7 +89,9 @@ def few_queries(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: 
     operands = query, key, value, mask.expand(batch, groups, rows, length)
     strides = [operand.stride() for operand in operands]
     sizes = groups, rows, length, span, scale, width, padded, tile, ROWS
-    _stretch[batch * groups, count](*operands, sums, peaks, totals, *strides, *sizes, num_stages=2)
+    _stretch[batch * groups, count](
+        *operands, sums, peaks, totals, *strides, *sizes, num_stages=2, launch_pdl=starts_early(out.device)
+    )
     merge(sums, peaks, totals, out)
     return out
 
@@ -89,4 +99,33 @@ def few_queries(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: 
 def merge(sums: Tensor, peaks: Tensor, totals: Tensor, out: Tensor) -> None:
     """Fill the first rows of the dense `out` from each row's stretches."""
     rows, count, padded = sums.shape
-    _merge[(rows,)](sums, peaks, totals, out, count, out.shape[-1], padded, triton.next_power_of_2(count))
+    _merge[(rows,)](
+        sums,
+        peaks,
+        totals,
+        out,
+        count,
+        out.shape[-1],
+        padded,
+        triton.next_power_of_2(count),
+        launch_pdl=starts_early(out.device),
+    )
+
+
+@triton.jit(debug=True)
+def _put(targets, sources, index, size, length, inner, block: tl.constexpr):  # type: ignore[no-untyped-def]
+    await_earlier()
+    at, place = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block), tl.load(index)
+    parts = [tl.load(source + at, at < size) for source in sources]
+    tl.device_assert((place >= 0) & (place < length), "the index of index_copy_ is out of range")
+    for own in tl.static_range(len(targets)):
+        tl.store(targets[own] + (at // inner * length + place) * inner + at % inner, parts[own], at < size)
+
+
+def put_at(targets: Sequence[Tensor], dim: int, index: Tensor, sources: Sequence[Tensor]) -> None:
+    """All tensors are dense."""
+    size, (length, *rest) = sources[0].numel(), targets[0].shape[dim:]
+    _put[(triton.cdiv(size, 512),)](
+        tuple(targets), tuple(sources), index, size, length, math.prod(rest), 512,
+        launch_pdl=starts_early(index.device),
+    )  # fmt: skip

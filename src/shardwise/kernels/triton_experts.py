@@ -4,16 +4,19 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from shardwise.kernels.experts import MOST_UNSORTED
-from shardwise.kernels.support import has_grouped_mm, shared_bytes
+from shardwise.kernels.support import has_copy_engine, has_grouped_mm, shared_bytes, starts_early
+from shardwise.kernels.triton_early import await_earlier
 from shardwise.kernels.triton_gemv import routed_gemv, suits_gemv
 from shardwise.kernels.triton_weights import WIDE, Matrix, tile_product, tiling
 
 
 @triton.jit
-def _top(scores, values, ids, width, count: tl.constexpr, padded: tl.constexpr):  # type: ignore[no-untyped-def]
+def _top(scores, values, ids, width, count: tl.constexpr, padded: tl.constexpr, as_shares: tl.constexpr):  # type: ignore[no-untyped-def]
     """As in PyTorch, NaN is the greatest, and the first of equal scores wins."""
+    await_earlier()
     row, at = tl.program_id(0).to(tl.int64), tl.arange(0, padded)
     score = tl.load(scores + row * width + at, at < width, 0.0)
     bits = (score.to(tl.float32) + 0.0).to(tl.int32, bitcast=True)
@@ -22,15 +25,24 @@ def _top(scores, values, ids, width, count: tl.constexpr, padded: tl.constexpr):
     for place in tl.static_range(count):
         is_best = at == tl.min(tl.where(keys == tl.max(keys), at, padded))
         keys, places = tl.where(is_best, -(2**31), keys), tl.where(is_best, place, places)
+    if as_shares:
+        chosen = tl.where(places < count, score.to(tl.float32), -float("inf"))
+        score = tl.exp(chosen - tl.max(chosen))
+        score /= tl.sum(score)
     tl.store(values + row * count + places, score, places < count)
     tl.store(ids + row * count + places, at, places < count)
 
 
-def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def top_scores(scores: Tensor, count: int, shares: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     *leading, width = scores.shape
-    values, ids = (scores.new_empty((*leading, count), dtype=dtype) for dtype in (scores.dtype, torch.int64))
+    values, ids = (
+        scores.new_empty((*leading, count), dtype=dtype) for dtype in (shares or scores.dtype, torch.int64)
+    )
     padded = triton.next_power_of_2(width)
-    _top[(scores.numel() // width,)](scores.contiguous(), values, ids, width, count, padded, num_warps=1)
+    _top[(scores.numel() // width,)](
+        scores.contiguous(), values, ids, width, count, padded, shares is not None,
+        num_warps=1, launch_pdl=starts_early(scores.device),
+    )  # fmt: skip
     return values, ids
 
 
@@ -64,9 +76,53 @@ def _routing(ids: Tensor, experts: int, shared: Tensor | None) -> Tensor:
 
 
 @triton.jit
+def _copied_product(  # type: ignore[no-untyped-def]
+    left,
+    inside,
+    tiles,
+    expert,
+    column,
+    terms,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    by_columns: tl.constexpr,
+):
+    """The copy engine brings the weights, and the rows beyond an expert's last are not read."""
+    total = tl.zeros([left.shape[0], width], tl.float32)
+    for start in range(0, terms, depth):
+        rows = tl.load(left[:, None] + start + tl.arange(0, depth)[None, :], inside[:, None], 0.0)
+        if by_columns:
+            weights = tiles.load([expert, column, start]).reshape(width, depth).T
+        else:
+            weights = tiles.load([expert, start, column]).reshape(depth, width)
+        total = tl.dot(rows, weights, total)
+    return total
+
+
+@triton.jit
+def _tile(  # type: ignore[no-untyped-def]
+    left, pointers, layout, form, tiles, routing, out, repeats, experts, columns, expert, first, stop,
+    height: tl.constexpr, width: tl.constexpr, depth: tl.constexpr, precision: tl.constexpr, by_columns: tl.constexpr,
+):  # fmt: skip
+    place, start = first + tl.arange(0, height), tl.program_id(0) % tl.cdiv(columns, width) * width
+    row, column = tl.load(routing + experts + 1 + tl.minimum(place, stop - 1)), start + tl.arange(0, width)
+    left += (row // repeats).to(tl.int64) * form[1]
+    held, terms = (column % columns).to(tl.int64), tl.where(expert < experts, form[1], 0)
+    out += row.to(tl.int64) * columns
+    if tiles is None:
+        total = tile_product(
+            left, pointers, layout, form, expert.to(tl.int64), held, 0, terms, depth, precision
+        )
+        tl.store(out[None, :] + column[:, None], total, (place < stop)[None, :] & (column < columns)[:, None])
+    else:
+        total = _copied_product(left, place < stop, tiles, expert, start, terms, width, depth, by_columns)
+        tl.store(out[:, None] + column[None, :], total, (place < stop)[:, None] & (column < columns)[None, :])
+
+
+@triton.jit
 def _matmul(  # type: ignore[no-untyped-def]
-    left, pointers, layout, form, routing, out, repeats, experts, columns,
-    slots: tl.constexpr, height: tl.constexpr, width: tl.constexpr, depth: tl.constexpr, precision: tl.constexpr,
+    left, pointers, layout, form, tiles, routing, out, repeats, experts, columns, slots: tl.constexpr,
+    by_columns: tl.constexpr, height: tl.constexpr, width: tl.constexpr, depth: tl.constexpr, precision: tl.constexpr,
 ):  # fmt: skip
     # Each expert's rows are cut into tiles. One more slot takes the rows that no expert has, and gives zeros.
     slot = tl.arange(0, slots)
@@ -74,33 +130,48 @@ def _matmul(  # type: ignore[no-untyped-def]
     starts = tl.load(routing + slot - 1, (slot > 0) & (slot <= experts), 0)
     tile_counts = (stops - starts + height - 1) // height
     tile_stops = tl.cumsum(tile_counts, 0)
-    column_tiles = tl.cdiv(columns, width)
-    tile = tl.program_id(0) // column_tiles
+    tile = tl.program_id(0) // tl.cdiv(columns, width)
     expert = tl.sum((tile_stops <= tile).to(tl.int32), 0)
     if expert > experts:
         return
     first = tl.sum(tl.where(slot == expert, starts + (tile - tile_stops + tile_counts) * height, 0), 0)
     stop = tl.sum(tl.where(slot == expert, stops, 0), 0)
-    place = first + tl.arange(0, height)
-    row = tl.load(routing + experts + 1 + tl.minimum(place, stop - 1))
-    column = tl.program_id(0) % column_tiles * width + tl.arange(0, width)
-    left += (row // repeats).to(tl.int64) * form[1]
-    held, terms = (column % columns).to(tl.int64), tl.where(expert < experts, form[1], 0)
-    total = tile_product(left, pointers, layout, form, expert.to(tl.int64), held, 0, terms, depth, precision)
-    out += row.to(tl.int64)[None, :] * columns + column[:, None]
-    tl.store(out, total, (place < stop)[None, :] & (column < columns)[:, None])
+    if tiles is not None and stop - first <= height // 2:
+        _tile(
+            left, pointers, layout, form, tiles, routing, out, repeats, experts, columns, expert, first, stop,
+            height // 2, width, depth, precision, by_columns,
+        )  # fmt: skip
+    else:
+        _tile(
+            left, pointers, layout, form, tiles, routing, out, repeats, experts, columns, expert, first, stop,
+            height, width, depth, precision, by_columns,
+        )  # fmt: skip
 
 
-def routed_matmul(left: Tensor, matrix: Matrix, ids: Tensor, among: int, routing: Tensor | None) -> Tensor:
+def _described(matrix: Matrix, height: int, width: int, depth: int, **_: object) -> TensorDescriptor | None:
+    """The tiles of wide weights for Hopper's copy engine, which pays for many rows."""
+    by_columns = matrix.codes.stride(2) == 1
+    weights, block = (matrix.codes, [1, width, depth]) if by_columns else (matrix.codes.mT, [1, depth, width])
+    is_aligned = weights.is_contiguous() and weights.shape[2] % 8 == 0 == weights.data_ptr() % 16
+    is_suited = matrix.kind == WIDE and height == 128 and matrix.terms % depth == 0 and is_aligned
+    is_suited = is_suited and has_copy_engine(weights.device)
+    return TensorDescriptor.from_tensor(weights, block) if is_suited else None
+
+
+def routed_matmul(
+    left: Tensor, matrix: Matrix, ids: Tensor, among: int, routing: Tensor | None, invariant: bool = False
+) -> Tensor:
     left, count, experts = left.contiguous(), len(ids), len(matrix.codes)
-    if count <= min(MOST_UNSORTED, among) and suits_gemv(left, matrix):
+    if count <= min(MOST_UNSORTED, among) and suits_gemv(left, matrix) and not invariant:
         return routed_gemv(left, matrix, ids.contiguous())
     out = left.new_empty(count, matrix.columns)
     tile = tiling(triton.cdiv(3 * count, 2 * among), matrix.kind, left.itemsize, shared_bytes(left.device))
+    tiles = None if invariant else _described(matrix, **tile)
     most_tiles = min(count, count // tile["height"] + experts + 1)
     _matmul[(most_tiles * triton.cdiv(matrix.columns, tile["width"]),)](
-        left, matrix.pointers, matrix.layout, matrix.form(tile["depth"]), _routing(ids, experts, routing), out,
-        count // len(left), experts, matrix.columns, triton.next_power_of_2(experts + 1), **tile,
+        left, matrix.pointers, matrix.layout, matrix.form(tile["depth"]), tiles,
+        _routing(ids, experts, routing), out, count // len(left), experts, matrix.columns,
+        triton.next_power_of_2(experts + 1), matrix.codes.stride(2) == 1, **tile,
     )  # fmt: skip
     return out
 

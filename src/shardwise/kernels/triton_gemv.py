@@ -11,6 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwise.kernels.quantized import codes_per_byte
+from shardwise.kernels.support import starts_early
+from shardwise.kernels.triton_early import await_earlier
 from shardwise.kernels.triton_weights import WIDE, Matrix, scale_at
 
 CHUNK = 16  # the bytes of codes that a thread reads at once, under one scale
@@ -108,7 +110,9 @@ def _siblings(  # type: ignore[no-untyped-def]
     count: tl.constexpr,
     width: tl.constexpr,
     depth: tl.constexpr,
+    releases: tl.constexpr,
 ):
+    await_earlier(releases)
     first = tl.program_id(0) * width
     for at in tl.static_range(count):
         if (first >= 0) & (first < columns[at]):
@@ -134,7 +138,9 @@ def _routed(  # type: ignore[no-untyped-def]
     columns,
     width: tl.constexpr,
     depth: tl.constexpr,
+    releases: tl.constexpr,
 ):
+    await_earlier(releases)
     row, column = tl.program_id(1), tl.program_id(0) * width + tl.arange(0, width)
     expert, sums = tl.maximum(tl.load(ids + row), 0).to(tl.int64), tl.zeros([width], tl.float32)
     if expert < experts:
@@ -153,6 +159,11 @@ def _tile(matrix: Matrix) -> tuple[int, int, int]:
     return 4 * per_byte, warps * per_warp, warps
 
 
+def _releases(matrix: Matrix) -> bool:
+    """Blocks that start while this kernel runs are spread unevenly, which slows those that must dequantize."""
+    return matrix.kind == WIDE
+
+
 def gemv(left: Tensor, matrices: Sequence[Matrix], biases: Sequence[Tensor]) -> list[Tensor]:
     """The matrices are alike but for their columns."""
     columns, (width, depth, warps) = tuple(matrix.columns for matrix in matrices), _tile(matrices[0])
@@ -160,7 +171,8 @@ def gemv(left: Tensor, matrices: Sequence[Matrix], biases: Sequence[Tensor]) -> 
     pointers, layouts = zip(*((matrix.pointers, matrix.layout) for matrix in matrices), strict=True)
     _siblings[(sum(triton.cdiv(count, width) for count in columns),)](
         left, pointers, layouts, matrices[0].form(depth), tuple(biases) or None, outs, columns,
-        len(matrices), width, depth, num_warps=warps, num_stages=1,
+        len(matrices), width, depth, _releases(matrices[0]),
+        num_warps=warps, num_stages=1, launch_pdl=starts_early(left.device),
     )  # fmt: skip
     return list(outs)
 
@@ -169,6 +181,7 @@ def routed_gemv(left: Tensor, matrix: Matrix, ids: Tensor) -> Tensor:
     out, (width, depth, warps) = left.new_empty(len(ids), matrix.columns), _tile(matrix)
     _routed[triton.cdiv(matrix.columns, width), len(ids)](
         left, matrix.pointers, matrix.layout, matrix.form(depth), ids, out, len(ids) // len(left),
-        len(matrix.codes), matrix.columns, width, depth, num_warps=warps, num_stages=1,
+        len(matrix.codes), matrix.columns, width, depth, _releases(matrix),
+        num_warps=warps, num_stages=1, launch_pdl=starts_early(left.device),
     )  # fmt: skip
     return out

@@ -7,6 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwise.kernels.skinny_gemm import WIDEST_MERGED
+from shardwise.kernels.support import starts_early
+from shardwise.kernels.triton_early import await_earlier
 
 ROWS = 16  # the fewest that the matrix units take
 
@@ -19,7 +21,12 @@ def _columns(  # type: ignore[no-untyped-def]
     column, term, row = first + tl.arange(0, width), tl.arange(0, depth), tl.arange(0, most)
     right += tl.minimum(column, columns - 1)[:, None].to(tl.int64) * pitch + term[None, :]
     total = tl.zeros([width, depth if most == 1 else most], tl.float32)
-    for start in range(0, terms, depth):
+    if most == 1:  # the matrices are weights, which no kernel under way can be writing
+        early = tl.load(right, (term < terms)[None, :] | (terms >= depth), 0.0, eviction_policy="evict_first")
+        await_earlier()
+        row_start = tl.load(left + term, (term < terms) | (terms >= depth), 0.0)
+        total += early.to(tl.float32) * row_start.to(tl.float32)[None, :]
+    for start in range(depth if most == 1 else 0, terms, depth):
         inside = (term < terms - start) | (terms % depth == 0)
         weights = tl.load(right + start, inside[None, :], 0.0, eviction_policy="evict_first")
         if most == 1:
@@ -67,6 +74,7 @@ def fused_skinny_gemm(left: Tensor, rights: Sequence[Tensor], biases: Sequence[T
     pitches = tuple(right.stride(1) for right in rights)
     _kernel[(sum(triton.cdiv(count, width) for count in columns),)](
         left, tuple(rights), tuple(biases or rights), outs, columns, pitches, rows, len(rights),
-        terms, bool(biases), most, width, depth, num_stages=stages,
+        terms, bool(biases), most, width, depth,
+        num_stages=stages, launch_pdl=rows == 1 and starts_early(left.device),
     )  # fmt: skip
     return list(outs)
