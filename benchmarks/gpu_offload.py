@@ -1,12 +1,16 @@
 """Train all weights of the 8B shape on one GPU, with float32 master weights and AdamW, which takes 128 GB."""
 
 import argparse
-import time
+import statistics
+import subprocess
 
 import torch
 
 import shardwise as sw
 from common import llama, medians, print_machine, seconds, tokens
+
+# The driver's percentage of the time in which a kernel runs, ten times a second.
+SAMPLER = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-lms", "100"]
 
 
 def main():
@@ -24,13 +28,19 @@ def main():
             losses.append(float(trainer.step({"input_ids": ids, "labels": ids, "use_cache": False})))
 
         print(f"The first step takes {seconds(step):.0f} s\n{trainer.plan}", flush=True)
-        taken = medians({"step": step}, 2, rounds=1, warm_up=2)["step"]
+        step(), step()
+        with subprocess.Popen(
+            [*SAMPLER, f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}"],
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as sampler:
+            try:
+                taken = medians({"step": step}, 3, rounds=1, warm_up=0)["step"]
+            finally:
+                sampler.terminate()
+            share = statistics.mean(map(int, sampler.stdout))
         print(f"A step takes {taken:.2f} s: {ids.numel() / taken:,.0f} tokens/s", flush=True)
-        # Once the optimizer has finished, a step returns as soon as the forward and the backward pass are done.
-        time.sleep(taken)
-        start = time.perf_counter()
-        step()
-        print(f"The passes keep the GPU computing for {(time.perf_counter() - start) / taken:.0%} of it")
+        print(f"The GPU computes for {share:.0f}% of it", flush=True)
     print(f"At most {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB were in use on the GPU")
     assert losses[-1] < losses[0]
 
