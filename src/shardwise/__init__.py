@@ -8,6 +8,7 @@ from shardwise.base.errors import DeviceLost, Error
 if TYPE_CHECKING:
     from shardwise.api.distributed import controller, distribute
     from shardwise.api.functions import from_pretrained, parallelize, plan
+    from shardwise.api.logprobs import token_logprobs
     from shardwise.api.parallel import Parallel
     from shardwise.api.trainer import Trainer
     from shardwise.planner.plan import Plan
@@ -30,6 +31,7 @@ __all__ = [
     "parallelize",
     "plan",
     "register_rule",
+    "token_logprobs",
 ]
 
 # Imported on first use, so that workers start without the planner and `--help` without torch.
@@ -45,6 +47,7 @@ _HOMES = {
     "parallelize": "api.functions",
     "plan": "api.functions",
     "register_rule": "sharding.table",
+    "token_logprobs": "api.logprobs",
 }
 
 

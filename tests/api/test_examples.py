@@ -16,7 +16,8 @@ def example(monkeypatch, capsys):
         torch.manual_seed(0)
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         # As `__main__`, the tests' forked workers would run it too.
-        exec(compile((EXAMPLES / name).read_text(), name, "exec"), {"__name__": "example"})
+        exec(compile((EXAMPLES / name).read_text(), name, "exec"), scope := {"__name__": "example"})
+        scope.get("main", bool)()
         return capsys.readouterr().out
 
     return run
@@ -37,3 +38,8 @@ def test_finetune(example, folder, tmp_path):
     losses = re.findall(r"loss (\S+)", example("finetune.py", folder, str(tmp_path / "tuned")))
     assert float(losses[-1]) < float(losses[0])
     assert (tmp_path / "tuned" / "tokenizer.json").exists()
+
+
+def test_grpo(example, folder):
+    printed = example("grpo.py", "--model", folder, "--devices", "cpu", "--steps", "2")
+    assert len(re.findall(r" 0 of \d+ ratios are not 1", printed)) == 2

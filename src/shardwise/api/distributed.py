@@ -65,7 +65,7 @@ def distribute(
         )
     if (
         not is_named
-        and (found := _attached(plain_model(model), whole=False))
+        and (found := attached_to(plain_model(model), whole=False))
         and found.root() is plain_model(model)
     ):
         raise Error("this model is distributed already; call `sw.controller(model).close()` first")
@@ -132,7 +132,7 @@ def _shared_controller(chosen: Options) -> Controller | None:
     return found[-1]
 
 
-def _attached(model: nn.Module, whole: bool = True) -> Attached | None:
+def attached_to(model: nn.Module, whole: bool = True) -> Attached | None:
     calls = (torch_compat.module_call(module) for module in (model.modules() if whole else [model]))
     found = (getattr(call, "attached", None) for call in calls)
     return next((attached for attached in found if attached and attached.is_open), None)
@@ -140,7 +140,7 @@ def _attached(model: nn.Module, whole: bool = True) -> Attached | None:
 
 def controller(model: nn.Module) -> "ModelController":
     """The object that owns the devices of a model that `distribute` returned."""
-    attached = _attached(model) if isinstance(model, nn.Module) else None
+    attached = attached_to(model) if isinstance(model, nn.Module) else None
     if attached is None:
         raise Error("this model is not distributed; call `sw.distribute` first")
     model = plain_model(model)

@@ -94,7 +94,7 @@ def from_pretrained(
 
 
 def plan(
-    model: nn.Module,
+    model: nn.Module | str | os.PathLike[str],
     example: Any,
     devices: Devices = "auto",
     *,
@@ -103,9 +103,14 @@ def plan(
     optimizer: Any = None,
     autocast: torch.dtype | None = None,
     master_weights: bool | None = None,
+    dtype: torch.dtype | str = "auto",
+    revision: str | None = None,
+    quantize: str | None = None,
     **options: Any,
 ) -> Plan:
     """Plan one call without running it. The model may be on the meta device, and the devices need not exist.
+
+    For a checkpoint's name or folder, no weight is read; `dtype`, `revision` and `quantize` are for that case.
 
     `example` is a dict of keyword arguments or a tuple of positional ones. With `train` it is the batch, and the
     plan is that of a step of `optimizer`: by default AdamW with float32 state, on all trainable parameters.
@@ -113,6 +118,14 @@ def plan(
     if not train and (loss is not None or optimizer is not None):
         raise Error("`loss` and `optimizer` are for a training step; pass `train=True`, or leave them out")
     check_autocast(autocast)
+    if isinstance(model, (str, os.PathLike)):
+        from shardwise.hf.model import open_for_plan
+
+        model = open_for_plan(model, dtype, revision, quantize).train(train)
+    elif (dtype, revision, quantize) != ("auto", None, None):
+        raise Error(
+            "`dtype`, `revision` and `quantize` are for a checkpoint; pass its name, or leave them out"
+        )
     with opening("plan", devices, False, options) as chosen:
         example, model = whole_batch(example, chosen), plain_model(model)
         compiler = Compiler(model, chosen)

@@ -52,10 +52,14 @@ class Parallel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What `model(*args, **kwargs)` returns under `torch.no_grad()`."""
+        return self.run_function(None, *args, **kwargs)
+
+    def run_function(self, function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+        """Record a function that calls the model as one call. Without one, the model is called."""
         with self._calling("the model"):
             if self._is_generating:
                 raise Error("the model was called from the streamer of `generate`; call it afterwards")
-            return infer(self._attached, self.model, args, kwargs, at_once=True)()
+            return infer(self._attached, self.model, args, kwargs, at_once=True, function=function)()
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Start the call and return its future. Calls run in order, and the arguments may be reused at once."""

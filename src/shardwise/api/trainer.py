@@ -166,8 +166,12 @@ class Trainer(ModelController):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the model returns in eval mode, with the latest weights."""
+        return self.run_function(None, *args, **kwargs)
+
+    def run_function(self, function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+        """As `Parallel.run_function`, in eval mode."""
         with self._calling("the model"), in_eval_mode(self.model):
-            return infer(self._attached, self.model, args, kwargs, at_once=True)()
+            return infer(self._attached, self.model, args, kwargs, at_once=True, function=function)()
 
     def generate(self, inputs: Tensor | None = None, **arguments: Any) -> Tensor:
         """As `Parallel.generate`, with the latest weights."""

@@ -16,7 +16,7 @@ from shardwise.backends.segments import Segment
 from shardwise.base import torch_compat
 from shardwise.base.errors import describe
 from shardwise.ir.evaluate import evaluate
-from shardwise.ir.graph import EXACT, FAST, REPEATABLE, Value, map_leaves
+from shardwise.ir.graph import EXACT, FAST, INVARIANT, REPEATABLE, Value, map_leaves
 from shardwise.ir.sizes import Size, Sizes, is_exactly, resolved
 from shardwise.ir.symints import SymInts, is_constant
 from shardwise.kernels.deterministic import deterministically
@@ -25,6 +25,9 @@ from shardwise.kernels.inductor import EXACT_OPTIONS, REPEATABLE_OPTIONS, fuse
 from shardwise.kernels.library import FUSIBLE
 
 MOST_VARIANTS = 6  # of a segment with symbols. Sizes that none of them serves run unfused.
+_OPTIONS = {REPEATABLE: REPEATABLE_OPTIONS, EXACT: EXACT_OPTIONS}
+# Inductor would otherwise expand a polynomial anew for each use of its result, which takes it seconds.
+_OPTIONS[INVARIANT] = EXACT_OPTIONS | REPEATABLE_OPTIONS | {"realize_opcount_threshold": 12}
 _COMPILED: FIFOCache[Hashable, Any] = FIFOCache(512)
 # The dimensions from the innermost on, each with whether it follows the last one without a gap.
 MemoryOrder = tuple[tuple[int, bool], ...]
@@ -57,17 +60,14 @@ class Fused:
 
     def jobs(self, *operands: Tensor) -> dict[Hashable, Job]:
         """What another process can do so that the first call compiles little."""
-        job = _prepare, (self.segment, self.torch_device, _layouts(operands))
+        job = _prepare, (self.segment, self.torch_device, _layouts(operands), self.numerics)
         return {} if (key := self._key(operands)) in _COMPILED else {key: job}
 
     def _compiled(self, operands: Sequence[Tensor]) -> Callable[..., Any]:
         graph = _as_fx(self.segment, self.torch_device)
         examples = _examples(self.segment, self.torch_device, _layouts(operands))
-        if self.numerics == FAST:
-            return fuse(graph, examples)
-        options = EXACT_OPTIONS if self.numerics == EXACT else REPEATABLE_OPTIONS
-        fused = partial(deterministically, deterministically(fuse, graph, examples, options))
-        if self.numerics == REPEATABLE:
+        fused = _fuse(graph, examples, self.numerics)
+        if self.numerics != EXACT:
             return fused
         # A compiler that joined two roundings would change the bits, so its first result is checked.
         unfused = partial(deterministically, _unfused, self.segment, self.torch_device)
@@ -80,12 +80,20 @@ class Fused:
         return unfused
 
 
+def _fuse(graph: torch.fx.Graph, examples: Sequence[Any], numerics: str) -> Callable[..., Any]:
+    if numerics == FAST:
+        return fuse(graph, examples)
+    return partial(deterministically, deterministically(fuse, graph, examples, _OPTIONS[numerics]))
+
+
 def _layouts(operands: Sequence[Tensor]) -> list[tuple[Any, int]]:
     return [(tensor.stride(), int(tensor.storage_offset())) for tensor in operands]
 
 
-def _prepare(segment: Segment, torch_device: torch.device, layouts: Sequence[tuple[Any, int]]) -> None:
-    fuse(_as_fx(segment, torch_device), _examples(segment, torch_device, layouts))
+def _prepare(
+    segment: Segment, torch_device: torch.device, layouts: Sequence[tuple[Any, int]], numerics: str
+) -> None:
+    _fuse(_as_fx(segment, torch_device), _examples(segment, torch_device, layouts), numerics)
 
 
 def _examples(
@@ -131,7 +139,7 @@ class FusedWithSymbols:
 
     def jobs(self, sizes: Sizes, *operands: Tensor) -> dict[Hashable, Job]:
         _, numbers, orders = call = self._call(sizes, operands)
-        job = _prepare_with_symbols, (self.segment, self.torch_device, call)
+        job = _prepare_with_symbols, (self.segment, self.torch_device, call, self.numerics)
         return {} if self._variants(numbers, orders) else {(self.key, orders): job}
 
     def _variants(self, numbers: Sequence[int], orders: Sequence[MemoryOrder]) -> list[tuple[Any, Any]]:
@@ -176,19 +184,13 @@ class FusedWithSymbols:
                 for value, order in zip(self.segment.operands, orders, strict=True)
             ]
         graph = _as_fx(self.segment, self.torch_device, sizes, len(inputs))
-        function = (
-            fuse(graph, [*inputs, *examples])
-            if self.numerics == FAST
-            else partial(
-                deterministically, deterministically(fuse, graph, [*inputs, *examples], REPEATABLE_OPTIONS)
-            )
-        )
+        function = _fuse(graph, [*inputs, *examples], self.numerics)
         guards = compile(symints.shape_env.produce_guards_expression(inputs) or "True", "<guards>", "eval")
         return partial(symints.shape_env.evaluate_guards_expression, guards), function
 
 
-def _prepare_with_symbols(segment: Segment, torch_device: torch.device, call: Any) -> None:
-    FusedWithSymbols(segment, torch_device, FAST)._compiled(*call)
+def _prepare_with_symbols(segment: Segment, torch_device: torch.device, call: Any, numerics: str) -> None:
+    FusedWithSymbols(segment, torch_device, numerics)._compiled(*call)
 
 
 def _memory_order(value: Value, tensor: Tensor) -> tuple[MemoryOrder, list[int]]:

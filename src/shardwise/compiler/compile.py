@@ -18,13 +18,14 @@ from shardwise.capture.decompose import decompose
 from shardwise.capture.experts import recognize_experts
 from shardwise.capture.structure import Structure
 from shardwise.capture.trace import Function, call_forward, trace_call
+from shardwise.exact.invariant import invariant
 from shardwise.exact.rewrite import exact
 from shardwise.exact.weights import with_quantized
 from shardwise.ir.attention import simplify_attention
 from shardwise.ir.builder import prune, run_passes
 from shardwise.ir.canonicalize import canonicalize
 from shardwise.ir.check import check_graph
-from shardwise.ir.graph import EXACT, FAST, Graph
+from shardwise.ir.graph import EXACT, FAST, INVARIANT, Graph
 from shardwise.ir.sibling_gradients import sum_sibling_gradients
 from shardwise.ir.wide_gradients import widen_weight_gradients
 from shardwise.lowering.dispatch import route_tokens
@@ -103,6 +104,6 @@ def apply_numerics(
     """Exact numerics rewrite the graph in integer arithmetic, and store the `frozen` parameters as digits."""
     graph = replace(graph, numerics=numerics)
     if numerics != EXACT:
-        return graph, {}
+        return invariant(graph, digits) if numerics == INVARIANT else graph, {}
     graph = exact(graph, digits)
     return (graph, {}) if frozen is None else with_quantized(graph, frozen)

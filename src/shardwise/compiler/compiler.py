@@ -21,7 +21,7 @@ from shardwise.compiler import program_cache
 from shardwise.compiler.compile import SEARCH_PASSES, apply_numerics
 from shardwise.compiler.options import Options
 from shardwise.exact.weights import pinned_dims
-from shardwise.ir.graph import REPEATABLE, STATE, SUM, Graph, Value
+from shardwise.ir.graph import IN_FIXED_ORDER, STATE, SUM, Graph, Value
 from shardwise.ir.narrow import PARTS, owner_of, pinned_codes
 from shardwise.ir.sizes import Sizes, typical
 from shardwise.ir.text import format_graph
@@ -193,7 +193,7 @@ class Compiler:
         `executor` gives the ranks' workers, if they have been started.
         """
         # A repeatable plan must not depend on anything that is measured.
-        measures = options.numerics != REPEATABLE
+        measures = options.numerics not in IN_FIXED_ORDER
         self.profiler = _profiler(options, executor) if measures else None
         self.free_bytes = cache((measures and free_bytes) or (lambda: [None] * len(options.cluster.devices)))
         self.quantizers: dict[str, Quantizer] = {}  # by the name of the state input that each makes
@@ -210,7 +210,6 @@ class Compiler:
         self.offload = (
             (given.offload if given else NO_OFFLOAD) if options.offload is None else options.offload
         )
-        self.may_offload = True  # where `offload` is "auto"
         self.most_rows = math.inf if given else 0  # of a batch for which the parallel config was chosen
         self.precedents: dict[Hashable, list[OpStrategy]] = {}
         self.history = ""  # names the graphs from which the precedents come
@@ -257,6 +256,7 @@ class Compiler:
         fused: bool = False,
         plan_only: bool = False,
         changing: Collection[str] = (),
+        may_offload: bool = True,
     ) -> Executable:
         """`state` has the layouts that another graph gave the state inputs that are not weights.
 
@@ -265,7 +265,9 @@ class Compiler:
         frozen = self.parameters - set(changing)
         graph, quantizers = apply_numerics(graph, self.options.numerics, self.options.digits, frozen)
         self.quantizers |= quantizers
-        problem = replace(self._problem(graph, state or {}, fused, plan_only), copies=copies)
+        problem = replace(
+            self._problem(graph, state or {}, fused, plan_only), copies=copies, may_offload=may_offload
+        )
         return self._adopted(self._compiled(problem, plan_only)[0])
 
     @collecting_rarely()
@@ -277,6 +279,7 @@ class Compiler:
         *,
         fused: bool,
         plan_only: bool = False,
+        may_offload: bool = True,
     ) -> Executable:
         """Later steps keep the first one's ZeRO stage. They take more micro-batches where memory demands it, or
         where a larger batch fills a pipeline better."""
@@ -285,6 +288,7 @@ class Compiler:
             self._problem(graph, {**self.sums, **(slots or {})}, fused, plan_only),
             optimizer_state=optimizer.state,
             master_weights=optimizer.master_weights,
+            may_offload=may_offload,
         )
         executable, self.parallel_config = self._compiled(problem, plan_only)
         self.most_rows = max(self.most_rows, typical(batch_size(graph.arguments)))
@@ -349,7 +353,7 @@ class Compiler:
             entry = program_cache.entry_for(
                 replace(problem, cluster=cluster),
                 self._freedom,
-                f"{self.history * trains} {self.may_offload} {self.options.offload}",
+                f"{self.history * trains} {problem.may_offload} {self.options.offload}",
             )
         if trains:
             self.history = entry.name if entry else os.urandom(16).hex()
@@ -409,7 +413,7 @@ class Compiler:
             return cached_search(replace(problem, cluster=whole), freedom), whole
         except TooLittleMemory as shortage:
             is_gpus = all(device.torch_device.type == "cuda" for device in whole.devices)
-            if not (is_gpus and self.may_offload and self.options.offload is None):
+            if not (is_gpus and problem.may_offload and self.options.offload is None):
                 raise
             cluster = [*tighter, whole][0]
             return search_with_offload(replace(problem, cluster=cluster), freedom, shortage), cluster

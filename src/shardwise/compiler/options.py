@@ -19,7 +19,7 @@ from shardwise.distributed.coordinator import ALONE, MOST_SECONDS, GroupCoordina
 from shardwise.distributed.fingerprints import digest
 from shardwise.distributed.launch import launch
 from shardwise.distributed.topology import find_cluster, one_each
-from shardwise.ir.graph import EXACT, FAST, REPEATABLE
+from shardwise.ir.graph import EXACT, FAST, NUMERICS, REWRITTEN
 from shardwise.kernels.inductor import fusion_fault
 from shardwise.kernels.native import native_library
 from shardwise.planner.device_assignment import fastest_first, ordered_for
@@ -91,8 +91,8 @@ def _read(
 ) -> Options:
     for name in others:
         raise Error(f"unknown option {name!r}; the options are {_KNOWN}")
-    if not isinstance(numerics, str) or numerics not in (FAST, REPEATABLE, EXACT):
-        raise Error(f"numerics={numerics!r} is unknown; use 'fast', 'repeatable' or 'exact'")
+    if not isinstance(numerics, str) or numerics not in NUMERICS:
+        raise Error(f"numerics={numerics!r} is unknown; use 'fast', 'repeatable', 'invariant' or 'exact'")
     if digits is not None and not (isinstance(digits, numbers.Integral) and digits in DIGITS):
         raise Error(f"digits={digits!r} is not supported; use 2, 3 or 4")
     if digits is not None and numerics != EXACT:
@@ -157,8 +157,8 @@ def _transfer_dtype(given: Any, numerics: str) -> torch.dtype | None:
     name = str(given).removeprefix("torch.")
     if name not in ("None", "float32", "bfloat16"):
         raise Error(f"transfer_dtype={given!r} is not supported; use torch.bfloat16, or leave it out")
-    if name == "bfloat16" and numerics == EXACT:
-        raise Error("`transfer_dtype` would change the bits of exact numerics; leave it out")
+    if name == "bfloat16" and numerics in REWRITTEN:
+        raise Error(f"`transfer_dtype` would change the bits of {numerics} numerics; leave it out")
     return torch.bfloat16 if name == "bfloat16" else None
 
 

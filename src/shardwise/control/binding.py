@@ -194,7 +194,7 @@ def _fixed_numbers(
         for index, (number, first) in enumerate(zip(numbers[at], family.numbers[at], strict=True)):
             if (at, index) in family.varying or (number == first and type(number) is type(first)):
                 continue
-            if may_vary and (at < 0 or can_vary(found.records[at].signature, controller.is_exact)):
+            if may_vary and (at < 0 or can_vary(found.records[at].signature, controller.is_rewritten)):
                 family.varying[at, index] = None
             elif may_vary and type(number) is type(first) and type(number) in (int, float):
                 family.note_setting((at, index))

@@ -33,7 +33,7 @@ from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS, MOST_SMALL_P
 from shardwise.control.recompiles import Recompiles
 from shardwise.control.repeats import Repeats
 from shardwise.control.work_queue import Undo, WorkQueue, mark_as_earlier
-from shardwise.ir.graph import EXACT
+from shardwise.ir.graph import EXACT, REWRITTEN
 from shardwise.planner.device_assignment import in_order
 from shardwise.planner.plan import Plan
 from shardwise.runtime.executor import Executor
@@ -55,6 +55,7 @@ class Controller(Tape):
         super().__init__()
         self.options, self.coordinator, self.owns, self.remedy = options, options.coordinator, owns, remedy
         self.is_exact, self.may_train = options.numerics == EXACT, owns
+        self.is_rewritten = options.numerics in REWRITTEN
         weak = weakref.proxy(self)  # a cycle would keep the workers of a dropped model alive
         self.compiler = Compiler(model, options, lambda: weak._free_bytes(), lambda: weak.executor)
         self.store, self.queue, self.lock = BufferStore(), WorkQueue(), threading.RLock()

@@ -15,7 +15,7 @@ from shardwise.compiler.compile import apply_numerics, simplified
 from shardwise.control.contents import CPU, await_values, fetched, loaded
 from shardwise.control.outcomes import Outcome
 from shardwise.ir.evaluate import evaluate
-from shardwise.ir.graph import EXACT, Graph
+from shardwise.ir.graph import Graph
 
 if TYPE_CHECKING:
     from shardwise.control.controller import Controller
@@ -25,7 +25,7 @@ def evaluator(
     controller: "Controller", found: Trace, targets: Sequence[Lazy], hosts: Mapping[Lazy, Any]
 ) -> Callable[[], list[Tensor]]:
     """A function that computes the targets. `hosts` has what the `host` of each source would be."""
-    is_rewritten = controller.is_exact and any(map(_rounds, found.records))
+    is_rewritten = controller.is_rewritten and any(map(_rounds, found.records))
     is_rewritten &= not any(record.signature.is_update for record in found.records)
     exact = _exact_form(controller, found, targets) if is_rewritten else None
     interpret = Interpreter(found, targets)
@@ -78,8 +78,9 @@ def _rounds(record: Record) -> bool:
 
 def _exact_form(controller: "Controller", found: Trace, targets: Sequence[Lazy]) -> Graph | None:
     """Outside a model's call, an op without an exact form runs as it is."""
-    graph = GraphWriter(found).graph(list(found.sources), {}, targets, EXACT)
+    options = controller.options
+    graph = GraphWriter(found).graph(list(found.sources), {}, targets, options.numerics)
     is_strict = any(record.is_inside for record in found.records)
     with contextlib.nullcontext() if is_strict else contextlib.suppress(Error):
-        return apply_numerics(simplified(graph), EXACT, controller.options.digits)[0]
+        return apply_numerics(simplified(graph), options.numerics, options.digits)[0]
     return None

@@ -325,22 +325,31 @@ class _ModuleCall:
             return scope.run_module(module, self.path, args, kwargs)
         if not self.attached.is_open:
             return torch_compat.call_module(module, *args, **kwargs)
-        return _call_model(self.attached, module, self.path, args, kwargs)
+        return call_model(self.attached, module, self.path, args, kwargs)
 
 
 @torch.compiler.disable
-def _call_model(attached: Attached, module: nn.Module, path: str, args: Any, kwargs: Any) -> Any:
+def call_model(
+    attached: Attached, module: nn.Module, path: str, args: Any, kwargs: Any, function: Any = None
+) -> Any:
+    """A `function`, which may call the model several times, is called in the module's place."""
     controller = attached.controller
     if torch.jit.is_tracing():
         raise Error(
             "`torch.jit.trace` cannot follow a distributed model; call `sw.controller(model).close()` first"
         )
     controller.raise_failure()
-    key = attached.static_key(module, (args, kwargs))
+    key = None if function else attached.static_key(module, (args, kwargs))
     if replayed := attached.replayed(key, module, path, (args, kwargs)):
         return as_bridged(replayed[0]) if torch.is_autocast_enabled("cuda") else replayed[0]
     with attached.calling(module, path, (args, kwargs)) as scope:
-        result = scope.run_module(module, path, *with_handles((args, kwargs)))
+        given_args, given_kwargs = with_handles((args, kwargs))
+        result = (
+            function(*given_args, **given_kwargs)
+            if function
+            else scope.run_module(module, path, given_args, given_kwargs)
+        )
+        del given_args, given_kwargs
         is_cast = THREAD.is_bridged and torch.is_autocast_enabled("cpu")
         is_last = not torch.is_grad_enabled() or (
             not path and not any(handle.requires_grad for handle, _ in controller.pending_handles())

@@ -22,7 +22,7 @@ from shardwise.control.contents import loaded
 from shardwise.control.families import Recorded
 from shardwise.control.outcomes import Outcome
 from shardwise.ir.accumulate import GRADIENT_SUM
-from shardwise.ir.graph import FAST, SLOT, SUM, Graph, Node, Value, aten
+from shardwise.ir.graph import FAST, INVARIANT, SLOT, SUM, Graph, Node, Value, aten
 from shardwise.ir.sizes import resolved
 from shardwise.ir.work import flops
 from shardwise.lowering.program import Window
@@ -112,13 +112,14 @@ def is_fused(controller: "Controller", function: CompiledFunction) -> bool:
 
 
 def fusing(controller: "Controller", function: CompiledFunction) -> Fusing:
-    """To switch changes the rounding, so only fast numerics start unfused."""
+    """To switch changes the rounding, except in an invariant forward pass."""
     options, executable = controller.options, function.executable
     if not is_fused(controller, function):
         return Fusing.NEVER
-    is_deferred = (
-        options.compile is None and options.numerics == FAST and os.environ.get("SHARDWISE_FUSE") != "first"
+    may_switch = options.numerics == FAST or (
+        options.numerics == INVARIANT and function.graph.gradients is None
     )
+    is_deferred = options.compile is None and may_switch and os.environ.get("SHARDWISE_FUSE") != "first"
     return Fusing.LATER if is_deferred and executable and executable.fits_unfused else Fusing.AT_ONCE
 
 
@@ -131,7 +132,7 @@ def is_current(controller: "Controller", function: CompiledFunction) -> bool:
     )
 
 
-def compiled(controller: "Controller", function: CompiledFunction) -> Executable:
+def compiled(controller: "Controller", function: CompiledFunction, may_offload: bool = True) -> Executable:
     if not is_current(controller, function):
         if function.executable:
             recompiles.note(
@@ -139,7 +140,7 @@ def compiled(controller: "Controller", function: CompiledFunction) -> Executable
             )
         controller.await_ranks()
         earlier = controller.compiler.offload
-        function.executable = _compile(controller, controller.compiler, function, function.slots)
+        function.executable = _compile(controller, controller.compiler, function, function.slots, may_offload)
         function.compiler = controller.compiler
         if controller.compiler.offload != earlier:
             offload.make_way(controller)
@@ -148,29 +149,28 @@ def compiled(controller: "Controller", function: CompiledFunction) -> Executable
 
 
 def _compile(
-    controller: "Controller", compiler: Compiler, function: CompiledFunction, slots: Mapping[str, Layout]
+    controller: "Controller",
+    compiler: Compiler,
+    function: CompiledFunction,
+    slots: Mapping[str, Layout],
+    may_offload: bool,
 ) -> Executable:
     is_long = len(function.graph.nodes) >= FEWEST_OPS_SHOWN and controller.coordinator.is_first
     with waiting_for(f"planning a graph of {len(function.graph.nodes):,} ops", is_long):
-        return _executable(controller, compiler, function, slots)
-
-
-def _executable(
-    controller: "Controller", compiler: Compiler, function: CompiledFunction, slots: Mapping[str, Layout]
-) -> Executable:
-    graph, fused = function.graph, is_fused(controller, function)
-    ranks.agree_on_graph(controller, graph)
-    if function.follows:
-        return compiler.follow(graph, slots)
-    if function.needs:
-        return compiler.compile_step(graph, function.needs, slots, fused=fused)
-    return compiler.compile(
-        graph,
-        compiled(controller, function.leader).layouts if function.leader else slots,
-        copies=function.copies,
-        fused=fused,
-        changing=compiler.parameters if controller.may_train else (),
-    )
+        graph, fused = function.graph, is_fused(controller, function)
+        ranks.agree_on_graph(controller, graph)
+        if function.follows:
+            return compiler.follow(graph, slots)
+        if function.needs:
+            return compiler.compile_step(graph, function.needs, slots, fused=fused, may_offload=may_offload)
+        return compiler.compile(
+            graph,
+            compiled(controller, function.leader, may_offload).layouts if function.leader else slots,
+            copies=function.copies,
+            fused=fused,
+            changing=compiler.parameters if controller.may_train else (),
+            may_offload=may_offload,
+        )
 
 
 def planned(controller: "Controller", function: CompiledFunction, bound: Bound) -> bool:
@@ -207,18 +207,15 @@ def _planned(controller: "Controller", function: CompiledFunction) -> bool:
         controller.planned_flops = work
     seconds = math.inf
     if not (is_free and is_first_step):
-        old.may_offload = not is_free  # other layouts may fit without
-        try:
-            seconds = compiled(controller, function).plan.predicted_seconds
+        try:  # if the weights may move, other layouts may fit without offload
+            seconds = compiled(controller, function, may_offload=not is_free).plan.predicted_seconds
         except TooLittleMemory:
             if not is_free:
                 raise
-        finally:
-            old.may_offload = True
         if not (is_free and (is_untypical or seconds == math.inf)):
             return True
     fresh = old.afresh()
-    executable = _compile(controller, fresh, function, {})
+    executable = _compile(controller, fresh, function, {}, True)
     if controller.coordinator.gather(
         "compares plans", LEAST_GAIN * executable.plan.predicted_seconds > seconds
     )[0]:

@@ -41,8 +41,11 @@ _EXACT_OPS = (
 )
 
 
-def _is_local(record: Record, is_exact: bool) -> bool:
-    signature = record.signature
+def _is_local(record: Record, controller: "Controller") -> bool:
+    signature, is_exact = (
+        record.signature,
+        controller.is_exact or (controller.is_rewritten and record.is_inside),
+    )
     if not (signature.is_element_wise and is_exact) or signature.is_update:
         return signature.is_element_wise
     name = name_of(signature)
@@ -54,7 +57,7 @@ def needed_first(controller: "Controller", found: Trace, targets: Sequence[Lazy]
     """The values to compute in another way, so that only element-wise ops are left."""
     whole, read = set[Record](), dict.fromkeys(targets)
     for record in reversed(found.records):
-        if record in whole or not _is_local(record, controller.is_exact):
+        if record in whole or not _is_local(record, controller):
             whole.add(record)
             whole.update(operand.record for operand in record.operands if operand.record)
         else:

@@ -14,7 +14,7 @@ from shardwise.exact import images, matmuls, pointwise, sums
 from shardwise.exact.unchanged import COMPARISONS, is_unchanged
 from shardwise.ir.builder import Builder, Replacement, rewrite
 from shardwise.ir.canonicalize import canonicalize
-from shardwise.ir.graph import STATE, Graph, Node, Value, aten, leaves, map_leaves
+from shardwise.ir.graph import EXACT, STATE, Graph, Node, Value, aten, map_leaves
 from shardwise.kernels.cross_entropy import labelled_score
 from shardwise.kernels.exact.fixed_point import canonical
 from shardwise.kernels.library import KERNELS
@@ -44,10 +44,10 @@ def exact(graph: Graph, digits: int) -> Graph:
                 renamed[value] = Value.like(value)
                 nodes.append(Node(canonical, (value,), {}, (renamed[value],), node.module if node else ""))
     graph = replace(graph, nodes=tuple(nodes)).with_results(lambda value: renamed.get(value, value))
-    return canonicalize(_Rewriter(digits).rewritten(graph, _mixtures(graph)))
+    return canonicalize(rewrite(graph, Rewriter(digits, EXACT).step(graph, mixtures_in(graph))))
 
 
-def _mixtures(graph: Graph) -> set[Value]:
+def mixtures_in(graph: Graph) -> set[Value]:
     """The results of the matmuls of a softmax with data, which are attention that the model writes out by hand."""
     data, probabilities, mixtures = data_inputs(graph), set[Value](), set[Value]()
     for node in graph.nodes:
@@ -65,11 +65,14 @@ def _mixtures(graph: Graph) -> set[Value]:
     return mixtures
 
 
-class _Rewriter:
-    def __init__(self, digits: int) -> None:
-        self.digits, self.expansions = digits, dict[Hashable, Graph]()
+class Rewriter:
+    """`numerics` is the mode that a refusal names."""
 
-    def rewritten(self, graph: Graph, mixtures: set[Value]) -> Graph:
+    def __init__(self, digits: int, numerics: str) -> None:
+        self.digits, self.numerics, self.expansions = digits, numerics, dict[Hashable, Graph]()
+
+    def step(self, graph: Graph, mixtures: set[Value]) -> Callable[[Builder, Node], Replacement]:
+        """The function with which `rewrite` gives a node of this graph its exact form."""
         read = {*graph.results, *(operand for node in graph.nodes for operand in node.operands)}
 
         def step(builder: Builder, node: Node) -> Replacement:
@@ -81,7 +84,7 @@ class _Rewriter:
                 return builder.emit(
                     aten.conj_physical.default, node.result.shape, node.result.dtype, *node.operands
                 )
-            if node.op is aten._to_copy.default and (cast := _cast(builder, node)):
+            if node.op is aten._to_copy.default and (cast := _cast(builder, node, self.numerics)):
                 return cast
             if node.op is aten.topk.default and node.arg("sorted") and node.results[1] not in read:
                 return None  # the values do not depend on how ties are broken
@@ -91,19 +94,19 @@ class _Rewriter:
                 return None
             return splice(builder, self._expansion(node, not mixtures.isdisjoint(node.results)), node)
 
-        return rewrite(graph, step)
+        return step
 
     def _expansion(self, node: Node, is_mixture: bool) -> Graph:
         if (node.signature, is_mixture) not in self.expansions:
             form = self._form(node, is_mixture)
-            graph = form and trace(node, partial(_fitted, form, node))
+            graph = form and _traced(node, form)
             if not graph:
-                raise _refusal(node)
+                raise _refusal(node, self.numerics)
             graph = canonicalize(
                 replace(graph, nodes=tuple(replace(inner, module=node.module) for inner in graph.nodes))
             )
             self.expansions[node.signature, is_mixture] = (
-                graph if node.op in sums.ORDERS else self.rewritten(graph, set())
+                graph if node.op in sums.ORDERS else rewrite(graph, self.step(graph, set()))
             )
         return self.expansions[node.signature, is_mixture]
 
@@ -139,27 +142,29 @@ def _is_exact_op(node: Node) -> bool:
     return kernel is not None and ".kernels.exact." in kernel.__module__
 
 
-def _refusal(node: Node) -> Error:
+def _refusal(node: Node, numerics: str) -> Error:
     types = {value.dtype for value in (*node.operands, *node.results)}
     odd = [kind for kind in types if kind.is_complex or (kind.is_floating_point and kind.itemsize in (1, 8))]
     what = f"{node.op} on {min(map(str, odd))}" if odd and not node.is_custom else str(node.op)
     remedy = "use float32 or a 16-bit type" if odd and not node.is_custom else "write it with other ops"
     return Error(
-        f"{what} in {node.module or 'the model'} has no exact form; {remedy}, or numerics='repeatable'"
+        f"{what} in {node.module or 'the model'} has no {numerics} form; {remedy}, or numerics='repeatable'"
     )
 
 
-def _fitted(form: Form, node: Node, *args: Any, **kwargs: Any) -> Any:
-    """The form's results, in the node's shapes and types."""
-    results = form(*args, **kwargs) if node.result.numel else [None] * len(node.results)
-    if results is NotImplemented:
-        return results
-    return [
-        result.reshape(like.shape).to(like.dtype)
+def _traced(node: Node, form: Form) -> Graph | None:
+    """The form's ops, with results in the node's shapes and types."""
+    graph = trace(node, form if node.result.numel else lambda *_, **__: ())
+    if graph is None:
+        return None
+    builder, made = Builder(), graph.outputs or [None] * len(node.results)
+    outputs = tuple(
+        builder.cast(builder.reshape(result, like.shape), like.dtype)
         if result is not None and like.numel
-        else torch.zeros(like.shape, dtype=like.dtype)
-        for result, like in zip(leaves(results), node.results, strict=True)
-    ]
+        else builder.full(like, 0)
+        for result, like in zip(made, node.results, strict=True)
+    )
+    return replace(graph, nodes=(*graph.nodes, *builder.nodes), outputs=outputs)
 
 
 def _in_type(dtype: torch.dtype, form: Form, with_integers: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,13 +178,13 @@ def _in_type(dtype: torch.dtype, form: Form, with_integers: bool, /, *args: Any,
     return form(*map_leaves(widened, args), **map_leaves(widened, kwargs))
 
 
-def _cast(builder: Builder, node: Node) -> Value | None:
+def _cast(builder: Builder, node: Node, numerics: str) -> Value | None:
     """Emit a cast, going through float32 to reach a 16-bit float. None for a cast that needs an exact form."""
     source, dtype = node.operands[0], node.result.dtype
     if any(
         kind.is_complex or (kind.is_floating_point and kind.itemsize == 1) for kind in (source.dtype, dtype)
     ):
-        raise _refusal(node)
+        raise _refusal(node, numerics)
     if source.dtype.is_floating_point and not (dtype.is_floating_point or dtype == torch.bool):
         made = builder.producers.get(source)
         if made is None or made.op is not aten.nan_to_num.default or made.args[1:] != (0, 0, 0):

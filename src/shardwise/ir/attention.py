@@ -15,10 +15,11 @@ from shardwise.ir.sizes import Sizes, symbols_in
 from shardwise.kernels.attention import attention
 from shardwise.kernels.attention_gradient import attention_backward, attention_forward
 from shardwise.kernels.exact.attention import EXACT_ATTENTIONS
+from shardwise.kernels.invariant.ops import invariant_attention
 from shardwise.kernels.packing import is_packed
 
 FUSED_ATTENTIONS = (attention, attention_forward, attention_backward)
-ATTENTIONS = (*FUSED_ATTENTIONS, *EXACT_ATTENTIONS)
+ATTENTIONS = (*FUSED_ATTENTIONS, *EXACT_ATTENTIONS, invariant_attention)
 
 
 def simplify_attention(graph: Graph) -> Graph:

@@ -15,7 +15,9 @@ Op = Any  # an overload in `torch.ops`, such as `torch.ops.aten.mm.default`
 Shape = tuple[int, ...]  # any of them may be a `Size`
 aten = torch.ops.aten
 
-FAST, REPEATABLE, EXACT = "fast", "repeatable", "exact"  # the kinds of numerics
+NUMERICS = FAST, REPEATABLE, INVARIANT, EXACT = "fast", "repeatable", "invariant", "exact"
+IN_FIXED_ORDER = (REPEATABLE, INVARIANT)  # these add floats, in the same order in every run
+REWRITTEN = (INVARIANT, EXACT)  # under these, most ops of a forward pass take their exact forms
 
 STATE = "<state>."  # starts the name of each state input that is not the model's own
 SUM = f"{STATE}sum."  # starts the names of those that add up gradients; they are zero between steps

@@ -6,6 +6,7 @@ A training graph's first output is its loss, and the nodes up to that one are it
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -15,6 +16,7 @@ import torch
 from shardwise.ir.builder import prune, widens
 from shardwise.ir.graph import Graph, Node, Value, aten
 from shardwise.ir.work import FLOPS
+from shardwise.kernels.cross_entropy import labelled_score
 from shardwise.kernels.quantized import dequantize
 
 # These are never recomputed. Other kernels may make their operands the second time, and a difference in the last bit
@@ -77,6 +79,26 @@ def made_of_weights(graph: Graph, weights: Collection[str]) -> set[Value]:
         if node.op is dequantize or (is_derived and values.issuperset(node.operands)):
             values.update(node.results)
     return values
+
+
+def chunked_scores(graph: Graph) -> set[Value]:
+    """Where cross-entropy is taken of several chunks of one head's logits, those and what is made of them.
+
+    To keep them would undo what the chunks are for.
+    """
+    by_head = defaultdict[Value, list[set[Value]]](list)
+    weights = made_of_weights(graph, graph.state_inputs)
+    for loss in (node for node in passes(graph)[0] if node.op is labelled_score):
+        pending, chunk, heads = [loss.operands[0]], set[Value](), set[Value]()
+        while pending:
+            node = graph.producers.get(value := pending.pop())
+            if node and value not in chunk and value.numel == loss.operands[0].numel:
+                chunk.add(value)
+                heads |= weights.intersection(node.operands) if node.op in FLOPS else set()
+                pending += () if node.op in FLOPS else node.operands
+        for head in heads:
+            by_head[head].append(chunk)
+    return {value for chunks in by_head.values() if len(chunks) > 1 for chunk in chunks for value in chunk}
 
 
 def free_when_fused(graph: Graph) -> set[Value]:

@@ -14,6 +14,7 @@ from shardwise.kernels.exact.matmuls import (
     scaled_matmul,
 )
 from shardwise.kernels.experts import expert_matmul, expert_outer
+from shardwise.kernels.invariant.ops import invariant_attention, invariant_matmul, invariant_paged_attention
 from shardwise.kernels.narrow_matmul import narrow_expert_matmul, narrow_matmul
 from shardwise.kernels.paged import paged_attention, read_slots, write_slots, write_slots_
 from shardwise.kernels.wide_matmul import add_matmul, wide_matmul
@@ -56,7 +57,10 @@ def _attention(with_keys: int, with_values: int) -> Callable[[Node], int]:
         rows, keys = query.shape[2], key.shape[2]
         diagonal = min(rows, keys) if node.args[4] else 0
         pairs: float = diagonal * (diagonal + 1) // 2 + (rows - diagonal) * keys
-        if diagonal and node.op in EXACT_ATTENTIONS:  # its rows may be any part of the sequence
+        if diagonal and node.op in (
+            *EXACT_ATTENTIONS,
+            invariant_attention,
+        ):  # its rows may be any part of the sequence
             pairs = rows * (keys + 1) / 2
         return int(2 * math.prod(query.shape[:2]) * pairs * widths)
 
@@ -65,15 +69,15 @@ def _attention(with_keys: int, with_values: int) -> Callable[[Node], int]:
 
 FLOPS: dict[Op, Callable[[Node], int]] = {
     **dict.fromkeys(
-        [aten.mm.default, aten.bmm.default, aten.mv.default, narrow_matmul, wide_matmul], _matmul(0)
+        [aten.mm.default, aten.bmm.default, aten.mv.default, narrow_matmul, wide_matmul, invariant_matmul],
+        _matmul(0),
     ),
     **dict.fromkeys([aten.addmm.default, add_matmul, aten.baddbmm.default], _matmul(1)),
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     **dict.fromkeys([expert_matmul, narrow_expert_matmul, expert_digit_matmul], _expert_matmul),
     **dict.fromkeys([expert_outer, expert_digit_outer], _expert_outer),
-    attention: _attention(1, 1),
-    attention_forward: _attention(1, 1),
+    **dict.fromkeys([attention, attention_forward, invariant_attention], _attention(1, 1)),
     attention_backward: _attention(3, 2),
     # A matmul of digits counts as the floating-point one that it stands for.
     **dict.fromkeys([digit_matmul, scaled_matmul], _matmul(0)),
@@ -98,7 +102,7 @@ def traffic(node: Node) -> list[int]:
         sizes[0] = min(sizes[0], sizes[-1])
     elif node.op in _CACHE_WRITES:
         sizes[0] = sizes[-1] = 0
-    elif node.op is paged_attention:
+    elif node.op in (paged_attention, invariant_paged_attention):
         cache, table = node.typical.operands[1:3]
         sizes[1] = sizes[1] // max(1, cache.shape[1]) * table.shape[1] * TYPICAL_CONTEXT
     elif node.op in (expert_matmul, narrow_expert_matmul, expert_digit_matmul):

@@ -6,6 +6,7 @@ whose expert is beyond the last gives zeros: that expert lies on another device.
 
 `among` is the number of experts on all devices together, and says how much work to expect. `routing` is the result
 of `route`, which the ops of one layer share. Triton's kernels read it on the GPU, so that the host never waits.
+An `invariant` matmul adds its terms in one order, whatever the count of rows.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from shardwise.kernels.invariant.ops import matmul as uncut_matmul
 from shardwise.kernels.library import define
 from shardwise.kernels.support import runs_triton
 
@@ -30,11 +32,13 @@ def _rows_of(operand: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
     return operand.index_select(0, rows // (len(ids) // len(operand)))
 
 
-def by_expert(rows: Tensor, ids: Tensor, count: int, columns: int, matrix: Callable[[int], Tensor]) -> Tensor:
+def by_expert(
+    rows: Tensor, ids: Tensor, count: int, columns: int, matrix: Callable[[int], Tensor], invariant: bool
+) -> Tensor:
     """A matmul for each expert, for which the host reads `ids`."""
-    result = rows.new_zeros(len(ids), columns)
+    result, multiply = rows.new_zeros(len(ids), columns), uncut_matmul if invariant else torch.mm
     for expert, own in rows_by_expert(ids, count):
-        result.index_copy_(0, own, _rows_of(rows, own, ids) @ matrix(expert))
+        result.index_copy_(0, own, multiply(_rows_of(rows, own, ids), matrix(expert)))
     return result
 
 
@@ -54,14 +58,22 @@ def _fake_routing(ids: Tensor, count: int) -> Tensor:
     return ids.new_empty(count + 1 + len(ids), dtype=torch.int32)
 
 
-def _matmul(rows: Tensor, weights: Tensor, ids: Tensor, among: int, routing: Tensor | None = None) -> Tensor:
+def _matmul(
+    rows: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    among: int,
+    routing: Tensor | None = None,
+    *,
+    invariant: bool = False,
+) -> Tensor:
     if not runs_triton(rows, weights):
-        return by_expert(rows, ids, len(weights), weights.shape[2], weights.__getitem__)
+        return by_expert(rows, ids, len(weights), weights.shape[2], weights.__getitem__, invariant)
     from shardwise.kernels.triton_experts import routed_matmul
     from shardwise.kernels.triton_weights import Matrix
 
     with torch.cuda.device(rows.device):
-        return routed_matmul(rows, Matrix(weights.mT), ids, among, routing)
+        return routed_matmul(rows, Matrix(weights.mT), ids, among, routing, invariant)
 
 
 def _outer(
@@ -83,14 +95,20 @@ def _fake_outer(left: Tensor, right: Tensor, ids: Tensor, count: int, *_: object
     return left.new_empty(count, left.shape[1], right.shape[1])
 
 
-def _choose(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` of a router's scores. PyTorch's takes two slow launches."""
+def _plain_choice(scores: Tensor, count: int, shares: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    best, ids = scores.topk(count)
+    return best.softmax(-1, torch.float32).to(shares) if shares else best, ids
+
+
+def _choose(scores: Tensor, count: int, shares: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    """`topk` of a router's scores, for which PyTorch takes two slow launches. With the type of `shares`, it gives the
+    softmax of the best scores in their place."""
     if not runs_triton(scores):
-        return scores.topk(count)
+        return _plain_choice(scores, count, shares)
     from shardwise.kernels.triton_experts import top_scores
 
     with torch.cuda.device(scores.device):
-        return top_scores(scores, count)
+        return top_scores(scores, count, shares)
 
 
 def _own_rows(rows: Tensor, ids: Tensor, experts: Tensor) -> Tensor:
@@ -103,11 +121,14 @@ own_rows = define(
     "own_rows(Tensor rows, Tensor ids, Tensor experts) -> Tensor", _own_rows, _own_rows, _own_rows
 )
 route = define("route(Tensor ids, int count) -> Tensor", _route, _fake_routing)
-choose = define("choose(Tensor scores, int count) -> (Tensor, Tensor)", _choose, torch.topk)
+choose = define(
+    "choose(Tensor scores, int count, ScalarType? shares=None) -> (Tensor, Tensor)", _choose, _plain_choice
+)
 expert_matmul = define(
-    "expert_matmul(Tensor rows, Tensor weights, Tensor ids, int among, Tensor? routing=None) -> Tensor",
+    "expert_matmul(Tensor rows, Tensor weights, Tensor ids, int among, Tensor? routing=None, *,"
+    " bool invariant=False) -> Tensor",
     _matmul,
-    lambda rows, weights, ids, *_: rows.new_empty(ids.shape[0], weights.shape[2]),
+    lambda rows, weights, ids, *_, **__: rows.new_empty(ids.shape[0], weights.shape[2]),
 )
 expert_outer = define(
     "expert_outer(Tensor left, Tensor right, Tensor ids, int count, int among, Tensor? routing=None) -> Tensor",

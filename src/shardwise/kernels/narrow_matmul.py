@@ -57,6 +57,8 @@ def _of_experts(
     ids: Tensor,
     among: int,
     routing: Tensor | None = None,
+    *,
+    invariant: bool = False,
 ) -> Tensor:
     """Only the experts that have rows are read."""
     if runs_triton(rows) and has_kernels(codes, scales, zeros, groups):
@@ -64,7 +66,9 @@ def _of_experts(
         from shardwise.kernels.triton_weights import Matrix
 
         with torch.cuda.device(rows.device):
-            return routed_matmul(rows, Matrix(codes, scales, zeros, groups, kind), ids, among, routing)
+            return routed_matmul(
+                rows, Matrix(codes, scales, zeros, groups, kind), ids, among, routing, invariant
+            )
 
     def matrix(expert: int) -> Tensor:
         parts = (
@@ -72,7 +76,7 @@ def _of_experts(
         )
         return KERNELS[dequantize](*parts, kind, rows.dtype).T
 
-    return by_expert(rows, ids, len(codes), codes.shape[1], matrix)
+    return by_expert(rows, ids, len(codes), codes.shape[1], matrix, invariant)
 
 
 narrow_matmul = define(
@@ -83,7 +87,7 @@ narrow_matmul = define(
 )
 narrow_expert_matmul = define(
     "narrow_expert_matmul(Tensor rows, Tensor codes, Tensor scales, Tensor? zeros, Tensor? groups, str kind,"
-    " Tensor ids, int among, Tensor? routing=None) -> Tensor",
+    " Tensor ids, int among, Tensor? routing=None, *, bool invariant=False) -> Tensor",
     _of_experts,
-    lambda rows, codes, *others: rows.new_empty(len(others[4]), codes.shape[1]),
+    lambda rows, codes, *others, **_: rows.new_empty(len(others[4]), codes.shape[1]),
 )

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from shardwise.cluster.cluster import Cluster
-from shardwise.ir.graph import REPEATABLE, Value, aten
+from shardwise.ir.graph import IN_FIXED_ORDER, Value, aten
 from shardwise.ir.sizes import typical
 from shardwise.ir.work import traffic
 from shardwise.kernels import cpu_matmul
@@ -39,7 +39,7 @@ def communicator_bytes(program: Program, cluster: Cluster) -> int:
     peers: dict[tuple[int, ...], int] = {}
     for computation in (computation for part in program.parts for computation in part.computations):
         for transfer in computation.transfers.values():
-            is_summed_here = transfer.sums and computation.numerics == REPEATABLE
+            is_summed_here = transfer.sums and computation.numerics in IN_FIXED_ORDER
             is_direct = not transfer.is_send and (is_summed_here or not transfer.is_regular)
             peers[transfer.group] = max(peers.get(transfer.group, 0), (len(transfer.group) - 1) * is_direct)
     routed = (own for part in program.computations for own in part.transfers.values() if own.routing)

@@ -17,7 +17,7 @@ from shardwise.ir.graph import FAST, Graph, Node, Value, aten
 from shardwise.ir.work import EXPERT_OPS, FLOPS, LOOKUPS
 from shardwise.kernels.experts import choose, expert_matmul, expert_outer, own_rows, route
 from shardwise.kernels.narrow_matmul import narrow_expert_matmul
-from shardwise.lowering.program import DeviceContext, Instruction
+from shardwise.lowering.program import DeviceContext, Instruction, count_readers
 from shardwise.lowering.rewriting import Rewriter
 from shardwise.sharding.assignment import Assignment
 from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Split, balanced_cuts, with_axis
@@ -25,6 +25,7 @@ from shardwise.sharding.rule import OpStrategy, Place, result_layout
 from shardwise.sharding.table import rule_for
 
 MOST_SCORES, MOST_CHOICES = 1024, 16  # for `choose`
+_HALVES = (torch.bfloat16, torch.float16)
 _VIEWS = (aten.alias.default, aten.reshape.default)
 
 
@@ -139,7 +140,42 @@ def share_routing(instructions: Sequence[Instruction], context: DeviceContext) -
         elif isinstance(step, Node) and context.numerics == FAST and _is_small_choice(step):
             step = replace(step, op=choose, args=step.args[:2], kwargs={})
         changed.append(step)
-    return changed
+    return _with_shares(changed, context)
+
+
+def _with_shares(instructions: Sequence[Instruction], context: DeviceContext) -> list[Instruction]:
+    """Let `choose` compute the experts' shares, since each small kernel costs a decoding step a microsecond.
+
+    best, ids = choose(softmax(x)); best / sum(best)    ->    shares, ids = choose(x, shares=dtype)
+    """
+    nodes = [step for step in instructions if isinstance(step, Node)]
+    makers = {value: node for node in nodes for value in node.results}
+    casts = {node.args[0]: node for node in nodes if node.op is aten._to_copy.default}
+    readers, changed = count_readers(instructions, context.outputs), dict[Instruction, Node | None]()
+    for division in (node for node in nodes if node.op is aten.div.Tensor):
+        best, choice, total = division.args[0], makers.get(division.args[0]), makers.get(division.args[1])
+        if not (choice and choice.op is choose and best.dtype == torch.float32 and readers[best] == 2):
+            continue
+        softmax, last = makers.get(choice.args[0]), ((-1,), (best.ndim - 1,))
+        if not (softmax and softmax.op is aten._softmax.default and softmax.args[1:2] in last):
+            continue
+        is_sum = (
+            total and total.op is aten.sum.dim_IntList and total.args in [(best, dims, True) for dims in last]
+        )
+        if not (total and is_sum and readers[total.result] == 1):
+            continue
+        scores, cast = softmax.args[0], casts.get(division.result)
+        if (widening := makers.get(scores)) and widening.op is aten._to_copy.default:
+            scores = widening.args[0] if widening.args[0].dtype in _HALVES else scores
+        final = cast if cast and cast.result.dtype in _HALVES and readers[division.result] == 1 else division
+        args, results = (scores, choice.args[1], final.result.dtype), (final.result, choice.results[1])
+        changed |= {
+            total: None,
+            division: None,
+            final: None,
+            choice: replace(choice, args=args, results=results),
+        }
+    return [step for old in instructions if (step := changed.get(old, old) if isinstance(old, Node) else old)]
 
 
 def _is_small_choice(node: Node) -> bool:

@@ -22,6 +22,7 @@ from shardwise.lowering.program import DeviceContext, Instruction, Start, Wait, 
 # what is copied.
 WIDEST, LEAST_RATIO = 512, 4
 SHORTEST_SHARED_SIDE = 256
+MOST_COLUMNS = 2**14  # more are a vocabulary, whose logits are made in chunks to save memory
 ALIGNMENT = 8  # elements. A GPU's fast kernels need it of each part's address and of the whole's rows
 MOST_JOINED, MOST_MOVED = 4, 64  # matmuls, and cheap nodes that make a later one's operands
 LONGEST_STAY = 100  # instructions for which one part may keep the whole in memory; about a layer
@@ -42,7 +43,7 @@ def _is_narrow(node: Node, along: int) -> bool:
     (rows, terms), columns = node.typical.operands[-2].shape, node.typical.result.shape[1]
     joined, shared = {ROWS: (rows, columns), COLUMNS: (columns, rows), TERMS: (terms, columns)}[along]
     is_large = shared >= max(LEAST_RATIO * joined, SHORTEST_SHARED_SIDE)
-    return is_large and 0 < joined <= WIDEST and joined % ALIGNMENT == 0
+    return is_large and columns <= MOST_COLUMNS and 0 < joined <= WIDEST and joined % ALIGNMENT == 0
 
 
 def _families(instructions: Sequence[Instruction], replicated: Collection[Value]) -> Families:

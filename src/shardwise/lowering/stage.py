@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardwise.cluster.cluster import Cluster
-from shardwise.ir.graph import EXACT, REPEATABLE, Node, Op, Shape, Value, aten
+from shardwise.ir.graph import EXACT, IN_FIXED_ORDER, Node, Op, Shape, Value, aten
 from shardwise.ir.sizes import typical
 from shardwise.kernels.fetch import arrived
 from shardwise.kernels.paged import write_slots, write_slots_
@@ -37,7 +37,7 @@ LARGEST_ONE_STEP_SUM = 2**17
 
 def has_all_reduce(cluster: Cluster, numerics: str) -> bool:
     """NCCL's all-reduce adds in an order of its own, so repeatable numerics do without it."""
-    return cluster.is_whole_gpus and numerics != REPEATABLE
+    return cluster.is_whole_gpus and numerics not in IN_FIXED_ORDER
 
 
 class Stage:

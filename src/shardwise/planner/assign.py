@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from shardwise.cluster.cluster import Cluster
-from shardwise.ir.graph import REPEATABLE, SLOT, SUM, Graph, Node, Value
+from shardwise.ir.graph import IN_FIXED_ORDER, SLOT, SUM, Graph, Node, Value
 from shardwise.ir.sizes import resolved, typical
 from shardwise.ir.work import EXPERT_OPS
 from shardwise.lowering.experts import Experts
@@ -92,6 +92,7 @@ class Problem:
     )
     precedents: dict[Hashable, list[OpStrategy]] = field(default_factory=dict)
     offload: Offload = NO_OFFLOAD
+    may_offload: bool = True  # more than `offload`, if the option is "auto" and nothing else fits
 
 
 def assign(
@@ -303,7 +304,7 @@ class _Axis:
         for flow, values in flows.items():
             earlier = result_layout(self.earlier[firsts[flow.producer.kind]], flow.producer.slot)
             priced.append((flow, partial(price, values, earlier)))
-        picked = solve(choices, priced, budget, self.problem.graph.numerics != REPEATABLE)
+        picked = solve(choices, priced, budget, self.problem.graph.numerics not in IN_FIXED_ORDER)
         return picked and [picked[kind] for kind in kinds]
 
     def label(self, unit: Unit) -> Hashable:

@@ -8,7 +8,14 @@ from typing import NamedTuple
 from shardwise.cluster.cluster import Cluster
 from shardwise.ir.builder import run_passes
 from shardwise.ir.graph import Graph, Value
-from shardwise.ir.recompute import free_when_fused, inside_segments, made_of_weights, passes, recomputing
+from shardwise.ir.recompute import (
+    chunked_scores,
+    free_when_fused,
+    inside_segments,
+    made_of_weights,
+    passes,
+    recomputing,
+)
 from shardwise.planner.assign import Problem
 from shardwise.planner.evaluation import Evaluation, ParallelConfig, evaluate
 from shardwise.planner.offload import offloaded_weights
@@ -69,7 +76,7 @@ def recompute_activations(graph: Graph, trial: Trial) -> Graph:
     if graph.gradients is None:
         return graph
     problem, parallel_config = trial.problem, trial.parallel_config
-    dropped = made_of_weights(
+    dropped = chunked_scores(graph) | made_of_weights(
         graph, problem.parameters if parallel_config.zero == 3 else offloaded_weights(problem)
     )
     if problem.is_fused:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from shardwise.ir.attention import ATTENTIONS
+from shardwise.ir.attention import ATTENTIONS, FUSED_ATTENTIONS
 from shardwise.ir.graph import STATE, Graph, Node, Op, Value, aten
 from shardwise.ir.sizes import typical
 from shardwise.ir.work import FLOPS, LOOKUPS
 from shardwise.kernels.cross_entropy import cross_entropy_backward, labelled_score, sum_of_exponentials
-from shardwise.kernels.exact.attention import EXACT_ATTENTIONS, exact_attention_backward
+from shardwise.kernels.exact.attention import exact_attention_backward
 from shardwise.lowering.ring import ring_option
 from shardwise.planner.units import Unit
 from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Split, balanced_cuts, mirrored_cuts
@@ -207,8 +207,8 @@ def follow_sequence(
         return Split(dim, 1, mirrored_cuts(value.shape[dim], shares), mirrored=True)
 
     def by_position(node: Node) -> OpStrategy:
-        """Exact attention has no ring: it reads all keys, and its gradient is divided by heads or by rows."""
-        if node.op not in EXACT_ATTENTIONS:
+        """Exact and invariant attention read all keys. The exact gradient is divided by heads or by rows."""
+        if node.op in FUSED_ATTENTIONS:
             return ring_option(node, split(node.args[0], 2), split(node.args[1], 2))
         rule = rule_for(node)
         widest = max(rule.factors, key=lambda factor: typical(factor.size), default=None)

@@ -10,7 +10,7 @@ from pathlib import Path
 from shardwise.base.errors import Error
 from shardwise.base.files import cache_path, read_cached, write_cached
 from shardwise.cluster.emulation import emulation
-from shardwise.ir.graph import REPEATABLE
+from shardwise.ir.graph import IN_FIXED_ORDER
 from shardwise.planner.assign import Problem
 from shardwise.planner.attempt import attempt
 from shardwise.planner.candidates import Freedom
@@ -26,7 +26,7 @@ from shardwise.planner.stages import Stager
 def cached_search(problem: Problem, freedom: Freedom) -> Evaluation:
     """The winner is lowered and counted again, so an entry can cost time but never make a result wrong."""
     # A repeatable plan must not depend on what ran before.
-    is_cached = not freedom.mesh and problem.graph.numerics != REPEATABLE
+    is_cached = not freedom.mesh and problem.graph.numerics not in IN_FIXED_ORDER
     path = cache_path("plans", search_key(problem, freedom)) if is_cached else None
     with contextlib.suppress(Error, ValueError):
         known = plan_from_dict(json.loads(data)) if path and (data := read_cached(path)) else None

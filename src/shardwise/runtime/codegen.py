@@ -26,6 +26,7 @@ from shardwise.ir.text import Code, Names
 from shardwise.kernels import cpu_matmul
 from shardwise.kernels.deterministic import deterministically
 from shardwise.kernels.library import KERNELS
+from shardwise.kernels.paged import write_slots_
 from shardwise.kernels.wide_matmul import add_matmul
 from shardwise.lowering.native_ops import is_native
 from shardwise.lowering.program import Computation, Instruction, Optimize, Start, Store, Wait, reads, writes
@@ -317,6 +318,8 @@ def _may_vary(node: Node, numerics: str) -> bool:
     """Whether the order in which threads add, or write to one place, might show in the result."""
     if node.op.overloadpacket in (aten.index_copy, aten.index_copy_):
         return not is_exactly(node.arg("index").numel, 1)
+    if node.op is write_slots_:  # only padding is written twice
+        return False
     if numerics == EXACT:
         return node.op.overloadpacket in (aten.scatter, aten.index_put)
     return not (node.is_view or node.op in _BINDINGS or torch.Tag.pointwise in node.op.tags)

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise.backends import backend_for
 from shardwise.backends.backend import Ballot
 from shardwise.distributed.world import NO_LIMIT
-from shardwise.ir.graph import REPEATABLE
+from shardwise.ir.graph import IN_FIXED_ORDER
 from shardwise.kernels.memory import as_bytes
 from shardwise.kernels.summation import add_up
 from shardwise.kernels.support import has_triton
@@ -108,7 +108,7 @@ class Collectives(Transport):
             if shared is not None:
                 return PeerDispatch(transfer, group, shared)
         # NCCL and gloo sum in an order that changes with their algorithm and their settings.
-        adds = program.numerics != REPEATABLE and transfer.source.dtype in _SUMMABLE
+        adds = program.numerics not in IN_FIXED_ORDER and transfer.source.dtype in _SUMMABLE
         if adds and transfer.kind == "all_reduce":
             is_small = program.decodes and peer_memory.suits(transfer)
             buffer = self._peer_buffer(transfer.group, peer_memory.MOST_READ // 2) if is_small else None

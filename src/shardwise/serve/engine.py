@@ -16,7 +16,7 @@ from shardwise.control import placing
 from shardwise.control.batches import device_of
 from shardwise.control.models import Attached
 from shardwise.hf.lengths import rounded_up
-from shardwise.ir.graph import FAST
+from shardwise.ir.graph import INVARIANT, REPEATABLE
 from shardwise.kernels.paged import PAGE_SIZE
 from shardwise.runtime.executor import Launched
 from shardwise.serve import sizing
@@ -183,6 +183,8 @@ def open_engine(
                 attached,
                 Autocast.of_caller(device_of((), attached.device), controller.options.cluster.torch_device),
             )
+            if controller.options.numerics == INVARIANT and programs.paged.attends_eagerly:
+                raise Unsupported("its own attention has other bits than paged attention")
             kept, is_small = _with_cache(programs, kept, lengths, most)
         except Unsupported as reason:
             if must_page:
@@ -219,7 +221,7 @@ def _with_cache(
     cache, weights = kept.cache, list(programs.weights.values())
     is_filled = (
         kept.replicas
-        and controller.options.numerics == FAST  # what is reused changes the rounding
+        and controller.options.numerics != REPEATABLE  # what is reused changes the rounding
         and cache.leader in controller.programs.functions
         and [known() for known in cache.weights] == weights
     )

@@ -1,6 +1,6 @@
 """`generate`, by the first of three ways that can serve the model and the settings.
 
-1. The paged engine, for more than a few rows, and for the settings that restrict tokens.
+1. The paged engine, for more than a few rows, for the settings that restrict tokens, and under invariant numerics.
 2. A padded batch. Its programs take no symbols, which is faster for a few rows, and it carries any kind of cache.
 3. The loop of `transformers`, around calls of the model.
 """
@@ -22,6 +22,7 @@ from shardwise.control import placing
 from shardwise.control.batches import device_of, plain, whole_batch
 from shardwise.control.models import Attached
 from shardwise.distributed.coordinator import Disagreement
+from shardwise.ir.graph import INVARIANT
 from shardwise.serve.cache import is_recurrent
 from shardwise.serve.engine import open_engine, run_to_end
 from shardwise.serve.padded import agreed, prepare_padded, read_prompt
@@ -42,7 +43,9 @@ def generate(model: Any, attached: Attached, inputs: Tensor | None, arguments: d
         )
     with controller.lock, _ending(streamer), contextlib.ExitStack() as stack:
         # The loop of `transformers` draws its own numbers, on the host.
-        is_bound = arguments.get("seed") is not None or controller.is_exact or hasattr(streamer, "put_logits")
+        is_bound = (
+            arguments.get("seed") is not None or controller.is_rewritten or hasattr(streamer, "put_logits")
+        )
         try:
             run = _prepared(model, attached, inputs, arguments, streamer, stack, True, is_bound)
         except Unsupported:
@@ -109,7 +112,8 @@ def _prepared(
     has_many_rows = isinstance(ids, Tensor) and ids.ndim == 2 and len(ids) > MOST_PADDED_ROWS
     is_padded = isinstance(mask, Tensor) and not mask.all()
     # On CPUs the engine gains only by leaving out the padding, and a recurrent model's prompts take it many steps.
-    if has_many_rows and (is_padded or not controller.options.cluster.is_cpu):
+    is_better = has_many_rows and (is_padded or not controller.options.cluster.is_cpu)
+    if is_better or controller.options.numerics == INVARIANT:
         with contextlib.suppress(Unsupported):
             if not is_recurrent(model.config):
                 return by_engine(must_page=True)

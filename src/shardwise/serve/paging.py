@@ -91,7 +91,7 @@ class Paged:
         self.context, self.is_recurrent = context_length(self.config), is_recurrent(self.config)
         layers = DynamicCache(config=self.config).layers
         self.kept = [self._effective(getattr(layer, "sliding_window", 0)) for layer in layers]
-        self.caps_scores = self.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
+        self.attends_eagerly = self.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
         self.twin = _with_our_attention(model)
 
     def _effective(self, window: int | None) -> int:
@@ -298,7 +298,7 @@ def _attention(
         raise Unsupported("its attention is not plainly causal")
     numbers = (
         float(query.shape[3] ** -0.5 if scaling is None else scaling),
-        (softcap or 0.0) * step.paged.caps_scores,
+        (softcap or 0.0) * step.paged.attends_eagerly,
     )
     return step.attend(query, key, value, attention_mask.window, s_aux, *numbers), None
 

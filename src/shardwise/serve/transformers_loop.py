@@ -101,7 +101,7 @@ def answer(model: Any, attached: Attached, request: Request) -> None:
             # Only the devices give the same bits everywhere.
             results = (
                 _called(attached, model, sampler.choose, *given)
-                if controller.is_exact
+                if controller.is_rewritten
                 else sampler.choose(*given)
             )
         request.under_way += 1

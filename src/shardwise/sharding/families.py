@@ -302,8 +302,8 @@ def attention(node: Node) -> Rule:
 
 
 def paged_attention(node: Node) -> Rule:
-    query, cache, *_, sinks = node.args[:6]
-    groups, has_sinks = cache.shape[2], sinks is not None
+    query, cache = node.args[:2]
+    groups, has_sinks = cache.shape[2], node.arg("sinks") is not None
 
     def of_heads(size: int, outer: int, in_cache: Place | None) -> Factor:
         sinks = [Place(0, outer)] * has_sinks
@@ -313,6 +313,13 @@ def paged_attention(node: Node) -> Rule:
     return _rule(
         node, [replicas, of_heads(groups, 1, Place(2)), of_heads(query.shape[2] // groups, groups, None)]
     )
+
+
+def invariant_attention(node: Node) -> Rule:
+    """Each query has its own span of keys, so the queries can be cut too."""
+    heads, masks = "b (g h) t", ", b (g h) t _" * (node.arg("mask") is not None)
+    text = f"{heads} _, b g _ _, b g _ _{masks}, b t _ -> {heads} _, {heads}"
+    return einsum(text if node.args[1].shape[1] > 1 else text.replace("(g h)", "h"), node)
 
 
 def digits(node: Node) -> Rule:

@@ -25,6 +25,12 @@ from shardwise.kernels.exact.scatters import add_rows, scatter_sum
 from shardwise.kernels.exact.windows import from_windows, to_windows
 from shardwise.kernels.experts import expert_matmul, expert_outer, own_rows
 from shardwise.kernels.hashing import absorb
+from shardwise.kernels.invariant.ops import (
+    invariant_attention,
+    invariant_matmul,
+    invariant_paged_attention,
+    key_spans,
+)
 from shardwise.kernels.packing import record_starts
 from shardwise.kernels.paged import paged_attention, read_slots, write_slots
 from shardwise.kernels.quantized import IN_BLOCKS
@@ -76,7 +82,9 @@ RULES: dict[Op, Family] = {
     aten.convolution.default: families.convolution,
     aten.embedding.default: line("v d, ... -> ... d"),
     record_starts: line("b _ -> b _"),
-    expert_matmul: lambda node: families.experts("t k, e k n, t -> t n", node),
+    expert_matmul: lambda node: families.experts(
+        "t _, e _ n, t -> t n" if node.arg("invariant") else "t k, e k n, t -> t n", node
+    ),
     own_rows: line("t ..., t, e -> t ..."),
     attention: families.attention,
     read_slots: line("b _ g _, b _ -> b _ g _"),
@@ -169,6 +177,11 @@ RULES: dict[Op, Family] = {
     aten.upsample_nearest2d_backward.default: along(last(2)),
     aten.upsample_bilinear2d_backward.default: along(last(2)),
     aten.upsample_bicubic2d_backward.default: along(last(2)),
+    # Invariant numerics, which cut no sum.
+    invariant_matmul: lambda node: families.einsum(f"m _, _ n{', n' * bool(node.arg('bias'))} -> m n", node),
+    key_spans: line("b _ _ _ -> b _ _"),
+    invariant_attention: families.invariant_attention,
+    invariant_paged_attention: families.paged_attention,
     # Exact arithmetic. Only integers are summed across devices.
     **dict.fromkeys([step_for, to_fixed, from_fixed, canonical, function, power, quotient], pointwise),
     magnitude: families.maximum,

@@ -17,7 +17,7 @@ _HIGH = 2**31
 
 def bits_for_sum(terms: int) -> int:
     """A sum that could overflow int64 gives up bits."""
-    return min(SUM_BITS, 62 - (terms - 1).bit_length())
+    return SUM_BITS if terms <= 2 ** (62 - SUM_BITS) else 62 - int(terms - 1).bit_length()
 
 
 def power_of_two(exponent: Tensor) -> Tensor:

@@ -12,7 +12,10 @@ from shardwise.base.errors import Error
 
 Model = Annotated[str, Argument(help="A Hugging Face model's name, or a folder.", show_default=False)]
 Devices = Annotated[str, Option(help="Such as cpu/4, cuda:0-3, cuda:0/4 or cluster.toml.")]
-_NUMERICS = "fast (the default), repeatable (the same bits on every run) or exact (and on any devices)."
+_NUMERICS = (
+    "fast (the default), repeatable (the same bits on every run), invariant (and in any batch) "
+    "or exact (and on any devices)."
+)
 Receipt = Annotated[
     str | None, Option(help="Write the run's hashes here, for `verify`. It implies exact numerics.")
 ]

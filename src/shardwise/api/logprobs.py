@@ -1,0 +1,44 @@
+"""`sw.token_logprobs`."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.api.distributed import attached_to
+from shardwise.api.parallel import Parallel
+from shardwise.api.trainer import Trainer
+from shardwise.base.errors import Error
+from shardwise.capture.modes import THREAD
+from shardwise.capture.modules import plain_model
+from shardwise.control.models import call_model
+from shardwise.hf.logprobs import logprobs_of
+
+
+def token_logprobs(
+    model: nn.Module | Parallel | Trainer, input_ids: Tensor, attention_mask: Tensor | None = None
+) -> Tensor:
+    """Float32 log-probabilities of (rows, length - 1), in which entry `t` scores token `t + 1`.
+
+    Padding may lie anywhere, and changes no position. Its entries are 0, and so is that of a row's first token.
+    """
+    _check(input_ids, attention_mask)
+    module: Any = model.model if isinstance(model, (Parallel, Trainer)) else plain_model(model)
+    if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+        raise Error("`token_logprobs` is for causal language models; call an encoder-decoder with `labels`")
+    function, arguments = partial(logprobs_of, module), (input_ids.long(), attention_mask)
+    if THREAD.scope is None and isinstance(model, (Parallel, Trainer)):
+        return model.run_function(function, *arguments)
+    if THREAD.scope is None and (attached := attached_to(module, whole=False)):
+        return call_model(attached, module, "", arguments, {}, function)
+    return function(*arguments)
+
+
+def _check(ids: Any, mask: Any) -> None:
+    if not (isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32) and ids.ndim == 2):
+        raise Error("`input_ids` must be a tensor of token ids, with a row for each sequence")
+    if not len(ids) or ids.shape[1] < 2:
+        raise Error(f"`input_ids` has the shape {tuple(ids.shape)}; give at least one row of two tokens")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == ids.shape):
+        raise Error(f"`attention_mask` must be a tensor of the shape of `input_ids`, {tuple(ids.shape)}")

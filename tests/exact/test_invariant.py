@@ -1,0 +1,115 @@
+"""Under `numerics="invariant"` a token has the same bits in any batch, in any way of running it and under any plan."""
+
+import copy
+
+import pytest
+import torch
+import transformers as tf
+
+import shardwise as sw
+from invariance import differences, model_named
+from models import VOCABULARY, text
+from parity import Apply
+
+BFLOAT16, FLOAT32 = torch.bfloat16, torch.float32
+
+
+def assert_invariant(name, dtype, devices, strategy, **options):
+    ways, plan = differences(
+        model_named(name, dtype), devices, "invariant", len(name), strategy=strategy, **options
+    )
+    assert not ways
+    work = [device.flops for device in plan.devices]
+    assert strategy == "auto" or (strategy[:2] in plan.strategy and max(work) < 0.8 * sum(work))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "devices", "strategy"),
+    [
+        ("llama+lora", BFLOAT16, "cpu/2", "tp"),
+        ("qwen2_moe", FLOAT32, "cpu/3", "ep"),
+        ("llama", FLOAT32, "cpu/3", "tp"),
+        ("gpt2", FLOAT32, "cpu/2", "dp"),
+        ("mistral", FLOAT32, "cpu/2", "pp"),
+        ("qwen2", FLOAT32, "cpu/2", "cp"),
+        ("mixtral", FLOAT32, "cpu/3", "ep"),
+        ("gpt_oss", FLOAT32, "cpu/2", "ep"),
+        ("granitemoe", FLOAT32, "cpu/2", "tp"),
+        ("deepseek_v3", BFLOAT16, "cpu/4", "dp=2,ep=2"),
+    ],
+)
+@pytest.mark.quick_cases(0, 1)
+def test_tokens_have_the_same_bits(name, dtype, devices, strategy):
+    assert_invariant(name, dtype, devices, strategy, inline=name != "llama")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype", "devices", "strategy", "compile"),
+    [
+        ("llama+lora", BFLOAT16, "cuda:0", "auto", True),
+        ("qwen3_moe", BFLOAT16, "cuda:0", "auto", True),
+        ("mistral", BFLOAT16, "cuda:0/3", "tp", False),
+        ("gpt2", FLOAT32, "cuda:0/2", "dp", False),
+        ("llama", BFLOAT16, "cuda:0,cuda:0", "tp", False),
+        ("qwen2", BFLOAT16, "cuda:0,cuda:0", "pp", False),
+        ("mixtral", BFLOAT16, "cuda:0,cuda:0", "ep", False),
+    ],
+)
+def test_tokens_have_the_same_bits_on_a_gpu(name, dtype, devices, strategy, compile):
+    assert_invariant(name, dtype, devices, strategy, compile=compile, longest=110)
+
+
+@pytest.mark.parametrize("devices", ["cpu/2", pytest.param("cuda:0/2", marks=pytest.mark.gpu)])
+def test_fast_numerics_have_other_bits(devices):
+    ways, _ = differences(model_named("llama"), devices, "fast", strategy="tp", inline=devices == "cpu/2")
+    assert {"training", "chunks", "padding"} <= set(ways)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_it_is_as_accurate_as_fast_numerics(dtype):
+    model, inputs, errors = model_named("llama", dtype), text(8, 40), {}
+    expected = copy.deepcopy(model).double()(**inputs).logits
+    for numerics in ("fast", "invariant"):
+        with sw.parallelize(model, "cpu", numerics=numerics) as parallel:
+            errors[numerics] = (parallel(**inputs).logits - expected).norm()
+    assert errors["invariant"] <= 1.05 * errors["fast"]
+
+
+def test_gradients_are_eagers_and_repeat():
+    reference, inputs, runs = model_named("llama"), text(4, 9), []
+    reference(**inputs, labels=inputs["input_ids"]).loss.backward()
+    for _ in range(2):
+        model = sw.distribute(model_named("llama"), "cpu/2", strategy="tp", numerics="invariant", inline=True)
+        with sw.controller(model):
+            model(**inputs, labels=inputs["input_ids"]).loss.backward()
+        runs.append([weight.grad for weight in model.parameters()])
+    assert all(map(torch.equal, *runs))
+    torch.testing.assert_close(
+        runs[0], [weight.grad for weight in reference.parameters()], atol=1e-5, rtol=1e-4
+    )
+
+
+def test_a_token_does_not_depend_on_its_neighbours_settings():
+    prompts, settings = [[5, 6, 7], [8, 9]], {"max_new_tokens": 8, "do_sample": True, "seed": [3, 4]}
+    with sw.parallelize(model_named("llama"), "cpu", numerics="invariant") as parallel:
+        first, second = (
+            parallel.generate_batch(
+                prompts, top_k=[9, top_k], top_p=[0.8, top_p], min_p=[0, min_p], **settings
+            )
+            for top_k, top_p, min_p in ((9, 1.0, 0.0), (0, 0.5, 0.1))
+        )
+        tokens = parallel.generate(torch.tensor(prompts[:1]), top_k=9, top_p=0.8, **settings | {"seed": 3})
+    assert first[0] == second[0]
+    assert tokens[0, 3:].tolist() == first[0].tokens
+
+
+def test_ops_without_an_invariant_form_are_refused_by_name():
+    mamba = tf.MambaForCausalLM(tf.MambaConfig(vocab_size=VOCABULARY, hidden_size=8, num_hidden_layers=1))
+    for model, argument, name in (
+        (Apply(lambda x, layer: layer(x).lgamma(), layer=torch.nn.Linear(4, 4)), torch.rand(2, 4), "lgamma"),
+        (mamba.eval(), torch.tensor([[3, 4, 5]]), "convolution"),
+    ):
+        refusal = pytest.raises(sw.Error, match=f"{name}.* has no invariant form")
+        with sw.parallelize(model, "cpu", numerics="invariant") as parallel, refusal:
+            parallel(argument)
