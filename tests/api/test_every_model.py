@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import random
 import warnings
 
 import pytest
@@ -10,7 +11,9 @@ import transformers as tf
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shardwise as sw
+from invariance import padded
 from models import randomized
+from shardwise.hf import logprobs
 from steps import without_dropout
 from tests.serve.test_batches import assert_completes_alike, expected_for
 
@@ -201,3 +204,31 @@ def test_batches_of_a_causal_language_model(kind):
     with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
         assert_completes_alike(parallel, model, prompts, [4, 3], do_sample=False)
         print("paged" if parallel._controller.store.paged else "not paged")
+
+
+@pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+@pytest.mark.quick_cases()
+def test_a_causal_language_model_is_invariant_or_refused(kind, monkeypatch):
+    """In bfloat16, where a rounding in another place would show."""
+    monkeypatch.setattr(logprobs, "FEWEST_CHUNKED", 0)
+    monkeypatch.setitem(SIZE_OF, "sliding_window", 6)
+    prompts = [some_ids(length)[0].tolist() for length in (9, 3)]
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            model = randomized(working_model(kind, some_ids(8))[0]).bfloat16()
+            expected_for(model, prompts[0], max_new_tokens=3)
+        except Exception:
+            pytest.skip("no tiny form of it generates in eager")
+    with sw.parallelize(model, "cpu", numerics="invariant") as parallel:
+        try:
+            answers = parallel.generate_batch(prompts, max_new_tokens=3, eos_token_id=None)
+        except sw.Error as error:
+            if "has no invariant form" not in str(error):
+                raise
+            pytest.skip(str(error))
+        sequences = [prompt + answer.tokens for prompt, answer in zip(prompts, answers, strict=True)]
+        ids, mask = padded(sequences, random.Random(0))
+        for scores, is_token, answer in zip(
+            sw.token_logprobs(parallel, ids, mask), mask, answers, strict=True
+        ):
+            assert scores[is_token[1:] > 0][-3:].tolist() == answer.logprobs

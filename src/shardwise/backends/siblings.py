@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwise.ir.graph import Node, Value, aten
 from shardwise.ir.sizes import is_exactly, typical
 from shardwise.kernels.decoding import put_
+from shardwise.kernels.invariant.ops import invariant_matmul
 from shardwise.kernels.narrow_matmul import narrow_matmul
 from shardwise.kernels.skinny_gemm import FEWEST_COLUMNS, MOST_ROWS, skinny_gemm, suits
 from shardwise.kernels.support import runs_triton
@@ -53,6 +54,8 @@ def _as_one_write(first: object, second: object, held: Mapping[Value, Tensor]) -
 
 
 def _family_of(node: Node, held: Mapping[Value, Tensor]) -> Hashable:
+    if node.op is invariant_matmul and all(part in held for part in node.operands[1:]):
+        return node.op, node.args[0]
     if node.op is narrow_matmul and all(part in held for part in node.operands[1:]):
         forms = tuple((part.dtype, part.shape[1:]) for part in node.operands[1:])
         return node.args[0], tuple(map(len, node.args[1:6])), node.args[6:], forms
@@ -68,6 +71,8 @@ def _is_skinny(node: Node, held: Mapping[Value, Tensor]) -> bool:
 
 
 def _merged(family: Sequence[Node]) -> Sequence[Instruction]:
+    if family[0].op is invariant_matmul:  # side by side, they let the ops between them be fused
+        return family
     results = tuple(node.result for node in family)
     if (first := family[0]).op is narrow_matmul:
         lists = (sum(parts, ()) for parts in zip(*(node.args[1:6] for node in family), strict=True))

@@ -32,32 +32,67 @@ from shardwise.kernels.wide_matmul import wide_matmul
 from shardwise.sharding.table import rule_for
 
 _TYPES = (torch.bfloat16, torch.float16, torch.float32)
+_SUMS = (aten.add.Tensor, aten.sub.Tensor)
+_VIEWS = (aten.reshape.default, aten.permute.default, aten.expand.default, aten.slice.Tensor)
 _KEPT = (read_slots, write_slots, expert_outer, wide_matmul)
 
 
 def invariant(graph: Graph, digits: int) -> Graph:
-    wanted = [*graph.outputs, *(value for name, value in graph.updates.items() if not name.startswith(SUM))]
-    forward = {result for node in ancestors(graph.nodes, wanted) for result in node.results}
-    mixtures, additions = mixtures_in(graph), _additions_to_experts(graph)
-    exact_step = Rewriter(digits, INVARIANT).step(graph, mixtures)
+    return canonicalize(rewrite(graph, _Rewriter(graph, digits).step))
 
-    def step(builder: Builder, node: Node) -> Replacement:
-        if forward.isdisjoint(node.results) or node.op in _KEPT or "backward" in node.op.__name__:
+
+class _Rewriter:
+    """`unrounded` has the float32 source of each 16-bit result of an element-wise op, with that op's module.
+
+    Products, sums and widening casts read that source, as they do once fast numerics have fused them. Only the ops and
+    their modules decide this, so every graph of a model rounds in the same places.
+    """
+
+    def __init__(self, graph: Graph, digits: int) -> None:
+        updates = (value for name, value in graph.updates.items() if not name.startswith(SUM))
+        nodes = ancestors(graph.nodes, [*graph.outputs, *updates])
+        self.forward = {result for node in nodes for result in node.results}
+        self.mixtures, self.additions = mixtures_in(graph), _additions_to_experts(graph)
+        self.exact_step = Rewriter(digits, INVARIANT).step(graph, self.mixtures)
+        self.unrounded = dict[Value, tuple[Value, str]]()
+
+    def step(self, builder: Builder, node: Node) -> Replacement:
+        if self.forward.isdisjoint(node.results) or node.op in _KEPT or "backward" in node.op.__name__:
             return None
-        if node.result.dtype in _TYPES and node.result not in mixtures and (own := _uncut(builder, node)):
+        result, is_cast = node.result, node.op is aten._to_copy.default
+        if result.dtype in _TYPES and result not in self.mixtures and (own := _uncut(builder, node)):
             return own
-        made = exact_step(builder, node)
-        if node.result not in additions:
-            return made
-        assert not isinstance(made, Value)
-        return builder.emit(canonical, node.result.shape, node.result.dtype, *(made or builder.add(node)))
+        if node.op in _VIEWS and node.operands[0] in self.unrounded:
+            (view,), (source, module) = builder.add(node), self.unrounded[node.operands[0]]
+            self.unrounded[view] = (
+                builder.add(node.on([source], [Value(view.shape, source.dtype)]))[0],
+                module,
+            )
+            return view
+        if node.op in (*_SUMS, aten.mul.Tensor) or (is_cast and result.dtype == torch.float32):
+            node = node.on(self.operand(value, node.module) for value in node.operands)
+        made = self.exact_step(builder, node) or builder.add(node)
+        first = made if isinstance(made, Value) else made[0]
+        if result in self.additions:
+            return (
+                builder.emit(canonical, first.shape, first.dtype, first) if first.dtype.itemsize > 2 else made
+            )
+        cast = builder.made_by(first, aten._to_copy.default)
+        is_element_wise = is_cast or torch.Tag.pointwise in node.op.tags
+        if cast and is_element_wise and cast.operands[0].dtype == torch.float32 and first.dtype in _TYPES:
+            self.unrounded[first] = cast.operands[0], node.module
+        return made
 
-    return canonicalize(rewrite(graph, step))
+    def operand(self, value: Value, reader: str) -> Value:
+        """What goes further than to a module's parent or child may cross into another graph, and so is rounded."""
+        source, module = self.unrounded.get(value, (value, reader))
+        is_near = reader in (module, module.rpartition(".")[0]) or module == reader.rpartition(".")[0]
+        return source if is_near else value
 
 
 def _additions_to_experts(graph: Graph) -> set[Value]:
-    """Under `ep` these may be partial sums, of which two in a row would be added in another order. A float32
-    `canonical` completes each."""
+    """Under `ep` these may be partial sums, of which two in a row would be added in another order. Rounding to
+    16 bits completes each, or else `canonical`."""
     partial, additions = set[Value](), set[Value]()
     for node in graph.nodes:
         is_summed = node.op.overloadpacket is aten.sum and node.result.numel != node.operands[0].numel
@@ -65,8 +100,7 @@ def _additions_to_experts(graph: Graph) -> set[Value]:
             not is_summed and partial.intersection(node.operands) and rule_for(node).linear
         ):
             partial.update(node.results)
-            if node.op in (aten.add.Tensor, aten.sub.Tensor) and node.result.dtype == torch.float32:
-                additions.add(node.result)
+            additions.update(node.results if node.op in _SUMS else ())
     return additions
 
 
