@@ -219,6 +219,10 @@ def test_a_causal_language_model_is_invariant_or_refused(kind, monkeypatch):
             expected_for(model, prompts[0], max_new_tokens=3)
         except Exception:
             pytest.skip("no tiny form of it generates in eager")
+    ids, wide = torch.tensor(prompts[:1]), copy.deepcopy(model).float()
+    # Moshi leaves its window to the cache.
+    if kind == "moshi" or not torch.allclose(wide(ids).logits[:, :4], wide(ids[:, :4]).logits, atol=1e-5):
+        pytest.skip("in eager too, a whole row gives other logits than decoding")
     with sw.parallelize(model, "cpu", numerics="invariant") as parallel:
         try:
             answers = parallel.generate_batch(prompts, max_new_tokens=3, eos_token_id=None)

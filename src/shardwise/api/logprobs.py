@@ -25,8 +25,9 @@ def token_logprobs(
     """
     _check(input_ids, attention_mask)
     module: Any = model.model if isinstance(model, (Parallel, Trainer)) else plain_model(model)
-    if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
-        raise Error("`token_logprobs` is for causal language models; call an encoder-decoder with `labels`")
+    flags = {vars(part)["is_causal"] for part in module.modules() if "is_causal" in vars(part)}
+    if flags == {False} or getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+        raise Error(f"{type(module).__name__} is no causal language model; call it with `labels` instead")
     function, arguments = partial(logprobs_of, module), (input_ids.long(), attention_mask)
     if THREAD.scope is None and isinstance(model, (Parallel, Trainer)):
         return model.run_function(function, *arguments)

@@ -67,14 +67,15 @@ class Host:
 class Cluster:
     """Devices and their hosts. A mesh of n devices uses the first n of `devices`.
 
-    It `is_described` if its figures come from a cluster file. Gradients cross between hosts in `transfer_dtype`, if
-    that is set.
+    It `is_described` if its figures come from a cluster file, or from the `data_sheet` of a card. Gradients cross
+    between hosts in `transfer_dtype`, if that is set.
     """
 
     devices: tuple[Device, ...]
     hosts: tuple[Host, ...] = (Host(),)
     is_described: bool = False
     transfer_dtype: torch.dtype | None = None
+    data_sheet: str = ""
     _links: dict[tuple[int, ...], Link] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Turn the `devices` argument, such as "cpu/4", "cuda:0-3" or a cluster file, into a `Cluster`."""
+"""Turn the `devices` argument, such as "cpu/4", "cuda:0-3", "h100:4" or a cluster file, into a `Cluster`."""
 
 import os
 import re
@@ -19,6 +19,7 @@ from shardwise.cluster.local import (
     device_names,
     local_gpu,
 )
+from shardwise.cluster.presets import CARDS, machines_in, preset_cluster
 from shardwise.cluster.units import parse_size
 
 Devices = str | os.PathLike[str] | torch.device | Sequence[str | torch.device]
@@ -34,6 +35,14 @@ def parse_cluster(
         from shardwise.cluster.cluster_file import read_cluster  # it imports pydantic, which workers must not
 
         return read_cluster(file, must_exist)
+    if machines := machines_in(text := text_of(devices)):
+        if must_exist:
+            raise Error(
+                f"{text!r} is a machine to plan for; to run, name this machine's devices, like 'cuda:0-3'"
+            )
+        if len(machines) > 1:
+            raise Error(f"{text!r} names several machines; plan for one at a time, or use `shardwise plan`")
+        return preset_cluster(machines[0])
     return _named(text_of(devices), must_exist, cores)
 
 
@@ -101,7 +110,7 @@ def _parts(word: str) -> list[tuple[torch.device, float]]:
     if not match:
         raise Error(
             f"unknown device {word!r}; use 'auto', 'cpu', 'cpu/4', 'cuda:0-3', 'cuda:0/4', 'cpu/3+1' "
-            "or a cluster file that ends in .toml"
+            f"or a cluster file that ends in .toml; to plan, also one kind of card like 'h100:4', of {', '.join(CARDS)}"
         )
     first = int(match[2] or 0)
     indices = range(first, int(match[3] or first) + 1)

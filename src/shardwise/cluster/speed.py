@@ -45,6 +45,7 @@ class Speed:
     bandwidth: float
     overhead: float
     curves: tuple[tuple[str, Curve], ...] = ()
+    has_fp8: bool = False  # known only from a data sheet. Its matmuls are twice as fast as 16-bit ones
 
     def __hash__(self) -> int:
         return hash((self.flops, self.bandwidth))

@@ -18,6 +18,7 @@ from shardwise.base.errors import Error
 from shardwise.base.garbage import collecting_rarely
 from shardwise.cluster.cluster import Cluster, Device
 from shardwise.compiler import program_cache
+from shardwise.compiler.captions import basis_of, job_of
 from shardwise.compiler.compile import SEARCH_PASSES, apply_numerics
 from shardwise.compiler.options import Options
 from shardwise.exact.weights import pinned_dims
@@ -200,6 +201,7 @@ class Compiler:
         self.options, given = options, options.plan
         # The names of the parameters, and the first model's fingerprint. The controller keeps them up to date.
         self.parameters, self.fingerprint = set(dict(model.named_parameters())), fingerprint(model)
+        self.model_name = getattr(model, "name_or_path", "") or type(model).__name__
         self.mesh = given.mesh if given else None
         self.order = [device.number for device in options.cluster.devices]
         self.weights: dict[str, Weight] = dict(given.weights) if given else {}
@@ -268,7 +270,7 @@ class Compiler:
         problem = replace(
             self._problem(graph, state or {}, fused, plan_only), copies=copies, may_offload=may_offload
         )
-        return self._adopted(self._compiled(problem, plan_only)[0])
+        return self._adopted(self._compiled(problem, plan_only)[0], graph)
 
     @collecting_rarely()
     def compile_step(
@@ -293,7 +295,7 @@ class Compiler:
         executable, self.parallel_config = self._compiled(problem, plan_only)
         self.most_rows = max(self.most_rows, typical(batch_size(graph.arguments)))
         self.sums |= {name: layout for name, layout in executable.layouts.items() if name.startswith(SUM)}
-        return self._adopted(executable)
+        return self._adopted(executable, graph)
 
     @property
     def depth(self) -> int:
@@ -418,7 +420,7 @@ class Compiler:
             cluster = [*tighter, whole][0]
             return search_with_offload(replace(problem, cluster=cluster), freedom, shortage), cluster
 
-    def _adopted(self, executable: Executable) -> Executable:
+    def _adopted(self, executable: Executable, graph: Graph) -> Executable:
         self.mesh, self.order = executable.plan.mesh, executable.plan.order
         self.offload = executable.plan.offload
         self.weights.update(executable.plan.weights)
@@ -427,6 +429,8 @@ class Compiler:
         if given and [device.flops for device in given.devices] == flops:
             rivals = given.rivals  # they were for this same call
         plan = replace(executable.plan, weights=dict(self.weights), model=self.fingerprint, rivals=rivals)
+        cluster = plan.forecast.cluster if plan.forecast else self.options.cluster
+        plan = replace(plan, job=job_of(self.model_name, graph), basis=basis_of(cluster))
         return replace(executable, plan=plan)
 
 

@@ -167,6 +167,9 @@ def _fuses(
 ) -> bool | None:
     host = coordinator.control_group.host if coordinator.control_group else None
     torch_devices = {device.torch_device for device in cluster.devices if host in (None, device.host)}
+    if not must_exist:  # the compilers of this host say nothing of GPUs that lie elsewhere
+        count = 0 if cluster.data_sheet else torch.cuda.device_count()
+        torch_devices = {device for device in torch_devices if device.type != "cuda" or device.index < count}
     # Only `compile=True` fuses on a CPU.
     fused = (device for device in torch_devices if compile is True or (compile and device.type == "cuda"))
     local_fault = next(filter(None, list(map(fusion_fault, fused))), None)

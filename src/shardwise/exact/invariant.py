@@ -31,7 +31,8 @@ from shardwise.kernels.paged import paged_attention, read_slots, write_slots
 from shardwise.kernels.wide_matmul import wide_matmul
 from shardwise.sharding.table import rule_for
 
-_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+_HALVES = (torch.bfloat16, torch.float16)
+_TYPES = (*_HALVES, torch.float32)
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _VIEWS = (aten.reshape.default, aten.permute.default, aten.expand.default, aten.slice.Tensor)
 _KEPT = (read_slots, write_slots, expert_outer, wide_matmul)
@@ -54,6 +55,8 @@ class _Rewriter:
         self.forward = {result for node in nodes for result in node.results}
         self.mixtures, self.additions = mixtures_in(graph), _additions_to_experts(graph)
         self.exact_step = Rewriter(digits, INVARIANT).step(graph, self.mixtures)
+        # How much is left of the sorting by expert depends on the sizes, so these modules round everything.
+        self.sorting = {node.module for node in graph.nodes if node.op is expert_matmul}
         self.unrounded = dict[Value, tuple[Value, str]]()
 
     def step(self, builder: Builder, node: Node) -> Replacement:
@@ -70,29 +73,32 @@ class _Rewriter:
             )
             return view
         if node.op in (*_SUMS, aten.mul.Tensor) or (is_cast and result.dtype == torch.float32):
-            node = node.on(self.operand(value, node.module) for value in node.operands)
+            node = node.on(self.operand(value, node) for value in node.operands)
         made = self.exact_step(builder, node) or builder.add(node)
         first = made if isinstance(made, Value) else made[0]
-        if result in self.additions:
-            return (
-                builder.emit(canonical, first.shape, first.dtype, first) if first.dtype.itemsize > 2 else made
-            )
-        cast = builder.made_by(first, aten._to_copy.default)
+        cast = builder.made_by(first, aten._to_copy.default) if first.dtype in _HALVES else None
+        source = cast.operands[0] if cast else first
+        if result in self.additions and source.dtype == torch.float32:
+            source = builder.emit(canonical, source.shape, source.dtype, source)
+            made = first = builder.cast(source, first.dtype)
         is_element_wise = is_cast or torch.Tag.pointwise in node.op.tags
-        if cast and is_element_wise and cast.operands[0].dtype == torch.float32 and first.dtype in _TYPES:
-            self.unrounded[first] = cast.operands[0], node.module
+        if cast and is_element_wise and source.dtype == torch.float32:
+            self.unrounded[first] = source, node.module
         return made
 
-    def operand(self, value: Value, reader: str) -> Value:
-        """What goes further than to a module's parent or child may cross into another graph, and so is rounded."""
-        source, module = self.unrounded.get(value, (value, reader))
-        is_near = reader in (module, module.rpartition(".")[0]) or module == reader.rpartition(".")[0]
-        return source if is_near else value
+    def operand(self, value: Value, reader: Node) -> Value:
+        """What goes further than to a module's parent or child may cross into another graph, and so is rounded. A
+        cast must be in a child, such as a norm, so that widened logits are those that a sampler gets."""
+        source, module = self.unrounded.get(value, (value, reader.module))
+        is_near = reader.module and module == reader.module.rpartition(".")[0]
+        if reader.op is not aten._to_copy.default:
+            is_near = is_near or reader.module in (module, module.rpartition(".")[0])
+        return source if is_near and self.sorting.isdisjoint((module, reader.module)) else value
 
 
 def _additions_to_experts(graph: Graph) -> set[Value]:
-    """Under `ep` these may be partial sums, of which two in a row would be added in another order. Rounding to
-    16 bits completes each, or else `canonical`."""
+    """Under `ep` these may be partial sums, of which two in a row would be added in another order.
+    `canonical` completes each."""
     partial, additions = set[Value](), set[Value]()
     for node in graph.nodes:
         is_summed = node.op.overloadpacket is aten.sum and node.result.numel != node.operands[0].numel

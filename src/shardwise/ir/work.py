@@ -16,7 +16,7 @@ from shardwise.kernels.exact.matmuls import (
 from shardwise.kernels.experts import expert_matmul, expert_outer
 from shardwise.kernels.invariant.ops import invariant_attention, invariant_matmul, invariant_paged_attention
 from shardwise.kernels.narrow_matmul import narrow_expert_matmul, narrow_matmul
-from shardwise.kernels.paged import paged_attention, read_slots, write_slots, write_slots_
+from shardwise.kernels.paged import PAGE_SIZE, paged_attention, read_slots, write_slots, write_slots_
 from shardwise.kernels.wide_matmul import add_matmul, wide_matmul
 
 
@@ -87,7 +87,7 @@ FLOPS: dict[Op, Callable[[Node], int]] = {
 EXPERT_OPS = (expert_matmul, expert_outer, expert_digit_matmul, expert_digit_outer)  # those of graphs
 LOOKUPS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default}
 _CACHE_WRITES = {aten.index_copy.default, aten.index_copy_.default, write_slots, write_slots_}  # in place
-TYPICAL_CONTEXT = 512  # the tokens that a row of a paged cache is priced for
+TYPICAL_CONTEXT = 512  # the tokens that a row of a paged cache is priced for, if its length varies
 
 
 def flops(node: Node) -> int:
@@ -103,8 +103,10 @@ def traffic(node: Node) -> list[int]:
     elif node.op in _CACHE_WRITES:
         sizes[0] = sizes[-1] = 0
     elif node.op in (paged_attention, invariant_paged_attention):
-        cache, table = node.typical.operands[1:3]
-        sizes[1] = sizes[1] // max(1, cache.shape[1]) * table.shape[1] * TYPICAL_CONTEXT
+        (cache, table), pages = node.typical.operands[1:3], node.operands[2].shape[2]
+        context = pages * PAGE_SIZE if type(pages) is int else TYPICAL_CONTEXT
+        context = min(context, node.arg("window") or context)
+        sizes[1] = sizes[1] // max(1, cache.shape[1]) * table.shape[1] * context
     elif node.op in (expert_matmul, narrow_expert_matmul, expert_digit_matmul):
         unread = (1 - 1 / node.arg("among")) ** node.typical.result.shape[0]  # the experts that get no row
         sizes = [

@@ -20,7 +20,7 @@ from shardwise.ir.sizes import typical
 from shardwise.ir.work import flops, traffic
 from shardwise.lowering.count import crossing_bytes, moved_bytes
 from shardwise.lowering.program import Transfer
-from shardwise.planner.work import Work, arithmetic, is_unknown, sides, timed_name, work_of
+from shardwise.planner.work import Work, arithmetic, is_in_fp8, is_unknown, sides, timed_name, work_of
 from shardwise.sharding.layout import PARTIAL, REPLICATED, AxisLayout, Partial, fraction_at, largest_fraction
 
 # Without a curve: the fraction of the peak rate that these kernels reach, and the side at which a matmul reaches half.
@@ -58,7 +58,10 @@ class CostModel:
     speed: Speed
 
     def node_seconds(self, node: Node) -> float:
-        return self.work_seconds(work_of(node))
+        work = work_of(node)
+        return self.work_seconds(
+            work._replace(flops=work.flops / 2) if self.speed.has_fp8 and is_in_fp8(node) else work
+        )
 
     def work_seconds(self, work: Work) -> float:
         speed, (kernel, dtype, count, size, side) = self.speed, work

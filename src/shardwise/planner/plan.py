@@ -123,6 +123,7 @@ class Plan:
     computes activations again in its backward pass, and so keeps few of them. `schedule` is that of a pipeline
     that trains. `breaks` are the lines of Python that read a tensor during the call, and so ended a graph.
     `offload_seconds` is how long the copies from and to host memory keep a device's link busy in one call.
+    `job` says what was planned, and `basis` where the speeds behind the predictions come from.
     A plan's file has neither `breaks` nor a `forecast`, and before version 3 no `device_assignment`.
     """
 
@@ -140,6 +141,8 @@ class Plan:
     device_assignment: tuple[AssignedDevice, ...] = ()
     offload: Offload = NO_OFFLOAD
     offload_seconds: float = 0.0
+    job: str = field(default="", compare=False)
+    basis: str = field(default="", compare=False)
     rivals: tuple[Rival, ...] = field(default=(), compare=False)
     forecast: Forecast | None = field(default=None, compare=False)
     breaks: tuple[str, ...] = field(default=(), compare=False)
@@ -161,9 +164,8 @@ class Plan:
             rows.append((device.name, _scaled(device.flops, 1000, ["", "k", "M", "G", "T", "P"]), *sizes))
         if len(rows) > 17:
             rows[9:-1] = [("...", "", "", "", "")]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"Plan {self.strategy}, predicted {self.predicted_seconds * 1e3:,.2f} ms a call"]
-        lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        lines.append(format_table(rows))
         lines += ["activations are recomputed in the backward pass"] * self.recompute
         lines += [self.offloading] if self.offload else []
         lines += [f"the pipeline's schedule is {self.schedule}"] * bool(self.schedule)
@@ -171,7 +173,7 @@ class Plan:
             module = next(module for other, module in self.replicated if other == op) or "the model"
             lines.append(f"replicated: {op} in {module}" + (f" and {count - 1} more" if count > 1 else ""))
         lines += [f"a graph ends at {line}" for line in self.breaks]
-        return "\n".join(lines)
+        return "\n".join([*lines, *filter(None, [self.job, self.basis])])
 
     __repr__ = __str__
 
@@ -210,6 +212,15 @@ class Plan:
         from shardwise.planner.plan_file import read_plan
 
         return read_plan(path)
+
+
+def format_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """The first `left` columns are aligned on the left."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        [*map(str.ljust, row[:left], widths), *map(str.rjust, row[left:], widths[left:])] for row in rows
+    )
+    return "\n".join("  ".join(line).rstrip() for line in lines)
 
 
 def format_bytes(count: int) -> str:

@@ -59,6 +59,8 @@ class _PlanFile(BaseModel, extra="ignore"):
     schedule: str
     offload: tuple[Fraction, Fraction]
     offload_seconds: float = Field(ge=0, allow_inf_nan=False)
+    job: str = ""
+    basis: str = ""
     rivals: tuple[Rival, ...]
 
 
@@ -83,6 +85,8 @@ def plan_to_dict(plan: Plan) -> dict[str, Any]:
         "schedule": plan.schedule,
         "offload": list(plan.offload),
         "offload_seconds": plan.offload_seconds,
+        "job": plan.job,
+        "basis": plan.basis,
         "rivals": [rival._asdict() for rival in plan.rivals],
     }
 

@@ -15,7 +15,8 @@ from shardwise.kernels.attention_gradient import attention_backward
 from shardwise.kernels.exact.attention import EXACT_ATTENTIONS, exact_attention_backward
 from shardwise.kernels.exact.matmuls import MATMULS
 from shardwise.kernels.experts import choose, route
-from shardwise.kernels.narrow_matmul import narrow_expert_matmul, narrow_matmul
+from shardwise.kernels.narrow_matmul import MOST_ROWS, narrow_expert_matmul, narrow_matmul
+from shardwise.kernels.quantized import W8A8
 from shardwise.sharding.table import has_rule
 
 EXACT_ATTENTION_COST = 6  # against float32: float64 matmuls, and a softmax that is not fused with them
@@ -113,6 +114,12 @@ def arithmetic(node: Node) -> tuple[torch.dtype, float]:
     if node.op in (narrow_matmul, narrow_expert_matmul):
         return node.result.dtype, flops(node)
     return node.operands[1].dtype, flops(node)  # the first operand may be a sum
+
+
+def is_in_fp8(node: Node) -> bool:
+    """Whether it rounds its rows to FP8, on a GPU that has that type."""
+    may_round = node.op is narrow_matmul and node.arg("may_round") and node.arg("kind") == W8A8
+    return may_round and sides(node)[0] > MOST_ROWS
 
 
 def total_bytes(values: Iterable[Value]) -> int:

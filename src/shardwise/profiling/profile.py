@@ -77,7 +77,7 @@ def exists(cluster: Cluster) -> bool:
     """Whether the devices are this machine's. Ranks that share a whole GPU take turns, so they have no speed."""
     gpus = [device.torch_device for device in cluster.devices if device.torch_device.type == "cuda"]
     is_shared = cluster.is_whole_gpus and len(set(gpus)) < len(gpus)
-    if is_shared or len(cluster.hosts) != 1:
+    if is_shared or len(cluster.hosts) != 1 or cluster.data_sheet:
         return False
     return all(gpu.index < torch.cuda.device_count() for gpu in gpus)
 

@@ -70,18 +70,17 @@ def _hardware(plan: Plan, cluster: Cluster) -> list[str]:
     devices, notes = cluster.devices, []
     kinds = positions_by(len(devices), lambda at: (devices[at].model, devices[at].speed))
     for (model, speed), positions in list(kinds.items())[:MOST_KINDS]:
-        is_measured = "stream.float32" in speed.named
-        origin = "from the cluster file" if cluster.is_described else "measured" if is_measured else "nominal"
         notes.append(
             f"{names_at(plan, positions)}{f' ({clipped(model)})' * bool(model)}: "
             f"{format_count(int(speed.flops))} flops a second in float32 and {format_count(int(speed.half_flops))} "
-            f"in bfloat16, memory at {speed.bandwidth / 1e9:,.0f} GB/s; {origin}."
+            f"in bfloat16, memory at {speed.bandwidth / 1e9:,.0f} GB/s."
         )
     return notes
 
 
 def _notes(plan: Plan) -> list[str]:
-    notes = _hardware(plan, plan.forecast.cluster) if plan.forecast else []
+    notes = [f"{clipped(text[0].upper() + text[1:], 300)}." for text in (plan.job, plan.basis) if text]
+    notes += _hardware(plan, plan.forecast.cluster) if plan.forecast else []
     if spare := range(plan.mesh.size, len(plan.devices)):
         notes.append(f"The plan leaves out {counted(len(spare), 'device')}: {names_at(plan, spare)}.")
     if plan.schedule:

@@ -21,6 +21,7 @@ from shardwise.kernels.paged import PAGE_SIZE
 from shardwise.runtime.executor import Launched
 from shardwise.serve import sizing
 from shardwise.serve.batch import batch_of
+from shardwise.serve.cache import is_recurrent
 from shardwise.serve.programs import Cache, Programs
 from shardwise.serve.request import Request
 from shardwise.serve.row_sampler import deliver
@@ -160,6 +161,14 @@ def room_for_conversations(
     return [min(longest, USUAL_CONTEXT)], longest * (count or sizing.limits_for(attached.controller).rows)
 
 
+def check_invariant_decoding(model: Any, attached: Attached) -> None:
+    if attached.controller.options.numerics == INVARIANT and is_recurrent(model.config):
+        raise Error(
+            f"the recurrent state of {type(model).__name__} has no invariant form, since decoding computes it in "
+            "another way than a whole prompt does; use numerics='repeatable'"
+        )
+
+
 @contextlib.contextmanager
 def open_engine(
     model: Any, attached: Attached, lengths: Sequence[int], most: int | None = None, must_page: bool = False
@@ -169,6 +178,7 @@ def open_engine(
     The model must not change meanwhile. A small cache stays for the next call, until another pass needs the devices.
     """
     controller = attached.controller
+    check_invariant_decoding(model, attached)
     with controller.lock:
         controller.await_ranks()
         attached.begin(model)
@@ -211,7 +221,7 @@ def _with_cache(
 ) -> tuple[_Kept, bool]:
     """Also returns whether the cache is small."""
     controller = programs.controller
-    limits, count = sizing.limits_for(controller), sizing.replicas_of(controller)
+    limits, count = sizing.limits_for(controller), sizing.replicas_of(controller.compiler)
     longest = sorted((length + PAGE_SIZE for length in lengths), reverse=True)[: limits.rows * count]
     wanted = most or rounded_up(max(FEWEST_CACHED, longest[0], sum(longest) // count), 2)
     is_small = True

@@ -24,7 +24,7 @@ from shardwise.control.models import Attached
 from shardwise.distributed.coordinator import Disagreement
 from shardwise.ir.graph import INVARIANT
 from shardwise.serve.cache import is_recurrent
-from shardwise.serve.engine import open_engine, run_to_end
+from shardwise.serve.engine import check_invariant_decoding, open_engine, run_to_end
 from shardwise.serve.padded import agreed, prepare_padded, read_prompt
 from shardwise.serve.prompts import Requests, require_language_head
 from shardwise.serve.request import Request
@@ -64,6 +64,7 @@ def generate_if_ours(model: Any, attached: Attached, args: Any, kwargs: dict[str
     is_usual = getattr(type(base_model(model)), "generate", None) is GenerationMixin.generate
     if len(args) > 1 or not is_usual or not has_only_library_code(model, lambda _: []):
         return None
+    check_invariant_decoding(model, attached)
     arguments, has_seed = dict(kwargs), "seed" in kwargs
     streamer, inputs = arguments.pop("streamer", None), args[0] if args else arguments.pop("inputs", None)
     with attached.controller.lock, contextlib.ExitStack() as stack:
@@ -101,6 +102,7 @@ def _prepared(
     controller, arguments = attached.controller, dict(arguments)
     controller.await_ranks()
     require_language_head(model)
+    check_invariant_decoding(model, attached)
     if controller.is_generating:
         raise Unsupported("`generate` was called from a streamer on the same devices; call it afterwards")
     if inputs is not None and arguments.get("input_ids") is not None:

@@ -218,8 +218,12 @@ def _is_made_of(results: Sequence[Tensor], cached: Sequence[Tensor]) -> bool:
         own.is_view or own.op in _EXPANDING or own.is_element_wise
         for own in (record.signature for record in found.records)
     )
-    others = found.sources.keys() - known
-    return is_plain and bool(found.sources.keys() & known) and all(source.weight for source in others)
+    others, tape = found.sources.keys() - known, tape_of(results[0])
+    return (
+        is_plain
+        and bool(found.sources.keys() & known)
+        and all(source.weight or source in tape.parameters for source in others)
+    )
 
 
 class _PassingLayer(DynamicLayer):

@@ -61,6 +61,40 @@ class Cache:
     sized: dict[Hashable, Sized] = field(default_factory=dict)
     weights: "list[weakref.ref[Lazy]]" = field(default_factory=list)  # with which its contents were computed
 
+    def state(self) -> dict[str, Value]:
+        def value(slots: int, layer: Layer) -> Value:
+            return Value((self.replicas, slots, layer.heads, layer.width), layer.dtype)
+
+        pages, layers = self.pages, enumerate(self.contents.layers)
+        if not pages:
+            return {}
+        caches = {str(index): value(pages[layer.window] * PAGE_SIZE, layer) for index, layer in layers}
+        states = slots.buffers_for(self.contents.states, self.replicas, self.rows)
+        return caches | states | self.shared_state()
+
+    def shared_state(self) -> dict[str, Value]:
+        """What passes between a step and its sampler."""
+        rows, (_, vocabulary, _, dtype) = (
+            (self.replicas, max(self.rows, TYPICAL.rows)),
+            self.contents.logits,
+        )
+        latest = {LATEST: Value((*rows, 1, 1), torch.int64)} if self.feeds else {}
+        return {LOGITS: Value((*rows, vocabulary, 1), dtype)} | latest
+
+
+def arguments_for(cache: Cache, shape: Shape) -> tuple[dict[str, Value], dict[str, Value]]:
+    """What `Paged.step` is given, and what it must not read."""
+    replicas, kinds = cache.replicas, len(cache.pages)
+    given = {
+        "tokens": Value((replicas, SLOTS + kinds, shape.tokens), torch.int64),
+        "tables": Value((replicas, kinds, shape.rows, shape.pages), torch.int32),
+    }
+    forbidden = {
+        "length": Value((), torch.int64),
+        "mask": Value((replicas * shape.tokens, 1), torch.int64),
+    }
+    return given, forbidden
+
 
 class Programs:
     """They serve while the model does not change."""
@@ -105,26 +139,6 @@ class Programs:
                 self._forward_step(self._example(FIRST, CHUNK))
                 cache.chunk = CHUNK
 
-    def _state(self) -> dict[str, Value]:
-        def value(slots: int, layer: Layer) -> Value:
-            return Value((self.cache.replicas, slots, layer.heads, layer.width), layer.dtype)
-
-        pages, layers = self.cache.pages, enumerate(self.paged.contents.layers)
-        if not pages:
-            return {}
-        caches = {str(index): value(pages[layer.window] * PAGE_SIZE, layer) for index, layer in layers}
-        states = slots.buffers_for(self.paged.contents.states, self.cache.replicas, self.cache.rows)
-        return caches | states | self._shared_state()
-
-    def _shared_state(self) -> dict[str, Value]:
-        """What passes between a step and its sampler."""
-        rows, (_, vocabulary, _, dtype) = (
-            (self.cache.replicas, max(self.cache.rows, TYPICAL.rows)),
-            self.paged.contents.logits,
-        )
-        latest = {LATEST: Value((*rows, 1, 1), torch.int64)} if self.cache.feeds else {}
-        return {LOGITS: Value((*rows, vocabulary, 1), dtype)} | latest
-
     def _step(self, function: Callable[..., Any], series: Hashable, *arguments: Mapping[str, Value]) -> Step:
         cache = self.cache
         series = self.attached.prefix, cache.replicas, cache.rows, cache.feeds, *cache.pages.items(), series
@@ -132,18 +146,10 @@ class Programs:
 
     def _forward_step(self, shape: Shape) -> Step:
         """A lone token is a series of its own, since its matmuls have kernels that take no symbols."""
-        replicas, kinds = self.cache.replicas, len(self.cache.pages)
-        given = {
-            "tokens": Value((replicas, SLOTS + kinds, shape.tokens), torch.int64),
-            "tables": Value((replicas, kinds, shape.rows, shape.pages), torch.int32),
-        }
-        forbidden = {
-            "length": Value((), torch.int64),
-            "mask": Value((replicas * shape.tokens, 1), torch.int64),
-        }
+        given, forbidden = arguments_for(self.cache, shape)
         try:
             series = shape.tokens == 1, self.paged.is_recurrent and shape.tokens // shape.rows
-            step = self._step(self.paged.step, series, given, forbidden, self._state())
+            step = self._step(self.paged.step, series, given, forbidden, self.cache.state())
         except (DeviceLost, Unsupported):
             raise
         except Exception as error:
@@ -151,7 +157,9 @@ class Programs:
         graph = step.recorded.graph
         if any(value in graph.arguments[2:4] for node in graph.nodes for value in node.operands):
             raise Unsupported("it reads the length of its cache, or the mask")
-        if kinds and sum(node.op is read_slots for node in graph.nodes) != len(self.paged.contents.states):
+        if self.cache.pages and sum(node.op is read_slots for node in graph.nodes) != len(
+            self.paged.contents.states
+        ):
             raise Unsupported("it does not go on from its recurrent states")
         return step
 
@@ -167,7 +175,7 @@ class Programs:
             )
             return (tokens, logprobs), {LATEST: write_slots(state[LATEST], places, chosen)}
 
-        return self._step(choose, sampler, given, self._shared_state())
+        return self._step(choose, sampler, given, self.cache.shared_state())
 
     def _sampling(self, sampler: RowSampler, given: Mapping[str, Value]) -> Step:
         """A new sampler is first compiled for the typical rows, so that one program serves any count."""
@@ -204,7 +212,7 @@ class Programs:
     def _function(self, step: Step) -> CompiledFunction:
         """A sampler stays on the stage that has the logits, so that the first stage can go on to the next step."""
         graph, leader, is_sampler = step.recorded.graph, self.cache.leader, bool(step.outputs)
-        names = list(self._shared_state() if is_sampler else self._state())
+        names = list(self.cache.shared_state() if is_sampler else self.cache.state())
         state = dict(zip(names, graph.arguments[-len(names) :], strict=True))
         arguments = graph.arguments[: -len(names) if is_sampler else 2]
         prefix = PAGED + self.attached.prefix

@@ -5,11 +5,13 @@ import math
 from collections.abc import Mapping
 
 from shardwise.base.errors import Error
+from shardwise.compiler.compiler import Compiler
 from shardwise.control import passes, placing
 from shardwise.control.controller import Controller
 from shardwise.control.narrow import as_held
 from shardwise.ir.graph import PAGED
 from shardwise.kernels.paged import PAGE_SIZE
+from shardwise.serve.paging import Contents
 from shardwise.serve.programs import Cache, Programs
 from shardwise.serve.scheduler import Limits, most_held, pages_for
 from shardwise.sharding.shards import shards_on
@@ -33,10 +35,10 @@ def feeds(controller: Controller) -> bool:
     )
 
 
-def replicas_of(controller: Controller) -> int:
-    if mesh := controller.compiler.mesh:
+def replicas_of(compiler: Compiler) -> int:
+    if mesh := compiler.mesh:
         return math.prod(axis.size for axis in mesh.axes if axis.role == "dp")
-    return max((dict(choice).get("dp", 1) for choice in controller.options.strategy.choices), default=1)
+    return max((dict(choice).get("dp", 1) for choice in compiler.options.strategy.choices), default=1)
 
 
 def pages_of(programs: Programs, tokens: int) -> dict[int, int]:
@@ -59,7 +61,7 @@ def longest_request(cache: Cache, limits: Limits) -> float:
 
 def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bool]:
     """A cache for `wanted` tokens in each replica, or for as many as fit. Also returns whether it is small."""
-    controller, replicas = programs.controller, replicas_of(programs.controller)
+    controller, replicas = programs.controller, replicas_of(programs.controller.compiler)
     programs.discover()
     limits, layers = limits_for(controller), programs.paged.contents.layers
 
@@ -94,15 +96,21 @@ def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bo
         value = executable.graph.state_inputs[name]
         for index, shard in shards_on(executable.plan.mesh, value.shape, executable.layouts[name]).items():
             shares[index] += math.prod(shard.shape) * value.dtype.itemsize / size(PAGE_SIZE)
-    reserve = BYTES_FOR_A_LOGIT * limits.rows * programs.paged.contents.logits.heads
     budget = min(
-        max(LEAST_SHARE * rooms[index], LARGEST_SHARE * rooms[index] - reserve) / share
+        cache_bytes(rooms[index], limits, programs.paged.contents) / share
         for index, share in shares.items()
         if share
     )
     if (tokens := bisect.bisect(range(1, wanted + 1), budget, key=size)) < PAGE_SIZE <= wanted:
         raise Error("the weights leave no memory for a key-value cache; add devices, or use a narrower dtype")
     return opened(tokens), size(tokens) <= budget * SMALL_SHARE / LARGEST_SHARE
+
+
+def cache_bytes(room: float, limits: Limits, contents: Contents) -> float:
+    """The part of a device's free bytes that a cache may take."""
+    return max(
+        LEAST_SHARE * room, LARGEST_SHARE * room - BYTES_FOR_A_LOGIT * limits.rows * contents.logits.heads
+    )
 
 
 def _rows(programs: Programs, room: float, replicas: int) -> int:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from shardwise.cluster.parse import Devices, parse_cluster
+from shardwise.cluster.parse import Devices, parse_cluster, text_of
+from shardwise.cluster.presets import card_of, machines_in
 from shardwise.distributed.coordinator import ALONE, GroupCoordinator
 from shardwise.distributed.topology import find_cluster
 from shardwise.hf.model import open_config
@@ -30,9 +31,11 @@ def with_types(settings: Settings, devices: Devices, coordinator: GroupCoordinat
 
 
 def _have_bfloat16(devices: Devices, coordinator: GroupCoordinator) -> bool:
-    """A GPU that is only planned for is taken to be a recent one."""
+    """A GPU that is only planned for, and is no preset, is taken to be a recent one."""
     is_rank = coordinator.control_group is not None
     cluster = find_cluster(coordinator, devices) if is_rank else parse_cluster(devices, must_exist=False)
+    if cluster.data_sheet:
+        return card_of(machines_in(text_of(devices))[0])[0].has_bfloat16
     torch_devices = [device.torch_device for device in cluster.devices if device.host == coordinator.host]
     present = [gpu for gpu in torch_devices if gpu.type == "cuda" and gpu.index < torch.cuda.device_count()]
     has_locally = not any(map(is_before_ampere, present))

@@ -1,0 +1,140 @@
+"""`shardwise plan` compares machines that it knows by name."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers as tf
+
+import shardwise as sw
+from mixtures import mixture
+from models import build, text
+from shardwise.cluster.parse import parse_cluster
+from shardwise.cluster.presets import CARDS, machines_in
+
+GIB, KEY_BYTES = 2**30, 2 * 2 * 8 * 128 * 2  # of a token: layers, key and value, heads, width, bytes
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    """Two layers with 1.4 GiB of weights."""
+    folder = tmp_path_factory.mktemp("config")
+    sizes = {
+        "num_hidden_layers": 2,
+        "num_key_value_heads": 8,
+        "vocab_size": 50000,
+        "max_position_embeddings": 8192,
+    }
+    tf.LlamaConfig(**sizes, dtype="bfloat16", architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("given", "machines"),
+    [
+        ("h100:3,4,8", ["h100:3", "h100:4", "h100:8"]),
+        ("RTX 4090", ["rtx4090:1"]),
+        ("rtx-5090:2", ["rtx5090:2"]),
+        ("3090:2", ["rtx3090:2"]),
+        ("A100-40GB:4", ["a100-40gb:4"]),
+        ("a100:4", ["a100-80gb:4"]),
+        ("L40S:8", ["l40s:8"]),
+        ("a10g", []),
+        ("cuda:0,1", []),
+    ],
+)
+def test_cards_are_known_as_people_write_them(given, machines):
+    assert machines_in(given) == machines
+
+
+def test_each_card_makes_hosts_of_eight():
+    for name in CARDS:
+        cluster = parse_cluster(f"{name}:12", must_exist=False)
+        assert [device.host for device in cluster.devices] == [0] * 8 + [1] * 4
+        assert cluster.link((7, 8)).bandwidth < cluster.link((0, 1)).bandwidth
+
+
+@pytest.mark.parametrize(
+    ("devices", "message"),
+    [("h100:2,4", "several machines"), ("h100:0", "between 1"), ("h300", "l40s, rtx3090")],
+)
+def test_a_wrong_machine_is_named(devices, message):
+    with pytest.raises(sw.Error, match=message):
+        sw.plan(build("llama"), text(), devices)
+    with pytest.raises(sw.Error, match="a machine to plan for"):
+        sw.parallelize(build("llama"), "h100:2")
+
+
+def test_a_plan_says_what_it_is_for_and_what_it_rests_on(config, tmp_path):
+    ids = torch.zeros(4, 1024, dtype=torch.int64)
+    plan = sw.plan(config, {"input_ids": ids}, "h100:2", quantize="int4")
+    plan.save(tmp_path / "plan.json")
+    plan.save_html(tmp_path / "plan.html")
+    for told in (str(sw.Plan.load(tmp_path / "plan.json")), (tmp_path / "plan.html").read_text()):
+        assert f"{config} on 4 x 1,024 tokens, with weights in " in told
+        assert "predictions from the data sheet of the H100" in told
+
+
+def test_serving_is_compared(run, config):
+    flags = ["--generate", "--batch", "200", "--length", "8192", "--json", "--strategy", "tp"]
+    machines = ["--devices", "h100:1,2", "--price", "3", "--devices", "t4", "--price", "0.5"]
+    status, printed, _ = run("plan", config, *machines, *flags)
+    one, two, small = json.loads(printed)
+    assert status == 0 and [row["fits"] for row in (one, two, small)] == ["yes"] * 3
+    assert one["cache_bytes"] == 2 * two["cache_bytes"] == 200 * 8192 * KEY_BYTES
+    assert 0.5 < one["most_requests"] * 8192 * KEY_BYTES / (80 * GIB) < 0.8
+    assert small["running_requests"] == small["most_requests"] < 200
+    assert small["peak_bytes"] < small["limit_bytes"] < 14 * GIB
+    assert 0.7 < one["tokens_per_second"] * 8192 * KEY_BYTES / 3.35e12 < 0.85  # reading the keys bounds it
+    assert two["tokens_per_second"] > 1.5 * one["tokens_per_second"]
+    assert 0 < one["first_token_seconds"] < small["first_token_seconds"]
+    assert two["cost_of_a_million_tokens"] == pytest.approx(2 * 3 / 3600 / two["tokens_per_second"] * 1e6)
+
+
+@pytest.mark.parametrize(
+    ("family", "strategy"), [("deepseek_v3", "pp"), ("gpt_oss", "ep"), ("mixtral", "dp"), ("mamba", "auto")]
+)
+@pytest.mark.quick_cases(0)
+def test_each_kind_of_cache_is_counted(run, tmp_path, family, strategy):
+    mamba = tf.MambaConfig(vocab_size=64, hidden_size=16, num_hidden_layers=2)
+    (tf.MambaForCausalLM(mamba) if family == "mamba" else mixture(family)).save_pretrained(tmp_path)
+    flags = ["--generate", "--length", "64", "--strategy", strategy, "--json"]
+    (row,) = json.loads(run("plan", str(tmp_path), "--devices", "l4:2", *flags)[1])
+    assert row["running_requests"] == 64 < row["most_requests"] and row["cache_bytes"] > 0
+
+
+@pytest.mark.quick_cases()
+def test_where_nothing_fits_it_says_what_would(run, config):
+    flags = [
+        "--devices",
+        "h100",
+        "--train",
+        "--memory",
+        "10GiB",
+        "--offload",
+        "none",
+        "--batch",
+        "2",
+        "--length",
+        "128",
+    ]
+    printed = run("plan", config, *flags)[1]
+    assert re.search(r"h100:1 +no", printed)
+    for remedy in (r"h100:\d+", "h100:1 --lora 16", "h100:1 --offload weights"):
+        assert re.search(f"--devices {remedy} would fit", printed)
+    assert "--quantize" not in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--price", "1", "--price", "2"], "once for each"),
+        (["--devices", "l4:1,2", "--out", "plan.json"], "one machine"),
+        (["--generate", "--train"], "neither"),
+        (["--devices", "t4", "--dtype", "bfloat16"], "float16"),
+    ],
+)
+def test_flags_that_do_not_go_together_are_named(run, config, flags, message):
+    status, _, errors = run("plan", config, *flags)
+    assert status == 1 and message in errors
