@@ -25,7 +25,7 @@ update = runpy.run_path(Path(__file__).parents[1] / "examples/grpo.py")["update"
 def generation(size):
     """The works of gpu_batches.py."""
     work, seeds = "mixed" if size == "1b" else "64-rows", itertools.count()
-    model, ids = llama(WORKS[work][0], torch.bfloat16, "cuda"), tokens(256).cuda()
+    model = llama(WORKS[work][0], torch.bfloat16, "cuda")
 
     def run(parallel):
         prompts, counts = requests(work, next(seeds))
@@ -37,15 +37,28 @@ def generation(size):
         }
         times = medians({mode: partial(run, own) for mode, own in runners.items()}, 1, rounds=1, warm_up=2)
         print_times(f"{size}: generate_batch, {work}", times, "fast")
-        if size == "1b":
-            logits = {mode: own(ids, use_cache=False).logits for mode, own in runners.items()}
-            with torch.no_grad():
-                logits["eager"] = model(ids).logits
-                expected = llama(WORKS[work][0], torch.bfloat16, "cuda").double()(ids).logits
-            print(
-                "Error against float64:",
-                {mode: f"{difference(own, expected):.5f}" for mode, own in logits.items()},
-            )
+
+
+def accuracy(size):
+    """Without a GPU, of a small model whose activations are as large as the 1B shape's."""
+    narrow = {
+        "hidden_size": 256,
+        "intermediate_size": 1024,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+    }
+    narrow |= {"vocab_size": 1000, "initializer_range": 0.056}
+    is_gpu = torch.cuda.is_available()
+    model = llama(SHAPES[size], torch.bfloat16, "cuda") if is_gpu else llama("tiny", torch.bfloat16, **narrow)
+    ids, logits = tokens(128, 1, 1000).to(model.device), {}
+    for mode in MODES:
+        with sw.parallelize(model, str(model.device), numerics=mode, compile=mode == "fast") as parallel:
+            logits[mode] = parallel(ids, use_cache=False).logits
+    with torch.no_grad():
+        logits["eager"], expected = model(ids).logits, model.double()(ids).logits
+    print(
+        "Error against float64:", {mode: f"{difference(own, expected):.2%}" for mode, own in logits.items()}
+    )
 
 
 def training(size):
@@ -111,7 +124,7 @@ def grpo(size):
 
 
 def main():
-    works = {work.__name__: work for work in (generation, training, grpo)}
+    works = {work.__name__: work for work in (generation, training, grpo, accuracy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=works)
     parser.add_argument("size", choices=SHAPES, nargs="?", default="1b")
