@@ -71,7 +71,8 @@ def training(size):
             if size == "8b":
                 model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
             optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad], 1e-5)
-            trainer = stack.enter_context(sw.Trainer(model, optimizer, "cuda:0", numerics=mode))
+            trainer = sw.Trainer(model, optimizer, "cuda:0", numerics=mode)
+            stack.callback(trainer.close, discard=True)
             steps[mode] = lambda own=trainer: float([own.step(batch) for _ in range(4)][-1])
         assert abs(steps["fast"]() - steps["invariant"]()) < 0.05
         times = medians(steps, 2, rounds=2, warm_up=1)

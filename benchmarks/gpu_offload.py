@@ -41,6 +41,7 @@ def main():
             share = statistics.mean(map(int, sampler.stdout))
         print(f"A step takes {taken:.2f} s: {ids.numel() / taken:,.0f} tokens/s", flush=True)
         print(f"The GPU computes for {share:.0f}% of it", flush=True)
+        trainer.close(discard=True)  # or all the state would go to temporary files
     print(f"At most {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB were in use on the GPU")
     assert losses[-1] < losses[0]
 
