@@ -170,6 +170,22 @@ def test_submit_returns_before_the_call_ends_and_copies_its_inputs():
     assert [float(future.result()[0]) for future in futures] == [2, 3, 4]
 
 
+@pytest.mark.parametrize("way", ["detach", "data", "read"])
+def test_a_submitted_call_fails_if_a_weight_changes_under_it(way):
+    model, x, release = nn.Linear(6, 6), torch.randn(2, 6), threading.Event()
+    with on(model) as parallel:
+        parallel._background.submit(release.wait, 60)
+        future, alias = parallel.submit(x), model.weight.detach() if way == "detach" else model.weight.data
+        if way != "read":
+            alias.add_(1)
+        release.set()
+        if way == "read":
+            assert_same(future.result(), eager(model, x))
+        else:
+            assert "a weight changed" in str(future.exception())
+        assert_same(parallel.submit(x).result(), eager(model, x))
+
+
 def test_calls_from_several_threads():
     model, inputs, results = Scaled(), [torch.randn(1 + index % 3, 6) for index in range(8)], {}
     with on(model) as parallel:

@@ -64,6 +64,14 @@ def _version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else torch_compat.version(tensor)
 
 
+def _sample(tensor: Tensor) -> bytes:
+    """It catches most writes through memory that NumPy or a file shared before the watch began."""
+    if not (tensor.is_cpu and (address := tensor.data_ptr()) and tensor.is_contiguous()):
+        return b""
+    length = min(tensor.nbytes, SAMPLED_BYTES)
+    return ctypes.string_at(address + (tensor.nbytes - length) // 2, length)
+
+
 class Mirror:
     """The user's own tensor, as the ops of a call see it. `synced` is the lazy value that equals it."""
 
@@ -120,22 +128,21 @@ class WeightMirror(Mirror):
 
     def _contents(self) -> Tensor:
         self.watch = WATCHED.setdefault(memory_id(self.plain), Watch())
-        self.marks = self._marks()
+        self.marks, self.sample = self._marks(), _sample(self.plain)
         self.seen = self.plain.detach().clone() if self.is_compared else self.plain.detach()
         return self.seen
 
     def _marks(self) -> tuple[Any, ...]:
-        """The sample catches most writes through memory that NumPy or a file shared before the watch began."""
-        plain, sample = self.plain, b""
-        address = plain.data_ptr()
-        if plain.is_cpu and address and plain.is_contiguous():
-            length = min(plain.nbytes, SAMPLED_BYTES)
-            sample = ctypes.string_at(address + (plain.nbytes - length) // 2, length)
-        return address, plain.shape, plain.stride(), plain.dtype, sample, self.watch.count()
+        plain = self.plain
+        return plain.data_ptr(), plain.shape, plain.stride(), plain.dtype, self.watch.count()
+
+    def was_written(self) -> bool:
+        """Unlike `is_outdated`, it suspects nothing: an alias that merely lives is no write."""
+        return self.has_changed() or _sample(self.plain) != self.sample
 
     def is_outdated(self) -> bool:
         """The full test, which runs once before each call."""
-        if self.has_changed() or self._marks() != self.marks:
+        if self._marks() != self.marks or self.was_written():
             return True
         return self.is_compared and not torch.equal(self.plain, self.seen)
 

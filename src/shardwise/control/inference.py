@@ -83,6 +83,8 @@ def infer(
         delivered = [value for value in targets if is_delivered(value) or value in written]
         if is_started := at_once or bool(written):
             start()
+        # Each is a view of the user's own tensor, which the devices may read at any time until the call ends.
+        links = [] if is_started else [view.storage.link for view in controller.weight_mirrors.values()]
 
     if key and not scope.has_drawn:
         with torch.no_grad():
@@ -92,7 +94,10 @@ def infer(
         if not is_started:
             with controller.queue.in_background():
                 start()
-        return _finished(controller, result, handles, targets, delivered)
+        finished = _finished(controller, result, handles, targets, delivered)
+        if any(link.was_written() for link in links if not link.is_compared):
+            raise Error("a weight changed while a submitted call was under way; wait for its future first")
+        return finished
 
     return finish
 
