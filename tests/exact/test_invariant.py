@@ -90,6 +90,18 @@ def test_gradients_are_eagers_and_repeat():
     )
 
 
+@pytest.mark.quick_cases()
+def test_a_trainer_samples_and_scores_under_its_autocast():
+    def loss(model, ids):
+        return sw.token_logprobs(model, ids)[0, -1]
+
+    model, options = model_named("llama"), {"numerics": "invariant", "autocast": BFLOAT16, "loss": loss}
+    with sw.Trainer(model, torch.optim.SGD(model.parameters()), "cpu", **options) as trainer:
+        (completion,) = trainer.generate_batch([[5, 6, 7]], max_new_tokens=1)
+        ids = torch.tensor([[5, 6, 7, *completion.tokens]])
+        assert completion.logprobs == [float(loss(trainer, ids))] == [float(trainer.step(ids))]
+
+
 def test_a_token_does_not_depend_on_its_neighbours_settings():
     prompts, settings = [[5, 6, 7], [8, 9]], {"max_new_tokens": 8, "do_sample": True, "seed": [3, 4]}
     with sw.parallelize(model_named("llama"), "cpu", numerics="invariant") as parallel:

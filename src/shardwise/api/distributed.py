@@ -188,6 +188,9 @@ class ModelController:
         controller.coordinator.gather(f"calls `{what}`")
         return controller.coordinator.together()
 
+    def _inferring(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return self._calling(what)
+
     def _call(self, what: str, work: Callable[[], Any]) -> Any:
         with self._calling(what):
             return work()
@@ -196,7 +199,7 @@ class ModelController:
         """As `Parallel.generate_batch`, with the latest weights."""
         from shardwise.serve.prompts import generate_batch
 
-        with self._calling("generate_batch"):
+        with self._inferring("generate_batch"):
             return generate_batch(self.model, self._attached, prompts, settings)
 
     def _weights(self) -> Weights:

@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from typing import Any, Self
 
@@ -28,6 +28,7 @@ from shardwise.control.inference import infer
 from shardwise.control.models import Attached, check_values
 from shardwise.control.optimizers import check_exact_form
 from shardwise.distributed.coordinator import Disagreement
+from shardwise.ir.graph import INVARIANT
 from shardwise.kernels.hashing import draw_seed
 from shardwise.planner.plan import Plan
 from shardwise.train import resume
@@ -122,7 +123,7 @@ class Trainer(ModelController):
         self, attached: Attached, model: nn.Module, optimizer: optim.Optimizer, training: TrainingOptions
     ) -> None:
         super().__init__(attached, model)
-        self.clip_norm = checked_clip_norm(training.clip_norm)
+        self.clip_norm, self._autocast = checked_clip_norm(training.clip_norm), training.autocast
         seed = draw_seed() if training.seed is None else int(training.seed)
         seed = attached.controller.coordinator.gather("draws a seed", seed)[0]
         # A model that the user has built trains as in eager, without master weights.
@@ -170,14 +171,14 @@ class Trainer(ModelController):
 
     def run_function(self, function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
         """As `Parallel.run_function`, in eval mode."""
-        with self._calling("the model"), in_eval_mode(self.model):
+        with self._inferring("the model"), in_eval_mode(self.model):
             return infer(self._attached, self.model, args, kwargs, at_once=True, function=function)()
 
     def generate(self, inputs: Tensor | None = None, **arguments: Any) -> Tensor:
         """As `Parallel.generate`, with the latest weights."""
         from shardwise.serve.generate import generate
 
-        with self._calling("generate"), in_eval_mode(self.model):
+        with self._inferring("generate"), in_eval_mode(self.model):
             return generate(self.model, self._attached, inputs, arguments)
 
     def state_dict(self) -> dict[str, Any]:
@@ -238,6 +239,15 @@ class Trainer(ModelController):
             super()._close(keeps_values)
         if failures:
             raise failures[0]
+
+    @contextlib.contextmanager
+    def _inferring(self, what: str) -> Iterator[None]:
+        """Invariant numerics promise the bits of a step, so the step's autocast applies too."""
+        options = self._controller.options
+        with self._calling(what), contextlib.ExitStack() as stack:
+            if self._autocast and options.numerics == INVARIANT:
+                stack.enter_context(torch.autocast(options.cluster.torch_device.type, self._autocast))
+            yield
 
     def _announcing(self, what: str) -> contextlib.AbstractContextManager[None]:
         return self._controller.coordinator.call(what)
