@@ -11,11 +11,11 @@ import transformers as tf
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shardwise as sw
+from completions import assert_completes_alike, expected_for
 from invariance import padded
 from models import randomized
 from shardwise.hf import logprobs
 from steps import without_dropout
-from tests.serve.test_batches import assert_completes_alike, expected_for
 
 MOST_PARAMETERS = 2 * 10**7
 # A config's attribute gets the size of the first group that has its name.

@@ -6,15 +6,9 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.control import passes
-from shardwise.runtime import peer_memory
-from shardwise.runtime.collectives import Collectives
-from shardwise.runtime.routes import NO_PEER_TO_PEER
-from tests.api.test_gpu import check_generate, ranks
-from tests.serve.test_batches import (
+from completions import (
     VARIED,
     assert_completes_alike,
-    engines,  # noqa: F401
     hybrid,
     mixed_windows,
     model_named,
@@ -23,6 +17,11 @@ from tests.serve.test_batches import (
     switching_rope,
     with_sinks,
 )
+from shardwise.control import passes
+from shardwise.runtime import peer_memory
+from shardwise.runtime.collectives import Collectives
+from shardwise.runtime.routes import NO_PEER_TO_PEER
+from tests.api.test_gpu import check_generate, ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engines")]
 

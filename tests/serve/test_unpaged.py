@@ -1,0 +1,96 @@
+"""Generation for the models and settings that the paged engine leaves to another way."""
+
+import copy
+
+import peft
+import pytest
+import torch
+
+import shardwise as sw
+from completions import (
+    VARIED,
+    assert_completes_alike,
+    model_named,
+    on,
+    prompts_of,
+    switching_rope,
+)
+from models import build, text
+
+
+@pytest.mark.parametrize("owns", [False, True])
+@pytest.mark.parametrize("name", [switching_rope, "t5"])
+@pytest.mark.quick_cases(0, 3)
+def test_a_model_that_cannot_be_paged(name, owns, engines):
+    twin = copy.deepcopy(model := model_named(name))
+    runner = sw.controller(sw.distribute(model, "cpu/2", strategy="tp", inline=True)) if owns else on(model)
+    with runner:
+        assert_completes_alike(runner, twin, prompts_of(9, 4), [6, 3], **VARIED)
+        assert not engines and all(device.flops for device in runner.plan.devices)
+
+
+def test_an_answer_that_crosses_the_switch_of_its_rope():
+    model, ids = model_named(switching_rope), torch.tensor(prompts_of(9, 9))
+    with on(model) as parallel:
+        assert torch.equal(
+            parallel.generate(ids, max_new_tokens=8, **VARIED),
+            model.generate(ids, max_new_tokens=8, **VARIED),
+        )
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_generation_config_that_asks_for_beams(name):
+    (model := build(name)).generation_config.update(num_beams=3, return_dict_in_generate=True)
+    ids = torch.tensor(prompts_of(6))
+    with on(model) as parallel:
+        (found,) = parallel.generate_batch(ids, max_new_tokens=4)
+    expected = model.generate(ids, max_new_tokens=4, output_logits=True)
+    logits = tuple(step.log_softmax(1) for step in expected.logits)
+    scores = model.compute_transition_scores(expected.sequences, logits, expected.beam_indices)
+    assert found.tokens == expected.sequences[0, -4:].tolist()
+    assert found.logprobs == pytest.approx(scores[0].tolist(), abs=1e-3)
+
+
+def test_an_adapter_that_adds_to_the_prompt():
+    model = peft.get_peft_model(
+        build("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    ).eval()
+    settings = {"input_ids": torch.tensor(prompts_of(5)), "max_new_tokens": 4, **VARIED}
+    with on(model) as parallel:
+        assert torch.equal(parallel.generate(**settings), model.generate(**settings))
+
+
+@pytest.mark.parametrize("rows", [3, 10])
+def test_a_streamer_that_uses_the_same_devices(rows):
+    class Scoring:
+        def put(self, _):
+            assert model(torch.tensor(prompts_of(4))).logits.isfinite().all()
+            assert model.generate(torch.tensor(prompts_of(*[7] * rows, seed=1)), max_new_tokens=2).shape == (
+                rows,
+                9,
+            )
+
+        def end(self):
+            pass
+
+    twin, settings = copy.deepcopy(model := build("llama")), {**text(rows, side="left"), "max_new_tokens": 4}
+    with sw.controller(sw.distribute(model, "cpu/2", strategy="tp", inline=True)), torch.no_grad():
+        assert torch.equal(model.generate(**settings, streamer=Scoring()), twin.generate(**settings))
+
+
+def test_a_hook_runs_for_each_token():
+    model, calls = build("llama"), []
+    model.register_forward_hook(lambda *_: calls.append(None))
+    with on(model) as parallel:
+        parallel.generate_batch(prompts_of(4), max_new_tokens=5, eos_token_id=None)
+    assert len(calls) == 5
+
+
+def test_exact_numerics_give_the_tokens_of_generate():
+    settings, (prompt,) = (
+        {"do_sample": True, "seed": 1, "max_new_tokens": 4, "eos_token_id": None},
+        prompts_of(5),
+    )
+    with sw.parallelize(build("llama"), "cpu/2", numerics="exact", inline=True) as parallel:
+        (found,) = parallel.generate_batch([prompt], **settings)
+        assert prompt + found.tokens == parallel.generate(torch.tensor([prompt]), **settings)[0].tolist()
