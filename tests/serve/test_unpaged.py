@@ -51,6 +51,16 @@ def test_a_generation_config_that_asks_for_beams(name):
     assert found.logprobs == pytest.approx(scores[0].tolist(), abs=1e-3)
 
 
+def test_equal_prompts_draw_differently_from_one_seed():
+    settings = {"do_sample": True, "typical_p": 0.95, "temperature": 5.0, "max_new_tokens": 3}
+    prompts = prompts_of(4) * 2
+    with on(build("llama")) as parallel:
+        first, second = parallel.generate_batch(prompts, seed=1, **settings)
+        assert first.tokens != second.tokens
+        assert parallel.generate_batch(prompts, seed=1, **settings) == [first, second]
+        assert parallel.generate_batch(prompts, seed=[1, 1], **settings) == [first, first]
+
+
 def test_an_adapter_that_adds_to_the_prompt():
     model = peft.get_peft_model(
         build("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)

@@ -22,6 +22,7 @@ from shardwise.serve.transformers_loop import complete
 
 PER_PROMPT = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
 LONGEST_WITHOUT_CONTEXT = 2**20
+_SEED_STEP = 0x9E3779B9  # large, so that neighbouring seeds give their prompts no common draws
 _NOT_IN_CONVERSATIONS = ("num_beams", "num_return_sequences", "max_length", "remove_invalid_values")
 # A generation config may ask for these, which only change the form of what `generate` returns.
 _FORMS = (
@@ -138,6 +139,9 @@ def generate_batch(
             raise
         known = model.get_input_embeddings().weight.shape[0]
         common |= {"tokenizer": tokenizer} if tokenizer else {}
+        # Each prompt seeds torch anew, so with one seed for all, equal prompts would get equal answers.
+        if isinstance(seed := common.get("seed"), Integral):
+            owns = [{"seed": (int(seed) + at * _SEED_STEP) % 2**64} | own for at, own in enumerate(owns)]
         with in_eval_mode(model):
             pairs = zip(prompts, owns, strict=True)
             return [
