@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from shardwise.capture.tape import Tape
 
 MOST_SIGNATURES = 2**14
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _Traits(NamedTuple):

@@ -29,7 +29,6 @@ class Outline:
     """
 
     def __init__(self, found: Trace, results: Sequence[Lazy]) -> None:
-        self.trace, self.results = found, results
         places: dict[Any, int] = {record: position for position, record in enumerate(found.records)}
         starts, sources, key = found.sources, dict[Lazy, int](), list[Any]()
         self.numbers = {at: record.numbers for at, record in enumerate(found.records) if record.numbers}

@@ -241,10 +241,6 @@ class Controller(Tape):
             self.loss_of_weights = self.lose_buffers(str(failure).partition("; ")[0])
         raise failure
 
-    @property
-    def is_protected(self) -> bool:
-        return self._is_protected
-
     def protect(self) -> None:
         """The devices are about to hold the only copy of a value."""
         if not self._is_protected:

@@ -25,7 +25,7 @@ from shardwise.control.outcomes import Outcome
 from shardwise.ir.graph import PAGED, SLOT, aten
 from shardwise.ir.narrow import PARTS, owner_of
 from shardwise.kernels.portable import dumps
-from shardwise.runtime.buffer import Buffer, Source, bytes_in_files
+from shardwise.runtime.buffer import Buffer, Source, bytes_in_files, in_batches
 from shardwise.runtime.local_executor import LocalExecutor
 from shardwise.runtime.shard_ops import Named, ShardOp, ShardOps
 from shardwise.runtime.stored import Stored
@@ -199,12 +199,7 @@ def _place(controller: "Controller", executable: Executable, values: Mapping[str
         controller.do(lambda: controller.programs.drop_buffers(replaced))
     if controller.may_train and any(values.values()):
         controller.protect()
-    buffers.reverse()
-    while buffers:
-        batch, size = list[Buffer](), 0
-        while buffers and size < BYTES_PLACED_AT_ONCE:
-            batch.append(buffers.pop())
-            size += batch[-1].source.nbytes if isinstance(batch[-1].source, Tensor) else 0
+    for batch in in_batches(buffers, BYTES_PLACED_AT_ONCE):
         placed = {buffer.name: None if buffer.name in on_devices else values[buffer.name] for buffer in batch}
         controller.do(partial(_place_batch, controller, batch, records, placed))
     if on_devices:

@@ -278,11 +278,6 @@ class Graph:
         )
 
     @cached_property
-    def dtypes(self) -> set[torch.dtype]:
-        """The types of all the values that the graph computes."""
-        return {result.dtype for node in self.nodes for result in node.results}
-
-    @cached_property
     def producers(self) -> dict[Value, Node]:
         return {result: node for node in self.nodes for result in node.results}
 

@@ -1,7 +1,7 @@
 """A named value whose shards lie on the devices, where they stay between runs."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -63,6 +63,17 @@ UNBOUND = Binding()
 
 def kept_name(name: str, window: Window) -> str:
     return f"{name}.{window.part[1]}" if window.part else name
+
+
+def in_batches(buffers: list[Buffer], nbytes: int) -> Iterator[list[Buffer]]:
+    """A batch ends once its tensors have `nbytes`. It empties the list, so that a placed tensor can be freed."""
+    buffers.reverse()
+    while buffers:
+        batch, size = list[Buffer](), 0
+        while buffers and size < nbytes:
+            batch.append(buffers.pop())
+            size += batch[-1].source.nbytes if isinstance(batch[-1].source, Tensor) else 0
+        yield batch
 
 
 def bytes_in_files(buffers: Sequence[Buffer], devices: Collection[int]) -> int:

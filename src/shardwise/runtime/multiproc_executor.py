@@ -23,7 +23,7 @@ from shardwise.ir.graph import Value
 from shardwise.kernels.portable import dumps
 from shardwise.lowering.program import Program
 from shardwise.runtime import shared_memory
-from shardwise.runtime.buffer import UNBOUND, Binding, Buffer, bytes_in_files
+from shardwise.runtime.buffer import UNBOUND, Binding, Buffer, bytes_in_files, in_batches
 from shardwise.runtime.executor import Executor, Launched
 from shardwise.runtime.heap import Heap, for_caller
 from shardwise.runtime.network import Peers
@@ -93,13 +93,8 @@ class MultiprocExecutor(Executor):
 
     def place(self, buffers: Sequence[Buffer]) -> None:
         pending = [buffer for buffer in buffers if not buffer.shards.keys().isdisjoint(self.local)]
-        pending.reverse()
         with loading_bar(bytes_in_files(pending, self.local)) as report:
-            while pending:
-                batch, size = list[Buffer](), 0
-                while pending and size < BYTES_STAGED_AT_ONCE:
-                    batch.append(pending.pop())
-                    size += batch[-1].source.nbytes if isinstance(batch[-1].source, Tensor) else 0
+            for batch in in_batches(pending, BYTES_STAGED_AT_ONCE):
                 self._place(batch, report)
         self.heap.allocate([])
 

@@ -16,6 +16,7 @@ from shardwise.capture.lazy import Lazy
 from shardwise.capture.modes import naming_the_line
 from shardwise.capture.modules import stand_in
 from shardwise.capture.scope import AllAsHandles
+from shardwise.capture.signature import CPU
 from shardwise.compiler.compiled_function import CompiledFunction
 from shardwise.control import passes, placing, ranks, schedule
 from shardwise.control.models import Attached
@@ -24,8 +25,6 @@ from shardwise.runtime.executor import Launched
 from shardwise.serve.functions import Step, decoding_task, prefill_task, restoring_task, saving_task, state_of
 from shardwise.serve.sampling import State
 from shardwise.serve.steps import Decoder
-
-CPU = torch.device("cpu")
 
 
 class _Recorded(NamedTuple):

@@ -16,6 +16,7 @@ from shardwise.base.errors import Error, Unsupported
 from shardwise.capture.assertions import NeedsContents
 from shardwise.capture.autocast import Autocast
 from shardwise.capture.modules import has_only_library_code
+from shardwise.capture.signature import CPU
 from shardwise.control.batches import device_of, plain, whole_batch
 from shardwise.control.models import Attached
 from shardwise.hf.lengths import context_length, rounded_up
@@ -27,7 +28,6 @@ from shardwise.serve.sampling import Sampler, State
 from shardwise.serve.settings import Settings, read_settings
 from shardwise.serve.steps import MEDIA, decoder_kind
 
-CPU = torch.device("cpu")
 SHORTEST_PROMPT = 16
 SMALLEST_CACHE = 256
 # An answer that may end early starts with room for this many tokens. Each larger cache is compiled anew.

@@ -101,9 +101,7 @@ class Settings:
     def most_new_tokens(self, length: int, context: int | None) -> int:
         """How many tokens may follow a prompt of this length."""
         if context is not None and length >= context:
-            raise Error(
-                f"the prompt has {length} tokens, and the model's context holds {context}; shorten it"
-            )
+            raise _too_long(length, context)
         room = math.inf if context is None else context - length
         if self.max_new_tokens is None:
             if self.max_length is not None and self.max_length <= length:
@@ -124,13 +122,15 @@ class Settings:
         if start is None:
             raise Error("the model's config has no decoder_start_token_id; pass one")
         if context and length > context:
-            raise Error(
-                f"the prompt has {length} tokens, and the model's context holds {context}; shorten it"
-            )
+            raise _too_long(length, context)
         return start
 
     def fewest_new_tokens(self, length: int) -> int:
         return max(0, self.min_length - length) if self.min_new_tokens is None else self.min_new_tokens
+
+
+def _too_long(length: int, context: int) -> Error:
+    return Error(f"the prompt has {length} tokens, and the model's context holds {context}; shorten it")
 
 
 def read_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:

@@ -25,7 +25,6 @@ def chat(
     **shared: Any,
 ) -> None:
     """Talk with a language model in the terminal."""
-    from shardwise.hf.files import Checkpoint
     from shardwise.hf.inputs import open_tokenizer
     from shardwise.tools.conversation import converse
 
@@ -36,5 +35,5 @@ def chat(
     with shardwise.from_pretrained(
         model, devices, dtype=dtype, revision=revision, quantize=quantize, **options
     ) as parallel:
-        tokenizer = open_tokenizer(Checkpoint(model, revision).source(), revision)
+        tokenizer = open_tokenizer(model, revision)
         converse(parallel, tokenizer, system, flags.sampling(shared), max_new_tokens, cache_tokens)

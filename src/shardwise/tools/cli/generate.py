@@ -65,12 +65,11 @@ def generate(
     ) as parallel:
         from transformers import TextStreamer
 
-        from shardwise.hf.files import Checkpoint
         from shardwise.hf.inputs import encode, open_tokenizer
         from shardwise.hf.lengths import context_length
 
         coordinator = parallel._controller.coordinator
-        tokenizer = open_tokenizer(Checkpoint(model, revision).source(), revision)
+        tokenizer = open_tokenizer(model, revision)
         prompts = prompt or [coordinator.first("reads the prompt", _piped_prompt)]
         flags.check_text([*prompts, system or ""], "a prompt")
         chat = bool(tokenizer.chat_template) if chat is None else chat

@@ -39,7 +39,6 @@ def serve(
         from shardwise.tools.server.service import Service
     except ModuleNotFoundError as error:
         raise Error(f"the server needs {error.name}; run `pip install 'shardwise[serve]'`") from error
-    from shardwise.hf.files import Checkpoint
     from shardwise.hf.inputs import open_tokenizer
 
     flags.check_text([name or model, api_key or ""], "the name or the API key")
@@ -50,6 +49,6 @@ def serve(
             model, devices, dtype=dtype, revision=revision, quantize=quantize, **options
         ) as parallel,
     ):
-        tokenizer = open_tokenizer(Checkpoint(model, revision).source(), revision)
+        tokenizer = open_tokenizer(model, revision)
         service = Service(parallel.model, parallel._attached, tokenizer, cache_tokens, max_queue)
         listening.serve(Exchanges(service, name or model, tokenizer), listener, api_key)

@@ -4,10 +4,10 @@ import json
 import sys
 from typing import Annotated, Any
 
-from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Exit, Option
 
+from shardwise.base import progress
 from shardwise.base.errors import Error
 from shardwise.tools.cli import flags
 
@@ -32,7 +32,7 @@ def verify(
     if model is not None:
         receipt.model = model
     options = flags.options(shared)
-    console, count = Console(stderr=True), len(receipt.steps)
+    console, count = progress.console(), len(receipt.steps)
     used_plan, mismatch = None, None
     with Progress(console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("replaying", total=count)
