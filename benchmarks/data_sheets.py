@@ -63,7 +63,9 @@ def decoding(config, devices, rows, length, quantize=None):
 
 
 def prefill(config, devices, quantize=None):
-    return served(config, devices, 1, 4096, quantize).first_token_seconds
+    """One call with the whole prompt, as it was measured."""
+    example = {"input_ids": tokens(4096, 1), "use_cache": False, "logits_to_keep": 1}
+    return sw.plan(empty(config, quantize=quantize), example, devices).predicted_seconds
 
 
 def latency(config, devices, rows):

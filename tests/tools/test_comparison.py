@@ -105,6 +105,23 @@ def test_each_kind_of_cache_is_counted(run, tmp_path, family, strategy):
 
 
 @pytest.mark.quick_cases()
+def test_a_long_prompt_is_taken_in_chunks(run, tmp_path):
+    """The model's own attention would need 256 GiB for the whole prompt."""
+    config = tf.GptOssConfig(num_hidden_layers=2, num_local_experts=4, architectures=["GptOssForCausalLM"])
+    config.save_pretrained(tmp_path)
+    flags = ["--devices", "h100", "--generate", "--length", "32768", "--dtype", "bfloat16", "--json"]
+    (row,) = json.loads(run("plan", str(tmp_path), *flags)[1])
+    attention_flops = 2 * 64 * 64 * 32768**2
+    assert row["fits"] == "yes" and attention_flops / 989e12 < row["first_token_seconds"] < 0.15
+
+
+@pytest.mark.quick_cases()
+def test_requests_are_not_counted_for_unknown_memory(run, config):
+    (row,) = json.loads(run("plan", config, "--devices", "cpu", "--generate", "--json")[1])
+    assert (row["fits"], row["most_requests"]) == ("yes", None)
+
+
+@pytest.mark.quick_cases()
 def test_where_nothing_fits_it_says_what_would(run, config):
     flags = [
         "--devices",
@@ -133,6 +150,9 @@ def test_where_nothing_fits_it_says_what_would(run, config):
         (["--devices", "l4:1,2", "--out", "plan.json"], "one machine"),
         (["--generate", "--train"], "neither"),
         (["--devices", "t4", "--dtype", "bfloat16"], "float16"),
+        (["--generate", "--length", "9000"], "context holds 8192"),
+        (["--train", "--length", "9000"], "context holds 8192"),
+        (["--generate", "--numerics", "exact"], "no paged attention"),
     ],
 )
 def test_flags_that_do_not_go_together_are_named(run, config, flags, message):

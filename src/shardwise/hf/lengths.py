@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from shardwise.base.errors import Error
+
 
 def context_length(config: Any) -> int | None:
     """The most tokens that the model takes, if its config says."""
@@ -12,6 +14,14 @@ def context_length(config: Any) -> int | None:
         original = rope.get("original_max_position_embeddings") or length
         length = max(length, int(original * (rope.get("factor") or 1)))
     return length if isinstance(length, int) and length > 0 else None
+
+
+def chosen_length(given: int | None, usual: int, config: Any) -> int:
+    """The flag `--length`, or else as much of the `usual` length as the model's context holds."""
+    context = context_length(config)
+    if given and context and given > context:
+        raise Error(f"--length is {given}, and the model's context holds {context}; lower it")
+    return given or min(usual, context or usual)
 
 
 def rounded_up(size: int, steps_per_doubling: int) -> int:

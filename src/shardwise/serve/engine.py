@@ -186,15 +186,11 @@ def open_engine(
         try:
             if controller.is_generating:
                 raise Unsupported("another generation is under way on these devices")
-            if controller.is_exact:
-                raise Unsupported("exact arithmetic has no paged attention")
             programs = Programs(
                 model,
                 attached,
                 Autocast.of_caller(device_of((), attached.device), controller.options.cluster.torch_device),
             )
-            if controller.options.numerics == INVARIANT and programs.paged.attends_eagerly:
-                raise Unsupported("its own attention has other bits than paged attention")
             kept, is_small = _with_cache(programs, kept, lengths, most)
         except Unsupported as reason:
             if must_page:

@@ -1,6 +1,8 @@
 """Predict how the paged engine would serve a model, without its weights and without the devices."""
 
+import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,16 +18,17 @@ from shardwise.compiler.compiler import Compiler, Executable
 from shardwise.compiler.options import Options
 from shardwise.ir.builder import prune
 from shardwise.ir.graph import PAGED, Graph, Value
-from shardwise.kernels.paged import PAGE_SIZE
+from shardwise.kernels.invariant.ops import invariant_paged_attention
+from shardwise.kernels.paged import PAGE_SIZE, paged_attention
 from shardwise.planner.cost_model import CostModel
 from shardwise.planner.durations import call_seconds
 from shardwise.planner.plan import Plan
+from shardwise.planner.work import Work
 from shardwise.serve import sizing
 from shardwise.serve.batch import Shape
 from shardwise.serve.paging import LOGITS, Contents, Paged
-from shardwise.serve.programs import Cache, arguments_for
+from shardwise.serve.programs import CHUNK, Cache, arguments_for
 from shardwise.serve.scheduler import pages_for
-from shardwise.serve.steps import parameters_of
 from shardwise.sharding.shards import shards_on
 
 SAMPLER_PASSES = 3  # over the logits: for the token, for the highest, and for the sum
@@ -33,11 +36,11 @@ SAMPLER_PASSES = 3  # over the logits: for the token, for the highest, and for t
 
 class Serving(NamedTuple):
     """`plan` is that of a decoding step, without the cache. The fullest device has `cache_bytes` for the `running`
-    requests, and `most_requests` would fit."""
+    requests, and `most_requests` would fit, if the devices' memory is known."""
 
     plan: Plan
     running: int
-    most_requests: int
+    most_requests: int | None
     cache_bytes: int
     tokens_per_second: float
     first_token_seconds: float
@@ -52,9 +55,9 @@ def forecast(model: Any, options: Options, batch: int, length: int) -> Serving:
     except Unsupported as reason:
         raise Error(f"cannot predict this model's generation, since {reason}; leave out --generate") from None
 
-    def planned(rows: int) -> Executable:
+    def planned(rows: int, chunk: int = 1) -> Executable:
         cache = Cache(replicas, rows, dict.fromkeys(contents.windows, 2), contents=contents)
-        graph = _step(model, options, cache, length)[0]
+        graph = _step(model, options, cache, length, chunk)[0]
         return compiler.compile(graph, fused=fuses(graph, options), plan_only=True)
 
     rows = min(math.ceil(batch / replicas), limits.rows)
@@ -67,8 +70,8 @@ def forecast(model: Any, options: Options, batch: int, length: int) -> Serving:
         for at, need in needs.items()
         if need
     )
-    most = int(min([*fitting, 2**31]))
-    running, depth = min(rows, most), plan.mesh.depth
+    most = min(fitting, default=math.inf)
+    running, depth = int(min(rows, most)), plan.mesh.depth
     # A pipeline has a share of the requests in each stage, and each request gets a token when its share has gone round.
     if running and math.ceil(running / depth) != rows:
         plan = planned(math.ceil(running / depth)).plan
@@ -77,27 +80,43 @@ def forecast(model: Any, options: Options, batch: int, length: int) -> Serving:
     logits = SAMPLER_PASSES * running * contents.logits.heads * contents.logits.dtype.itemsize
     sampling = CostModel(devices[-1].speed).streaming_seconds(logits)
     seconds, running = max(plan.predicted_seconds - hosts + sampling, hosts), min(batch, running * replicas)
-    prompt = {"input_ids": torch.zeros(1, length, dtype=torch.int64), "use_cache": False}
-    prompt |= {"logits_to_keep": 1} if "logits_to_keep" in parameters_of(model) else {}
-    graph = capture(model, *flatten(((), prompt), "the prompt"), numerics=options.numerics)
-    first = (
-        compiler.compile(graph, fused=fuses(graph, options), plan_only=True).plan.predicted_seconds
-        if most
-        else 0
-    )
+    first = _prompt_seconds(planned, contents, length, limits.tokens) if running else 0
     held = int(max(needs.values()) * math.ceil(running / replicas))
     work = f"{batch:,} requests of {length:,} tokens"
     plan = replace(plan, job=plan.job.replace("a step of generation of", f"{work} to"))
-    return Serving(plan, running, most * replicas, held, running / seconds, first)
+    in_all = int(most) * replicas if most < math.inf else None
+    return Serving(plan, running, in_all, held, running / seconds, first)
 
 
-def _step(model: Any, options: Options, cache: Cache, length: int) -> tuple[Graph, Contents]:
-    """A step of decoding. The graph is priced by the width of its page table, so the cache itself can be tiny."""
-    shape, found = Shape(cache.rows, cache.rows, pages_for(length)), list[Contents]()
+def _prompt_seconds(
+    planned: Callable[[int, int], Executable], contents: Contents, length: int, longest: int
+) -> float:
+    """The engine takes a prompt in chunks. Their steps are priced without the arithmetic of attention, which we add."""
+    count, step = math.ceil(length / (CHUNK if contents.states else longest)), None
+    with contextlib.suppress(Unsupported):  # some recurrent models go on only by one token
+        step = planned(1, math.ceil(length / count))
+    if step is None:
+        count, step = length, planned(1, 1)
+    assert step.plan.forecast
+    cluster, axes = step.plan.forecast.cluster, step.plan.mesh.axes
+    hosts, prices = call_seconds(cluster, len(step.plan.weights)), CostModel(cluster.devices[0].speed)
+    seconds = hosts + count * max(step.plan.predicted_seconds - hosts, hosts)
+    parts = math.prod(axis.size for axis in axes if axis.role in ("tp", "ep"))
+    for node in step.graph.nodes:
+        if node.op in (paged_attention, invariant_paged_attention):
+            (query, cache), seen = node.operands[:2], min(length, node.arg("window") or length)
+            flops = 2 * query.shape[2] * cache.shape[3] * seen * (length - (seen - 1) / 2) / parts
+            seconds += prices.work_seconds(Work("attention", query.dtype, flops, 0, seen))
+    return seconds
+
+
+def _step(model: Any, options: Options, cache: Cache, length: int, chunk: int = 1) -> tuple[Graph, Contents]:
+    """A step with `chunk` tokens of each row. It is priced by the width of its page table, so the cache can be tiny."""
+    shape, found = Shape(cache.rows * chunk, cache.rows, pages_for(length)), list[Contents]()
     state = cache.state()
 
     def step(twin: Any, *arguments: dict[str, Tensor]) -> list[Tensor]:
-        paged = Paged(twin)
+        paged = Paged(twin, options.numerics)
         paged.contents = cache.contents
         _, written = paged.step(following_modules(paged.twin), *arguments)
         found.append(paged.contents)

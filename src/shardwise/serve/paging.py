@@ -25,7 +25,7 @@ from shardwise.capture.lazy import Lazy, Trace
 from shardwise.capture.modes import isolated
 from shardwise.capture.modules import has_only_library_code, stand_in
 from shardwise.hf.lengths import context_length
-from shardwise.ir.graph import aten
+from shardwise.ir.graph import EXACT, INVARIANT, aten
 from shardwise.kernels.paged import paged_attention, write_slots
 from shardwise.serve import slots
 from shardwise.serve.cache import empty_layers, has_keys, is_recurrent
@@ -77,7 +77,9 @@ class Contents(NamedTuple):
 class Paged:
     """A first `step` without a state finds the `contents`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, numerics: str) -> None:
+        if numerics == EXACT:
+            raise Unsupported("exact arithmetic has no paged attention")
         self.config, self.cache_name = base_model(model).config, cache_name(model)
         self.takes_positions, self.contents = "position_ids" in parameters_of(model), Contents()
         if (
@@ -92,6 +94,8 @@ class Paged:
         layers = DynamicCache(config=self.config).layers
         self.kept = [self._effective(getattr(layer, "sliding_window", 0)) for layer in layers]
         self.attends_eagerly = self.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
+        if numerics == INVARIANT and self.attends_eagerly:
+            raise Unsupported("its own attention has other bits than paged attention")
         self.twin = _with_our_attention(model)
 
     def _effective(self, window: int | None) -> int:

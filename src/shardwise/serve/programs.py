@@ -101,7 +101,7 @@ class Programs:
 
     def __init__(self, model: Any, attached: Attached, autocast: Autocast) -> None:
         self.attached, self.controller, self.autocast = attached, attached.controller, autocast
-        self.paged, self.cache = Paged(model), Cache(1, TYPICAL.rows, {})
+        self.paged, self.cache = Paged(model, self.controller.options.numerics), Cache(1, TYPICAL.rows, {})
         self.weights: Mapping[str, Lazy] = {}
         self._prepared = set[CompiledFunction]()
 

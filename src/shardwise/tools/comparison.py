@@ -47,7 +47,7 @@ class Row:
         row = cls.of(devices, serving.plan, 0)
         return replace(
             row,
-            fits=row.fits if serving.most_requests else "no",
+            fits=row.fits if serving.running else "no",
             peak_bytes=row.peak_bytes + serving.cache_bytes,
             cache_bytes=serving.cache_bytes,
             tokens_per_second=serving.tokens_per_second,

@@ -155,6 +155,7 @@ def _opened(given: Mapping[str, Any], devices: str) -> Any:
 
 def _predicted(given: Mapping[str, Any], devices: str, **changes: Any) -> "Row":
     from shardwise.compiler.options import opening
+    from shardwise.hf.lengths import chosen_length
     from shardwise.serve.forecast import forecast
     from shardwise.tools.comparison import Row
 
@@ -164,7 +165,9 @@ def _predicted(given: Mapping[str, Any], devices: str, **changes: Any) -> "Row":
         first = next(iter(inputs.values()))
         return Row.of(devices, plan, len(first) if first.is_floating_point() else first.numel())
     with opening("plan", devices, False, flags.options(given) | flags.arithmetic(given)) as options:
-        serving = forecast(_opened(given, devices), options, given["batch"] or 64, given["length"] or 2048)
+        model = _opened(given, devices)
+        length = chosen_length(given["length"], 2048, model.config)
+        serving = forecast(model, options, given["batch"] or 64, length)
     return Row.of_serving(devices, serving)
 
 

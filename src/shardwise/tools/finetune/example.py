@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardwise.hf.inputs import random_batch
-from shardwise.hf.lengths import context_length
+from shardwise.hf.lengths import chosen_length
 from shardwise.hf.model import open_for_plan
 from shardwise.tools.finetune.data import chosen_packing, prepare
 from shardwise.tools.finetune.model import prepared
@@ -23,7 +23,7 @@ def example_step(
     model: Any = open_for_plan(
         settings.model, settings.dtype or "auto", settings.revision, settings.quantize
     ).train()
-    length = settings.length or min(DEFAULT_LENGTH, context_length(model.config) or DEFAULT_LENGTH)
+    length = chosen_length(settings.length, DEFAULT_LENGTH, model.config)
     batch: dict[str, Any] = random_batch(model, settings.batch, length, is_padded=False)
     if model.can_generate() and not model.config.is_encoder_decoder:
         packing, _ = chosen_packing(settings, [])
