@@ -53,6 +53,12 @@ def test_scores_and_gradients_are_eagers(name, strategy):
         torch.testing.assert_close(weight.grad, other.grad, atol=2e-4, rtol=1e-4)
 
 
+def test_a_row_may_fill_the_context():
+    config = tf.GPT2Config(n_positions=14, n_embd=8, n_layer=1, n_head=1, **TOKENS)
+    model, inputs = tf.GPT2LMHeadModel(config).eval(), text(2, 14)
+    torch.testing.assert_close(sw.token_logprobs(model, **inputs), by_definition(model, **inputs))
+
+
 def test_it_takes_a_parallel_a_trainer_and_a_trainers_loss():
     model, inputs = model_named("llama"), text(3, 6)
     expected = by_definition(model, **inputs).detach()

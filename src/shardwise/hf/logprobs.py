@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
+from shardwise.hf.lengths import context_length
+
 FEWEST_CHUNKED, MOST_IN_CHUNK = 2**20, 2**28  # logits
 FEWEST_CHUNKS = 8
 
@@ -30,6 +32,8 @@ def _of_next_tokens(model: Any, ids: Tensor) -> Tensor:
     size = rows * length * getattr(config.get_text_config(), "vocab_size", 0) if config and is_wrapped else 0
     count = FEWEST_CHUNKS * 2 ** (size // (FEWEST_CHUNKS * MOST_IN_CHUNK)).bit_length()
     count = 1 if size < FEWEST_CHUNKED else min(count, 1 << length.bit_length() - 1)
+    while count > 1 and length <= (context_length(config) or 0) < length + -length % count:
+        count //= 2  # the padding would have no positions
     inputs, labels = (pad(part, (0, -length % count)) for part in (ids[:, :-1], ids[:, 1:]))
 
     def logits() -> Tensor:
