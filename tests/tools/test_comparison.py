@@ -116,6 +116,15 @@ def test_a_long_prompt_is_taken_in_chunks(run, tmp_path):
 
 
 @pytest.mark.quick_cases()
+def test_a_model_that_is_not_paged_gets_no_prediction(run, tmp_path):
+    rope = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+    config = tf.Phi3Config(num_hidden_layers=1, max_position_embeddings=8192, rope_parameters=rope)
+    config.save_pretrained(tmp_path)
+    status, _, errors = run("plan", str(tmp_path), "--devices", "h100", "--generate")
+    assert status == 1 and "cannot predict" in errors
+
+
+@pytest.mark.quick_cases()
 def test_requests_are_not_counted_for_unknown_memory(run, config):
     (row,) = json.loads(run("plan", config, "--devices", "cpu", "--generate", "--json")[1])
     assert (row["fits"], row["most_requests"]) == ("yes", None)
@@ -150,6 +159,8 @@ def test_where_nothing_fits_it_says_what_would(run, config):
         (["--devices", "l4:1,2", "--out", "plan.json"], "one machine"),
         (["--generate", "--train"], "neither"),
         (["--devices", "t4", "--dtype", "bfloat16"], "float16"),
+        (["--devices", "t4", "--dtype", "bfloat16", "--train"], "emulates"),
+        (["--devices", "t4", "--autocast", "bfloat16"], "emulates"),
         (["--generate", "--length", "9000"], "context holds 8192"),
         (["--train", "--length", "9000"], "context holds 8192"),
         (["--generate", "--numerics", "exact"], "no paged attention"),

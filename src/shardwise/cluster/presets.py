@@ -79,6 +79,14 @@ def card_of(machine: str) -> tuple[Card, int]:
     return CARDS[name], int(count)
 
 
+def check_bfloat16(cluster: Cluster) -> None:
+    """A card's one speed for 16 bits would be far too high for a type that it emulates."""
+    if any(card.model == cluster.data_sheet and not card.has_bfloat16 for card in CARDS.values()):
+        raise Error(
+            f"the {cluster.data_sheet} only emulates bfloat16, which is not predicted; use float16 or float32"
+        )
+
+
 def preset_cluster(machine: str) -> Cluster:
     """Each host has eight GPUs, and the last one the rest."""
     card, count = card_of(machine)

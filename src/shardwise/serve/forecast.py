@@ -27,7 +27,7 @@ from shardwise.planner.work import Work
 from shardwise.serve import sizing
 from shardwise.serve.batch import Shape
 from shardwise.serve.paging import LOGITS, Contents, Paged
-from shardwise.serve.programs import CHUNK, Cache, arguments_for
+from shardwise.serve.programs import CHUNK, Cache, arguments_for, check_reads
 from shardwise.serve.scheduler import pages_for
 from shardwise.sharding.shards import shards_on
 
@@ -127,6 +127,9 @@ def _step(model: Any, options: Options, cache: Cache, length: int, chunk: int = 
         for part in (*arguments_for(cache, shape), state)
     )
     graph = capture(model, *flatten((examples, {}), "the step"), step, numerics=options.numerics)
+    check_reads(graph)
+    if graph.updates:
+        raise Unsupported("it changes its own buffers")
     names = [PAGED + name for name in state]
     state_inputs = {**graph.state_inputs, **dict(zip(names, graph.arguments[4:], strict=True))}
     updates = dict(zip(names, graph.outputs, strict=True))

@@ -21,7 +21,7 @@ from shardwise.compiler.compiled_function import CompiledFunction
 from shardwise.control import passes, placing, ranks
 from shardwise.control.binding import broken_guard, with_symbols
 from shardwise.control.models import Attached
-from shardwise.ir.graph import PAGED, Value
+from shardwise.ir.graph import PAGED, Graph, Value
 from shardwise.ir.narrow import owner_of
 from shardwise.ir.sizes import Sizes
 from shardwise.kernels.paged import PAGE_SIZE, read_slots, write_slots
@@ -96,6 +96,11 @@ def arguments_for(cache: Cache, shape: Shape) -> tuple[dict[str, Value], dict[st
     return given, forbidden
 
 
+def check_reads(step: Graph) -> None:
+    if any(value in step.arguments[2:4] for node in step.nodes for value in node.operands):
+        raise Unsupported("it reads the length of its cache, or the mask")
+
+
 class Programs:
     """They serve while the model does not change."""
 
@@ -155,8 +160,7 @@ class Programs:
         except Exception as error:
             raise Unsupported(f"it cannot be recorded with a paged cache ({describe(error)})") from error
         graph = step.recorded.graph
-        if any(value in graph.arguments[2:4] for node in graph.nodes for value in node.operands):
-            raise Unsupported("it reads the length of its cache, or the mask")
+        check_reads(graph)
         if self.cache.pages and sum(node.op is read_slots for node in graph.nodes) != len(
             self.paged.contents.states
         ):
