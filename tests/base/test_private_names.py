@@ -137,6 +137,8 @@ def attributes_of_objects():
         torch_compat.new_symbol(torch_compat.new_shape_env(), 2).node,
         model.lm_head.weight.sum().grad_fn,
         torch.ops.aten.add.Tensor,
+        pkgutil.resolve_name("torch._inductor.codegen.triton.TritonKernel"),
+        pkgutil.resolve_name("torch._inductor.utils.IndentedBuffer")(),
     )
     return {name for instance in objects for name in dir(instance)}
 

@@ -20,11 +20,13 @@ from paged import CASES, paged_step
 from shardwise.capture.modules import named_tensors
 from shardwise.capture.structure import flatten
 from shardwise.compiler.compile import capture
+from shardwise.exact.invariant import invariant
 from shardwise.exact.rewrite import exact
 from shardwise.ir.builder import Builder
 from shardwise.ir.evaluate import evaluate
 from shardwise.ir.graph import Graph, Node, Value, aten
 from shardwise.kernels.experts import own_rows
+from shardwise.kernels.invariant.ops import invariant_paged_attention
 from shardwise.kernels.packing import record_starts
 from shardwise.kernels.paged import paged_attention, read_slots, write_slots
 from shardwise.kernels.quantized import dequantize, pack, to_codes, unpack
@@ -57,6 +59,9 @@ def example_graphs():
         step_graph(torch.nn.Conv2d(4, 6, 3), torch.rand(3, 4, 5, 5), rare_exact_ops),
     ):
         yield exact(graph, 3), *contents
+    for name in ("llama", "gpt2"):
+        graph, *contents = step_graph(trainable(name), batch_for(name), loss_for(name))
+        yield invariant(graph, 3), *contents
     stems = {op.overloadpacket.__name__.replace("_", "") for op in RULES}
     for info in op_db:
         name = info.name.split(".")[-1].replace("_", "")
@@ -75,7 +80,13 @@ def example_graphs():
 
 def paged_ops(query, cache, *others):
     slots = torch.arange(16, 28).view(2, 6)
-    return paged_attention(query, write_slots(cache, slots, read_slots(cache, slots + 3).cos()), *others)
+    cache, (*places, _, scale, window, _) = (
+        write_slots(cache, slots, read_slots(cache, slots + 3).cos()),
+        others,
+    )
+    return paged_attention(query, cache, *others), invariant_paged_attention(
+        query, cache, *places, scale, window
+    )
 
 
 def narrow_ops(weight, groups):

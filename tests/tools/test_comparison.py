@@ -127,7 +127,7 @@ def test_a_model_that_is_not_paged_gets_no_prediction(run, tmp_path):
 @pytest.mark.quick_cases()
 def test_requests_are_not_counted_for_unknown_memory(run, config):
     (row,) = json.loads(run("plan", config, "--devices", "cpu", "--generate", "--json")[1])
-    assert (row["fits"], row["most_requests"]) == ("yes", None)
+    assert (row["fits"], row["most_requests"]) == ("unknown", None)
 
 
 @pytest.mark.quick_cases()

@@ -15,7 +15,7 @@ MOST_SUGGESTED = 512  # GPUs
 
 @dataclass(frozen=True)
 class Row:
-    """The bytes are those of the fullest device. `fits` is "yes", "offloaded" or "no"."""
+    """The bytes are those of the fullest device. `fits` is "yes", "offloaded", "no" or "unknown"."""
 
     devices: str
     fits: str
@@ -37,7 +37,7 @@ class Row:
         pairs = zip(plan.in_mesh_order, plan.forecast.cluster.devices, strict=True)
         fullest, device = max(pairs, key=lambda pair: pair[0].peak_bytes)
         sizes = fullest.parameter_bytes, fullest.state_bytes, 0
-        fits = "offloaded" if plan.offload else "yes"
+        fits = "offloaded" if plan.offload else "yes" if device.memory else "unknown"
         return cls(
             devices, fits, fullest.peak_bytes, device.memory, plan, *sizes, tokens / plan.predicted_seconds
         )

@@ -191,7 +191,7 @@ def _compare(job: "Job", machines: Sequence[tuple[str, float | None]], as_json: 
         print(json.dumps([row.to_dict() for row in rows]))
         return
     print(table(rows), *captions(rows), sep="\n", flush=True)
-    if not any(row.fits == "yes" for row in rows):
+    if not any(row.fits in ("yes", "unknown") for row in rows):
         print("The job does not fit in the memory of any of these.", flush=True)
         for remedy in what_would_fit(job, rows):
             print(f"  {remedy}", flush=True)
