@@ -92,3 +92,10 @@ def test_a_step_never_holds_all_logits():
 def test_bad_arguments_are_named(ids, mask, message):
     with pytest.raises(sw.Error, match=message):
         sw.token_logprobs(torch.nn.Identity(), ids, mask)
+
+
+@pytest.mark.parametrize("name", ["bert", "t5", "bert as a head"])
+def test_a_model_that_sees_later_tokens_is_refused(name):
+    model = tf.BertLMHeadModel(model_named("bert").config) if name.endswith("head") else model_named(name)
+    with pytest.raises(sw.Error, match="no causal language model"):
+        sw.token_logprobs(model, **text())

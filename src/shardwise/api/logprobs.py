@@ -25,8 +25,7 @@ def token_logprobs(
     """
     _check(input_ids, attention_mask)
     module: Any = model.model if isinstance(model, (Parallel, Trainer)) else plain_model(model)
-    flags = {vars(part)["is_causal"] for part in module.modules() if "is_causal" in vars(part)}
-    if flags == {False} or getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+    if not _may_be_causal(module):
         raise Error(f"{type(module).__name__} is no causal language model; call it with `labels` instead")
     function, arguments = partial(logprobs_of, module), (input_ids.long(), attention_mask)
     if THREAD.scope is None and isinstance(model, (Parallel, Trainer)):
@@ -34,6 +33,15 @@ def token_logprobs(
     if THREAD.scope is None and (attached := attached_to(module, whole=False)):
         return call_model(attached, module, "", arguments, {}, function)
     return function(*arguments)
+
+
+def _may_be_causal(model: Any) -> bool:
+    """Some decoders have `is_decoder` false, and others `is_causal`, so only both together show an encoder."""
+    config = getattr(model, "config", None)
+    flags = {vars(module)["is_causal"] for module in model.modules() if "is_causal" in vars(module)}
+    is_encoder = flags == {False} and not getattr(config, "is_decoder", True)
+    generates = not hasattr(model, "can_generate") or model.can_generate()
+    return generates and not (is_encoder or getattr(config, "is_encoder_decoder", False))
 
 
 def _check(ids: Any, mask: Any) -> None:
