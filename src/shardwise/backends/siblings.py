@@ -33,8 +33,10 @@ def with_siblings_merged(
             continue
         if not isinstance(instruction, Node) or instruction.mutates:
             families.clear()
-        both = grouped and _as_one_write(grouped[-1], instruction, held)
-        grouped[len(grouped) - bool(both) :] = [both or instruction]
+        if grouped and (both := _as_one_write(grouped[-1], instruction, held)):
+            grouped[-1] = both
+        else:
+            grouped.append(instruction)
     return [step for group in grouped for step in (_merged(group) if isinstance(group, list) else [group])]
 
 

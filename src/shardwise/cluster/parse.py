@@ -43,7 +43,7 @@ def parse_cluster(
         if len(machines) > 1:
             raise Error(f"{text!r} names several machines; plan for one at a time, or use `shardwise plan`")
         return preset_cluster(machines[0])
-    return _named(text_of(devices), must_exist, cores)
+    return _named(text, must_exist, cores)
 
 
 def text_of(devices: Devices) -> str:

@@ -23,8 +23,8 @@ def has_grouped_mm(gpu: torch.device) -> bool:
     return gpu.type == "cuda" and capability(gpu)[0] in (9, 10)
 
 
-def has_copy_engine(gpu: torch.device) -> bool:
-    """Our tiles for the tensor memory accelerator were made for Hopper."""
+def has_tma(gpu: torch.device) -> bool:
+    """Our tiles for the tensor memory accelerator (TMA) were made for Hopper."""
     return gpu.type == "cuda" and capability(gpu)[0] == 9
 
 

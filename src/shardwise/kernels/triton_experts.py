@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from shardwise.kernels.experts import MOST_UNSORTED
-from shardwise.kernels.support import has_copy_engine, has_grouped_mm, shared_bytes, starts_early
+from shardwise.kernels.support import has_grouped_mm, has_tma, shared_bytes, starts_early
 from shardwise.kernels.triton_early import await_earlier
 from shardwise.kernels.triton_gemv import routed_gemv, suits_gemv
 from shardwise.kernels.triton_weights import WIDE, Matrix, tile_product, tiling
@@ -76,7 +76,7 @@ def _routing(ids: Tensor, experts: int, shared: Tensor | None) -> Tensor:
 
 
 @triton.jit
-def _copied_product(  # type: ignore[no-untyped-def]
+def _tma_product(  # type: ignore[no-untyped-def]
     left,
     inside,
     tiles,
@@ -87,7 +87,7 @@ def _copied_product(  # type: ignore[no-untyped-def]
     depth: tl.constexpr,
     by_columns: tl.constexpr,
 ):
-    """The copy engine brings the weights, and the rows beyond an expert's last are not read."""
+    """TMA loads the weights, and the rows beyond an expert's last are not read."""
     total = tl.zeros([left.shape[0], width], tl.float32)
     for start in range(0, terms, depth):
         rows = tl.load(left[:, None] + start + tl.arange(0, depth)[None, :], inside[:, None], 0.0)
@@ -115,7 +115,7 @@ def _tile(  # type: ignore[no-untyped-def]
         )
         tl.store(out[None, :] + column[:, None], total, (place < stop)[None, :] & (column < columns)[:, None])
     else:
-        total = _copied_product(left, place < stop, tiles, expert, start, terms, width, depth, by_columns)
+        total = _tma_product(left, place < stop, tiles, expert, start, terms, width, depth, by_columns)
         tl.store(out[:, None] + column[None, :], total, (place < stop)[:, None] & (column < columns)[None, :])
 
 
@@ -149,12 +149,12 @@ def _matmul(  # type: ignore[no-untyped-def]
 
 
 def _described(matrix: Matrix, height: int, width: int, depth: int, **_: object) -> TensorDescriptor | None:
-    """The tiles of wide weights for Hopper's copy engine, which pays for many rows."""
+    """The tiles of wide weights for Hopper's TMA, which pays for many rows."""
     by_columns = matrix.codes.stride(2) == 1
     weights, block = (matrix.codes, [1, width, depth]) if by_columns else (matrix.codes.mT, [1, depth, width])
     is_aligned = weights.is_contiguous() and weights.shape[2] % 8 == 0 == weights.data_ptr() % 16
     is_suited = matrix.kind == WIDE and height == 128 and matrix.terms % depth == 0 and is_aligned
-    is_suited = is_suited and has_copy_engine(weights.device)
+    is_suited = is_suited and has_tma(weights.device)
     return TensorDescriptor.from_tensor(weights, block) if is_suited else None
 
 

@@ -158,7 +158,8 @@ def room_for_conversations(
     if cache_tokens:
         return [cache_tokens], cache_tokens
     longest = context or USUAL_CONTEXT
-    return [min(longest, USUAL_CONTEXT)], longest * (count or sizing.limits_for(attached.controller).rows)
+    rows = count or sizing.limits_for(attached.controller.options).rows
+    return [min(longest, USUAL_CONTEXT)], longest * rows
 
 
 def check_invariant_decoding(model: Any, attached: Attached) -> None:
@@ -217,7 +218,7 @@ def _with_cache(
 ) -> tuple[_Kept, bool]:
     """Also returns whether the cache is small."""
     controller = programs.controller
-    limits, count = sizing.limits_for(controller), sizing.replicas_of(controller.compiler)
+    limits, count = sizing.limits_for(controller.options), sizing.replicas_of(controller.compiler)
     longest = sorted((length + PAGE_SIZE for length in lengths), reverse=True)[: limits.rows * count]
     wanted = most or rounded_up(max(FEWEST_CACHED, longest[0], sum(longest) // count), 2)
     is_small = True

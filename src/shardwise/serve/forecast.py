@@ -48,7 +48,7 @@ class Serving(NamedTuple):
 
 def forecast(model: Any, options: Options, batch: int, length: int) -> Serving:
     """For `batch` requests at once, or as many as fit, each of which holds `length` tokens."""
-    compiler, limits = Compiler(model, options), sizing.ON_CPU if options.cluster.is_cpu else sizing.ON_GPU
+    compiler, limits = Compiler(model, options), sizing.limits_for(options)
     replicas = sizing.replicas_of(compiler)
     try:
         contents = _step(model, options, Cache(1, 2, {}), length)[1]

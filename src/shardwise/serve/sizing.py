@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from shardwise.base.errors import Error
 from shardwise.compiler.compiler import Compiler
+from shardwise.compiler.options import Options
 from shardwise.control import passes, placing
 from shardwise.control.controller import Controller
 from shardwise.control.narrow import as_held
@@ -24,8 +25,8 @@ BYTES_FOR_A_LOGIT = 48  # while tokens are chosen, at worst
 LARGEST_ON_CPU = 2**31  # bytes, unless one request needs more. A host's memory has other users
 
 
-def limits_for(controller: Controller) -> Limits:
-    return ON_CPU if controller.options.cluster.is_cpu else ON_GPU
+def limits_for(options: Options) -> Limits:
+    return ON_CPU if options.cluster.is_cpu else ON_GPU
 
 
 def feeds(controller: Controller) -> bool:
@@ -43,7 +44,7 @@ def replicas_of(compiler: Compiler) -> int:
 
 def pages_of(programs: Programs, tokens: int) -> dict[int, int]:
     """By window, the pages of one replica that hold this many tokens, and the page for padding."""
-    limits = limits_for(programs.controller)
+    limits = limits_for(programs.controller.options)
     most = {
         window: limits.rows * (window + 2 * PAGE_SIZE) + limits.tokens if window else tokens
         for window in programs.paged.contents.windows
@@ -63,7 +64,7 @@ def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bo
     """A cache for `wanted` tokens in each replica, or for as many as fit. Also returns whether it is small."""
     controller, replicas = programs.controller, replicas_of(programs.controller.compiler)
     programs.discover()
-    limits, layers = limits_for(controller), programs.paged.contents.layers
+    limits, layers = limits_for(controller.options), programs.paged.contents.layers
 
     def opened(tokens: int) -> Cache:
         with controller.working():
@@ -118,7 +119,7 @@ def _rows(programs: Programs, room: float, replicas: int) -> int:
     controller, states = programs.controller, programs.paged.contents.states.values()
     size = replicas * sum(math.prod(shape) * dtype.itemsize for shape, dtype in states)
     room = min(STATES_SHARE * room, LARGEST_ON_CPU / 2 if controller.options.cluster.is_cpu else math.inf)
-    count = int(max(1, min(limits_for(controller).rows, room / size if size else math.inf)))
+    count = int(max(1, min(limits_for(controller.options).rows, room / size if size else math.inf)))
     return 1 << count.bit_length() - 1
 
 

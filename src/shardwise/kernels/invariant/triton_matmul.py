@@ -8,10 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from shardwise.kernels.support import capability, shared_bytes
+from shardwise.kernels.support import has_tma, shared_bytes
 
 BAND = tl.constexpr(8)  # this many tiles of rows take the same columns in turn, which the cache then has
-HOPPER = (9, 0)
 # The height, width and depth of a tile, and the stages of its loads. They were swept on an H100.
 _TILES = [(128, 256, 64, 3), (128, 128, 64, 5), (128, 64, 128, 4), (64, 128, 64, 6), (128, 32, 128, 5)]
 _TILES += [(64, 64, 128, 6), (64, 32, 128, 8), (64, 16, 128, 8)]
@@ -105,7 +104,7 @@ def uncut_matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
         triton.cdiv(rows, height) * triton.cdiv(columns, width),
         bias if bias is None else bias.contiguous(),
     )
-    if height == 128 and capability(gpu) == HOPPER and all(map(_is_aligned, (left, right.T, out))):
+    if height == 128 and has_tma(gpu) and all(map(_is_aligned, (left, right.T, out))):
         blocks = zip((left, right.T, out), ([height, depth], [width, depth], [height, width]), strict=True)
         *operands, result = (TensorDescriptor.from_tensor(*block) for block in blocks)
         count = min(tiles, torch.cuda.get_device_properties(gpu).multi_processor_count)
