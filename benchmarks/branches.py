@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from common import difference, medians, noise, on_one_slice, pin_to_cores, print_machine, print_times
+from common import difference, medians, noise, pin_to_cores, print_machine, print_times
+from one_slice import on_one_slice
 from ranks import ranks
 
 

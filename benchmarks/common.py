@@ -1,4 +1,7 @@
-"""Models, timing and tables for the benchmarks."""
+"""Models, timing and tables for the benchmarks.
+
+It imports Shardwise's modules only within functions, so that against_checkout.py works on other layouts.
+"""
 
 import json
 import os
@@ -14,11 +17,6 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
-
-from shardwise.backends.streams import lanes
-from shardwise.base.processor import processor_name
-from shardwise.cluster.cores import usable_cores
-from shardwise.kernels.blas import own_workspaces, target_multiprocessors
 
 # A benchmark of steady speed must not time the unfused runs with which a program starts.
 os.environ.setdefault("SHARDWISE_FUSE", "first")
@@ -142,33 +140,12 @@ def squares(model, batch):
 
 
 def pin_to_cores(count):
+    from shardwise.cluster.cores import usable_cores
+
     cores = usable_cores()[:count]
     assert len(cores) == count, f"this needs {count} cores"
     os.sched_setaffinity(0, [cpu for core in cores for cpu in core])
     return cores
-
-
-def on_one_slice(function, slices):
-    """The function as a CUDA graph on the first of these slices, with the cuBLAS sizing that Shardwise uses."""
-    lane, graph = lanes(torch.device("cuda:0"), (1 / slices,) * slices)[0], torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    target_multiprocessors(lane.multiprocessors)
-    with torch.autograd.set_multithreading_enabled(False):  # the sizing holds for this thread
-        with torch.cuda.stream(lane.compute):
-            function()
-        lane.compute.synchronize()
-        with own_workspaces(), torch.cuda.graph(graph, stream=lane.compute):
-            result = function()
-    target_multiprocessors(0)
-
-    def replay():
-        with torch.cuda.stream(lane.compute):
-            graph.replay()
-        lane.compute.synchronize()
-        return result
-
-    replay.function = function  # its tensors must outlive the graph
-    return replay
 
 
 def tokens(length, rows=1, vocabulary=32000):
@@ -213,6 +190,9 @@ def peak_of_workers():
 
 
 def machine():
+    from shardwise.base.processor import processor_name
+    from shardwise.cluster.cores import usable_cores
+
     return {
         "cpu": f"{len(usable_cores())} cores of {processor_name()}",
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,

@@ -1,9 +1,8 @@
 """`generate_batch` on one GPU in bfloat16, against the limit from bytes and arithmetic, and against `transformers`."""
 
 import argparse
+import itertools
 import random
-import statistics
-from functools import partial
 
 import torch
 import transformers
@@ -18,6 +17,7 @@ WORKS = {
     "long": ("llama-3-8b", 128, (32, 32), (2048, 2048)),
     "64-rows": ("llama-3-8b", 64, (100, 100), (256, 256)),
     "1-row": ("llama-3-8b", 1, (100, 100), (256, 256)),
+    "first-token": ("llama-3-8b", 1, (2048, 2048), (1, 1)),
 }
 
 
@@ -49,38 +49,51 @@ def seconds_at_the_limit(model, prompts, counts, bandwidth, flops):
     return reading + 2 * body * sum(len(prompt) - 1 for prompt in prompts) / flops
 
 
+def checked(model, answers):
+    """`answers` has pairs of a prompt and its new tokens."""
+    for prompt, new in answers[:4]:
+        assert worst_shortfall(model, torch.tensor([prompt + new], device=model.device), len(prompt)) < 0.5
+
+
 def by_transformers(model, work):
-    """Its second run, with CUDA graphs, since the first records them."""
-    config = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=WORKS[work][3][1])
-    batching = transformers.ContinuousBatchingConfig(use_cuda_graph=True, max_memory_percent=0.5)
+    """Its second run, with CUDA graphs, since the first records them. Its cache has room for all requests."""
+    _, count, (_, longest), (_, most) = WORKS[work]
+    config = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=most)
+    batching = transformers.ContinuousBatchingConfig(
+        use_cuda_graph=True, num_blocks=count * (2 + (longest + most) // 256), max_batch_tokens=2048
+    )
+    seeds, answers = itertools.count(), []
     with model.continuous_batching_context_manager(config, continuous_batching_config=batching) as manager:
 
-        def run(prompts, counts):
+        def run():
+            prompts, counts = requests(work, next(seeds))
             for prompt, count in zip(prompts, counts, strict=True):
                 manager.add_request(prompt, max_new_tokens=count)
-            made = [len(manager.get_result(timeout=300).generated_tokens) for _ in prompts]
-            assert sum(made) == sum(counts)
+            results = [manager.get_result(timeout=300) for _ in prompts]
+            answers[:] = [(list(result.prompt_ids), result.generated_tokens) for result in results]
+            assert sum(len(new) for _, new in answers) == sum(counts)
 
-        return [seconds(partial(run, *requests(work, seed))) for seed in range(2)][-1]
+        taken = medians({work: run}, 1, rounds=1, warm_up=1)[work]
+    checked(model, answers)
+    return taken
 
 
 def measure(parallel, work, rounds, machine):
-    answers = []
+    batches, answers = iter([requests(work, seed) for seed in range(2 + rounds)]), []
 
-    def run(prompts, counts):
-        answers[:] = zip(prompts, parallel.generate_batch(prompts, max_new_tokens=counts), strict=True)
+    def run():
+        prompts, counts = next(batches)
+        completions = parallel.generate_batch(prompts, max_new_tokens=counts)
+        answers[:] = zip(prompts, (completion.tokens for completion in completions), strict=True)
 
-    first, *later = (seconds(partial(run, *requests(work, seed))) for seed in range(2 + rounds))
-    for prompt, completion in answers[:4]:
-        sequence = torch.tensor([prompt + completion.tokens], device="cuda")
-        assert worst_shortfall(parallel.model, sequence, len(prompt)) < 0.5
+    first, taken = seconds(run), medians({work: run}, rounds, rounds=1, warm_up=1)[work]
+    checked(parallel.model, answers)
     prompts, counts = requests(work, 0)
-    taken, limit = (
-        statistics.median(later[1:]),
-        seconds_at_the_limit(parallel.model, prompts, counts, *machine),
-    )
+    limit = seconds_at_the_limit(parallel.model, prompts, counts, *machine)
     print(
-        f"\n{work}: {sum(counts) / taken:,.0f} tokens/s, {limit / taken:.0%} of the limit; the first call {first:.1f} s"
+        f"\n{work}: {taken * 1e3:,.1f} ms, {sum(counts) / taken:,.0f} tokens/s, {limit / taken:.0%} of the limit; "
+        f"the first call {first:.1f} s",
+        flush=True,
     )
     return taken
 

@@ -14,7 +14,7 @@ import torch
 
 import shardwise as sw
 from common import difference, llama, medians, print_machine, print_times, tokens
-from gpu_batches import WORKS, requests
+from gpu_batches import WORKS, checked, requests
 
 MODES = ("fast", "invariant")
 SHAPES = {"1b": "llama-3.2-1b", "8b": "llama-3-8b"}
@@ -25,18 +25,21 @@ update = runpy.run_path(Path(__file__).parents[1] / "examples/grpo.py")["update"
 def generation(size):
     """The works of gpu_batches.py."""
     work, seeds = "mixed" if size == "1b" else "64-rows", itertools.count()
-    model = llama(WORKS[work][0], torch.bfloat16, "cuda")
+    model, answers = llama(WORKS[work][0], torch.bfloat16, "cuda"), {}
 
-    def run(parallel):
+    def run(mode):
         prompts, counts = requests(work, next(seeds))
-        parallel.generate_batch(prompts, max_new_tokens=counts)
+        completions = runners[mode].generate_batch(prompts, max_new_tokens=counts)
+        answers[mode] = list(zip(prompts, (completion.tokens for completion in completions), strict=True))
 
     with contextlib.ExitStack() as stack:
         runners = {
             mode: stack.enter_context(sw.parallelize(model, "cuda:0", numerics=mode)) for mode in MODES
         }
-        times = medians({mode: partial(run, own) for mode, own in runners.items()}, 1, rounds=1, warm_up=2)
+        times = medians({mode: partial(run, mode) for mode in MODES}, 2, rounds=1, warm_up=2)
         print_times(f"{size}: generate_batch, {work}", times, "fast")
+    for mode in MODES:
+        checked(model, answers[mode])
 
 
 def accuracy(size):
@@ -80,7 +83,7 @@ def training(size):
 
 
 def sample_in_eager(model, prompts, **settings):
-    """The trainer must score the tokens anyway, so this keeps no scores."""
+    """The trainer must score the tokens anyway, so this keeps no scores. Its ratios mean nothing."""
     ids = model.generate(torch.tensor(prompts, device="cuda"), **settings)[:, PROMPT:]
     return [SimpleNamespace(tokens=row, logprobs=[-11.0] * ANSWER) for row in ids.tolist()]
 
@@ -117,8 +120,10 @@ def grpo(size):
         if mode in MODES:
             misses = (torch.cat(ratios) - 1).abs()
             print(
-                f"{mode}: {(misses > 0).float().mean():.1%} of the ratios are not 1, by at most {misses.max():.3f}"
+                f"{mode}: {(misses > 0).float().mean():.1%} of the ratios are not 1, by at most {misses.max():.3f}",
+                flush=True,
             )
+            assert misses.max() == 0 if mode == "invariant" else misses.mean() < 0.2
         del model, optimizer, step, sample
         torch.cuda.empty_cache()
     print_times(f"{size}: a step of GRPO on {len(prompts)} answers of {ANSWER} tokens", times, "invariant")

@@ -101,13 +101,8 @@ def save_large(folder):
     save_in_parallel(folder, model, tensors)
 
 
-def large(folder):
-    save_large(folder)
-    generation(folder)
-    qlora(folder)
-
-
 def generation(folder):
+    save_large(folder)
     with sw.from_pretrained(folder, "cuda:0") as parallel:
         decode = partial(seconds_for_a_token, parallel, tokens(PROMPT).cuda())
         print(f"The first call takes {seconds(decode):.0f} s", flush=True)
@@ -115,6 +110,7 @@ def generation(folder):
 
 
 def qlora(folder):
+    save_large(folder)
     ids, losses = tokens(2048), []
     with sw.Trainer.from_pretrained(
         folder,
@@ -135,8 +131,9 @@ def qlora(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=["8b", "70b"])
-    measure = small if parser.parse_args().shape == "8b" else large
+    works = {"8b": small, "70b": generation, "70b-qlora": qlora}
+    parser.add_argument("work", choices=works)
+    measure = works[parser.parse_args().work]
     print_machine()
     with tempfile.TemporaryDirectory() as folder:
         measure(Path(folder))

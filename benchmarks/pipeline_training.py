@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from common import blocks, medians, noise, on_one_slice, pin_to_cores, print_machine, print_times, squares
+from common import blocks, medians, noise, pin_to_cores, print_machine, print_times, squares
+from one_slice import on_one_slice
 from ranks import own_device, ranks
 
 LAYERS, MICROBATCHES, WIDTH, LENGTH = 8, 16, 512, 128

@@ -5,6 +5,7 @@ The clients are another process. On a CPU it takes a toy model, which shows the 
 
 import argparse
 import asyncio
+import itertools
 import json
 import multiprocessing
 import os
@@ -54,28 +55,25 @@ def load(port, prompts, count, leaving=0):
     async def everyone():
         return [answer for own in await asyncio.gather(*map(client, range(CLIENTS))) for answer in own]
 
-    start, answers = time.perf_counter(), asyncio.run(everyone())
-    return time.perf_counter() - start, answers
+    return asyncio.run(everyone())
 
 
 def measure(parallel, count, total):
     import psutil
     import torch
 
-    from common import print_times, seconds, word_tokenizer
+    from common import medians, print_times, word_tokenizer
     from shardwise.tools.server import listening
     from shardwise.tools.server.exchange import Exchanges
     from shardwise.tools.server.service import Service
 
-    def batch(seed):
-        return seconds(
-            lambda: parallel.generate_batch(prompts_for(seed, CLIENTS, PROMPT), max_new_tokens=count)
-        )
+    batches = (prompts_for(seed, CLIENTS, PROMPT) for seed in itertools.count(100))
 
-    times, tokenizer = (
-        {"generate_batch": [batch(seed) for seed in range(3)][-1]},
-        word_tokenizer(parallel.config),
-    )
+    def batch():
+        parallel.generate_batch(next(batches), max_new_tokens=count)
+
+    times = medians({"generate_batch": batch}, 1, rounds=1, warm_up=2)
+    tokenizer = word_tokenizer(parallel.config)
     service = Service(parallel.model, parallel._attached, tokenizer, 2**16, 2048)
     listener = listening.bound("127.0.0.1", 0, None)
     port = listener.getsockname()[1]
@@ -90,13 +88,14 @@ def measure(parallel, count, total):
         try:
             while not service.load.pages:
                 time.sleep(0.2)
-            rounds = [
-                clients.submit(load, port, prompts_for(seed, CLIENTS, PROMPT), count).result()
-                for seed in range(3, 8)
-            ]
-            times["server"] = statistics.median(taken for taken, _ in rounds[2:])
+            rounds = []
+
+            def serve():
+                rounds.append(clients.submit(load, port, next(batches), count).result())
+
+            times.update(medians({"server": serve}, 3, rounds=1, warm_up=3))
             print_times(f"{CLIENTS} prompts of {PROMPT} tokens, {count} new ones each", times, "server")
-            firsts = statistics.quantiles([first for _, answers in rounds[2:] for first, _ in answers], n=100)
+            firsts = statistics.quantiles([first for answers in rounds[3:] for first, _ in answers], n=100)
             print(
                 f"  to the first token: median {firsts[49] * 1e3:.0f} ms, 99th percentile {firsts[98] * 1e3:.0f} ms"
             )
