@@ -76,10 +76,11 @@ def training(size):
             optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad], 1e-5)
             trainer = sw.Trainer(model, optimizer, "cuda:0", numerics=mode)
             stack.callback(trainer.close, discard=True)
-            steps[mode] = lambda own=trainer: float([own.step(batch) for _ in range(4)][-1])
-        assert abs(steps["fast"]() - steps["invariant"]()) < 0.05
+            steps[mode] = lambda own=trainer: list(map(float, [own.step(batch) for _ in range(4)]))
+        print("The first losses:", losses := {mode: step() for mode, step in steps.items()}, flush=True)
         times = medians(steps, 2, rounds=2, warm_up=1)
     print_times(f"{size}: a training step", {mode: taken / 4 for mode, taken in times.items()}, "fast")
+    torch.testing.assert_close(*losses.values(), rtol=0.02, atol=0)
 
 
 def sample_in_eager(model, prompts, **settings):
