@@ -121,6 +121,10 @@ def is_shared_in_cpp(tensor: Tensor) -> bool:
     return _use_count(tensor) > 1
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
 def has_aliases(tensor: Tensor) -> bool:
     """The tensor and Python's object for its storage each count once."""
     storage = tensor.untyped_storage()

@@ -2,15 +2,17 @@
 
 import gc
 import itertools
+import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
 from shardwise.base import torch_compat
+from shardwise.base.foreign_memory import is_writable_elsewhere
 from shardwise.capture.adoption import make_handle
 from shardwise.capture.handle import Storage, View, view_of, wrap
-from shardwise.capture.links import WATCHED, Watch, memory_id
+from shardwise.capture.links import WATCHED, SharedWithArrays, Watch, memory_id
 from shardwise.capture.on_host import is_dense
 from shardwise.capture.signature import meta_of
 from shardwise.capture.tape import Tape
@@ -32,24 +34,53 @@ def aliases_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def watch_aliases(tensors: Sequence[Tensor]) -> list[Watch]:
-    """Start to watch these tensors' other aliases. The watches last only while something holds them."""
-    aliases = aliases_of(tensors)
+def _loans(tensors: Sequence[Tensor], aliases: Sequence[Tensor]) -> dict[Tensor, Callable[[], bool]]:
+    """The tensors whose memory NumPy or DLPack has, each with a test of whether that is still so."""
     holders = [holder for holder in gc.get_referrers(*aliases) if holder is not aliases] if aliases else []
     # The collector does not know arrays, so a tensor that only an array holds seems to have no holder.
     held = {id(item) for holder in holders for item in gc.get_referents(holder)}
-    watches = [WATCHED.setdefault(memory_id(alias), Watch()) for alias in aliases]
-    for alias, watch in zip(aliases, watches, strict=True):
-        watch.follow(alias, id(alias) not in held and not alias.untyped_storage().resizable())
-    return watches
+    bases = {id(torch_compat.base_of(tensor)) for tensor in (*tensors, *aliases)}
+    lone = [tensor for tensor in tensors if not torch_compat.has_aliases(tensor)]
+    loans = {}
+    for tensor in (tensor for tensor in (*lone, *aliases) if id(tensor) not in bases):
+        if torch_compat.is_shared_in_cpp(tensor) and not tensor.requires_grad:
+            loans[tensor] = _while(tensor, torch_compat.is_shared_in_cpp)
+    for alias in aliases:
+        if id(alias) not in held and id(alias) not in bases and not alias.untyped_storage().resizable():
+            loans[alias] = _while(alias, lambda _: True)
+    return loans
+
+
+def _while(tensor: Tensor, holds: Callable[[Tensor], bool]) -> Callable[[], bool]:
+    reference = weakref.ref(tensor)
+    return lambda: (living := reference()) is not None and holds(living)
+
+
+def watch_aliases(tensors: Sequence[Tensor]) -> list[Watch]:
+    """Start to watch these tensors' other aliases. The watches last only while something holds them."""
+    aliases = aliases_of(tensors)
+    loans = _loans(tensors, aliases)
+    watches = {key: WATCHED.setdefault(key, Watch()) for key in map(memory_id, (*aliases, *loans))}
+    for alias in aliases:
+        watches[memory_id(alias)].follow(alias)
+    for tensor, lasts in loans.items():
+        watches[memory_id(tensor)].loans.append(lasts)
+    return list(watches.values())
 
 
 def adopt_with_aliases(tape: Tape, tensors: Sequence[Tensor]) -> None:
-    """Make handles of plain tensors, and of all others that overlap them."""
+    """Make handles of plain tensors, and of all others that overlap them. Arrays keep sharing their memory."""
     aliases = aliases_of(tensors)
+    loans = _loans(tensors, aliases)
+    lent, aliases = set(map(memory_id, loans)), [alias for alias in aliases if alias not in loans]
     views = _overlapping_views(tape, [*tensors, *aliases])
     for tensor in (*(alias for alias in aliases if id(alias) in views), *tensors):
         make_handle(tape, tensor, views.get(id(tensor)))
+    for storage in {view_of(tensor).storage for tensor in tensors}:
+        is_lent = memory_id(memory := storage.value.host) in lent
+        if is_lent or is_writable_elsewhere(memory):
+            storage.link, tape.lent[storage] = SharedWithArrays(memory, is_lent), None
+            storage.value = storage.link.synced
 
 
 def separate(tape: Tape, weights: Sequence[Tensor]) -> bool:

@@ -106,6 +106,17 @@ def _reading_memory(method: Callable[..., Any]) -> Callable[..., Any]:
     return read
 
 
+def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
+    """DLPack gets an alias of a watched tensor, which then lives for as long as the other library has the memory."""
+
+    def exported(tensor: Tensor, **options: Any) -> Any:
+        if not (THREAD.scope or tensor.requires_grad) and is_dense(tensor) and memory_id(tensor) in WATCHED:
+            note_unseen_write(tensor := tensor.detach(), tensor)
+        return export(tensor, **options)
+
+    return exported
+
+
 def _checking_later(check_all: Callable[..., None]) -> Callable[..., None]:
     """`torch._check_tensor_all`, which libraries use."""
 
@@ -134,6 +145,7 @@ def _listed() -> list[tuple[Any, str, Callable[[Any], Any]]]:
         (Tensor, "data", lambda _: property(_get_data, _set_data)),
         (Tensor, "tolist", _reading_memory),
         (Tensor, "numpy", _reading_memory),
+        (Tensor, "__dlpack__", _exporting),
         (*torch_compat.RUN_BACKWARD, follow_backward),
         (*torch_compat.CHECK_TENSOR_ALL, _checking_later),
         (*torch_compat.DETECT_CAUSAL_MASK, _in_calls(_causal_as_given)),

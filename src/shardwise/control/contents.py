@@ -161,8 +161,9 @@ def in_a_file(tensor: Tensor) -> Tensor:
                 f"neither memory nor {tempfile.gettempdir()} has room for the values on the devices "
                 f"({describe(error)}); save a checkpoint, or set TMPDIR"
             ) from error
-        memory = torch.from_file(file.name, True, tensor.numel(), dtype=tensor.dtype)
-    return memory.view(tensor.shape).copy_(tensor)
+        # A slice does not count as shared with other processes, which would have it compared at each call.
+        memory = torch.UntypedStorage.from_file(file.name, True, tensor.nbytes)[:]
+    return torch.empty(0, dtype=tensor.dtype, device=CPU).set_(memory).view(tensor.shape).copy_(tensor)
 
 
 def tensor_hash(tensor: Tensor) -> str:

@@ -14,6 +14,7 @@ from shardwise.base.errors import Error
 from shardwise.capture.handle import Handle, view_of
 from shardwise.capture.interrupts import wait_for
 from shardwise.capture.lazy import Awaited, Lazy
+from shardwise.capture.links import Guard
 from shardwise.capture.modes import naming_the_line
 from shardwise.capture.scope import AllAsHandles, with_handles
 from shardwise.capture.signature import CPU
@@ -85,6 +86,7 @@ def infer(
             start()
         # Each is a view of the user's own tensor, which the devices may read at any time until the call ends.
         links = [] if is_started else [view.storage.link for view in controller.weight_mirrors.values()]
+        guards = [Guard(link) for link in links if not link.is_copied]
 
     if key and not scope.has_drawn:
         with torch.no_grad():
@@ -95,7 +97,7 @@ def infer(
             with controller.queue.in_background():
                 start()
         finished = _finished(controller, result, handles, targets, delivered)
-        if any(link.was_written() for link in links if not link.is_compared):
+        if any(guard.was_written() for guard in guards):
             raise Error("a weight changed while a submitted call was under way; wait for its future first")
         return finished
 

@@ -130,6 +130,7 @@ class Attached:
             mirror, view = controller.parked.pop(id(tensor), (None, None))
             if mirror and not isinstance(tensor, Handle) and not mirror.is_outdated():
                 make_handle(controller, tensor, view)
+            del mirror  # or its watch would hide the tensor's aliases from the search below
         new = [
             pair
             for pair in new
@@ -161,10 +162,8 @@ class Attached:
             view = mirrors.get(key)
             if view is None or view.storage.link.is_outdated():
                 check_values([(name, tensor)])
-                is_compared = not isinstance(tensor, nn.Parameter) and (
-                    tensor.is_cpu or controller.has_workers
-                )
-                link = WeightMirror(tensor, is_compared)
+                is_borrowed = not (tensor.is_cpu or controller.has_workers)
+                link = WeightMirror(tensor, not isinstance(tensor, nn.Parameter), is_borrowed)
                 if not isinstance(tensor, nn.Parameter):
                     link.synced.host = self._table(name, link.synced.host)
                 storage = view.storage if view else Storage(controller, link.synced)

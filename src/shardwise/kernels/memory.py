@@ -25,6 +25,14 @@ def host_bytes(tensor: Tensor) -> memoryview:
     return as_bytes(tensor).cpu().numpy().data
 
 
+def have_same_bytes(one: Tensor, other: Tensor) -> bool:
+    """For tensors of one shape and type. Whole words compare several times as fast as bytes."""
+    both = as_bytes(one), as_bytes(other)
+    counts = (count for part in both for count in (part.numel(), part.storage_offset(), part.data_ptr()))
+    word = _WORDS[math.gcd(8, *counts)]
+    return torch.equal(both[0].view(word), both[1].view(word))
+
+
 def write_over(target: Tensor, contents: Tensor) -> None:
     """Copy into a tensor of the user's, whether or not it was made in inference mode."""
     with torch.inference_mode(target.is_inference()), torch.no_grad():
