@@ -11,6 +11,7 @@ from torch import nn
 import shardwise as sw
 from models import build, text
 from parity import Apply, assert_same, eager
+from shardwise.planner import evaluation
 from shardwise.sharding.layout import REPLICATED
 from steps import assert_trains_alike
 
@@ -167,3 +168,21 @@ def test_workers_of_other_speeds_are_refused_whatever_their_memory(tmp_path):
     assert sw.plan(model, x, workers("16GiB", 1, 9), plan=plan).weights == plan.weights
     with pytest.raises(sw.Error, match="times as fast"):
         sw.plan(model, x, workers("16GiB", 9, 1), plan=plan)
+
+
+@pytest.mark.parametrize("strategy", ["dp=2,tp=4", "dp,zero=3", "pp=2,dp=4"])
+def test_equal_devices_share_a_program_without_changing_the_figures(strategy, monkeypatch, tmp_path):
+    def planned(folder):
+        monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path / folder))
+        ids = tokens(8, 512)["input_ids"]
+        return sw.plan(
+            large_llama(2), {"input_ids": ids, "labels": ids}, "h100:8", train=True, strategy=strategy
+        )
+
+    counts, usual = [], evaluation._twins
+    monkeypatch.setattr(evaluation, "_twins", lambda *given: counts.append(usual(*given)) or counts[-1])
+    shared = planned("shared")
+    monkeypatch.setattr(evaluation, "_twins", lambda _, mesh, __: list(range(mesh.size)))
+    apart = planned("apart")
+    assert len(set(counts[-1])) < 8
+    assert (shared.devices, shared.predicted_seconds) == (apart.devices, apart.predicted_seconds)

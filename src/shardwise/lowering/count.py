@@ -11,7 +11,7 @@ from shardwise.ir.sizes import typical
 from shardwise.ir.work import traffic
 from shardwise.kernels import cpu_matmul
 from shardwise.kernels.wide_matmul import add_matmul
-from shardwise.lowering.fusing import fused_away
+from shardwise.lowering.fusing import unwritten_in
 from shardwise.lowering.program import (
     COMPUTE,
     START,
@@ -77,7 +77,7 @@ def _changes(
     """For each block, the most bytes that it adds to those alive, and what it has added at its end."""
     roots, last_use = roots_of(computation.instructions), dict[Value, int]()
     outputs = [output.value for output in computation.outputs]
-    unwritten = fused_away(computation.instructions, outputs, torch_device) if is_fused else set()
+    unwritten = unwritten_in(computation, torch_device) if is_fused else set()
     for index, instruction in enumerate(computation.instructions):
         last_use.update(
             {roots.get(value, value): index for value in (*reads(instruction), *writes(instruction))}

@@ -1,15 +1,17 @@
 """Which nodes go to Inductor, and which of their results are then never written to memory."""
 
 from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 
 from shardwise.ir.graph import Node, Value, aten
 from shardwise.ir.work import FLOPS, LOOKUPS
 from shardwise.kernels.library import FUSIBLE
-from shardwise.lowering.program import Instruction, reads
+from shardwise.lowering.program import Computation, Instruction, reads
 from shardwise.sharding.table import has_rule
 
+_COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 _SCATTERS = {
     aten.index_copy,
     aten.index_add,
@@ -18,6 +20,7 @@ _SCATTERS = {
     aten.index_put,
     aten.embedding_dense_backward,
 }
+_UNWRITTEN = WeakKeyDictionary[Computation, dict[torch.device, set[Value]]]()
 
 
 def is_fusible(node: Node, torch_device: torch.device) -> bool:
@@ -25,7 +28,7 @@ def is_fusible(node: Node, torch_device: torch.device) -> bool:
     indexes = node.op in LOOKUPS or node.op.overloadpacket in _SCATTERS
     if node.op is aten.embedding.default or (indexes and torch_device.type == "cpu"):
         return False
-    if any(value.dtype.is_complex for value in (*node.operands, *node.results)):
+    if not _COMPLEX.isdisjoint([value.dtype for value in node.operands + node.results]):
         return False
     is_known = node.op in FUSIBLE or (node.op.namespace == "aten" and has_rule(node.op))
     return is_known and not node.mutates
@@ -52,3 +55,12 @@ def fused_away(
             for value in step.operands:
                 read_in.setdefault(value, segment)
     return unwritten
+
+
+def unwritten_in(computation: Computation, torch_device: torch.device) -> set[Value]:
+    """The same for a computation, which keeps its outputs. Both its time and its memory need the answer."""
+    known = _UNWRITTEN.setdefault(computation, {})
+    if torch_device not in known:
+        outputs = (output.value for output in computation.outputs)
+        known[torch_device] = fused_away(computation.instructions, outputs, torch_device)
+    return known[torch_device]

@@ -43,7 +43,7 @@ class _Device:
     def __init__(self, lowered: Steps, device: int) -> None:
         self.lowered, self.device = lowered, device
         self.coordinates = lowered.mesh.coordinates[device]
-        self.builder = Builder()
+        self.builder, self.shards = Builder(), dict[Value, Shard]()
         self.local: dict[Value, Value] = {value: self.new_value(value) for value in lowered.graph.inputs}
         self.transfers: dict[int, tuple[Transfer, Bucket | None]] = {}
         self.first, axes = lowered.stage * lowered.mesh.size, range(len(lowered.mesh.axes))
@@ -67,7 +67,9 @@ class _Device:
         return self.phases[begin.number]
 
     def shard(self, value: Value) -> Shard:
-        return shard_of(value.shape, self.lowered.layouts[value], self.coordinates)
+        if value not in self.shards:
+            self.shards[value] = shard_of(value.shape, self.lowered.layouts[value], self.coordinates)
+        return self.shards[value]
 
     def new_value(self, value: Value) -> Value:
         return Value(self.shard(value).shape, value.dtype)

@@ -10,7 +10,7 @@ from shardwise.ir.graph import Node, Value
 from shardwise.ir.work import FLOPS
 from shardwise.kernels.fetch import arrived, fetch
 from shardwise.lowering.count import delivered_bytes
-from shardwise.lowering.fusing import fused_away, is_fusible
+from shardwise.lowering.fusing import is_fusible, unwritten_in
 from shardwise.lowering.native_ops import is_native
 from shardwise.lowering.order import PipelineAction, actions_of
 from shardwise.lowering.program import Computation, Instruction, Optimize, Start, Store, reads, roots_of
@@ -84,8 +84,8 @@ def timed_actions(
         )
         for number in computation.transfers
     }
-    roots = roots_of(computation.instructions)
     names = {value: name for name, value in computation.state_inputs.items() if name in changing}
+    roots = roots_of(computation.instructions if names else ())
     actions, timed = actions_of(computation), []
     last_send = max((index for index, action in enumerate(actions) if action.send), default=-1)
     for index, action in enumerate(actions):
@@ -138,10 +138,7 @@ class _Clock:
         self.costs, self.traits = CostModel(device.speed), traits_of(device)
         self.optimizes = any(isinstance(step, Optimize) for step in computation.instructions[:1])
         self.is_fused = conditions.is_fused and not self.optimizes
-        kept = (output.value for output in computation.outputs)
-        self.unwritten = (
-            fused_away(computation.instructions, kept, self.torch_device) if self.is_fused else set()
-        )
+        self.unwritten = unwritten_in(computation, self.torch_device) if self.is_fused else set()
         self.roots, self.read = roots_of(computation.instructions), set[Value]()
         self.now = self.link_is_free = 0.0
         self.arrivals, self.offloaded = dict[Value, float](), computation.offloaded

@@ -21,7 +21,7 @@ from shardwise.lowering.count import (
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Microbatch, Optimize, Program, Window
 from shardwise.lowering.stage import has_all_reduce
-from shardwise.lowering.steps import Steps
+from shardwise.lowering.steps import Reshard, Steps
 from shardwise.planner.assign import Copies, Problem, assign
 from shardwise.planner.device_assignment import assignment_of
 from shardwise.planner.device_traits import traits_of
@@ -35,7 +35,7 @@ from shardwise.planner.strategy import format_strategy
 from shardwise.planner.work import sides, total_bytes, work_of
 from shardwise.planner.zero import data_axis, data_devices
 from shardwise.sharding.assignment import Assignment
-from shardwise.sharding.layout import Layout, Mesh, Split, stages_of, within_stage
+from shardwise.sharding.layout import PARTIAL, Layout, Mesh, Split, stages_of, within_stage
 from shardwise.sharding.table import has_rule
 
 Item = TypeVar("Item")
@@ -226,12 +226,13 @@ def _twins(problem: Problem, mesh: Mesh, lowered: Sequence[Steps]) -> list[int]:
         for axis, entry in enumerate(layout)
         if isinstance(entry, Split)
     }
+    differs = _first_differs(lowered, problem.cluster) if mesh.size <= MOST_TOLD_APART else set()
     first, twins = dict[tuple, int](), []
     for number, device in enumerate(problem.cluster.devices[: mesh.size]):
         stage, at = number // mesh.inner.size, mesh.inner.coordinates[number % mesh.inner.size]
         roles = (
-            index if axis.role == "cp" else index == 0 and mesh.size <= MOST_TOLD_APART
-            for index, axis in zip(at, mesh.inner.axes, strict=True)
+            index if mesh.inner.axes[axis].role == "cp" else index == 0 and axis in differs
+            for axis, index in enumerate(at)
         )
         links = (problem.cluster.link(mesh.group(number, axis)) for axis in range(len(mesh.axes)))
         # In a hierarchical collective, the devices do unequal work.
@@ -239,6 +240,18 @@ def _twins(problem: Problem, mesh: Mesh, lowered: Sequence[Steps]) -> list[int]:
         shares = (parts[at[axis]] for axis, parts in cuts)
         twins.append(first.setdefault((kind, device.speed, *roles, *links, *shares), number))
     return twins
+
+
+def _first_differs(lowered: Sequence[Steps], cluster: Cluster) -> set[int]:
+    """The axes whose first device has other figures than the rest, because it adds a bias or returns a result."""
+    if not cluster.is_several_gpus or len(cluster.hosts) > 1:  # the results count as memory or as traffic
+        return set(range(len(lowered[0].mesh.axes)))
+    return {
+        step.axis
+        for steps in lowered
+        for step in steps.steps
+        if isinstance(step, Reshard) and steps.layouts[step.result][step.axis] == PARTIAL
+    }
 
 
 def _copied_bytes(program: Program, conditions: Conditions) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Shard:
     whole: Shape
     bands: tuple[tuple[Band, ...], ...]
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return tuple(map(_count, self.whole, self.bands))
 

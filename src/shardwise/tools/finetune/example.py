@@ -32,4 +32,5 @@ def example_step(
         elif packing == "none":
             batch["attention_mask"] = torch.ones_like(batch["input_ids"])
         batch |= {"labels": batch["input_ids"].clone(), "use_cache": False}
-    return settings, prepared(settings, model) if settings.lora else model, batch
+    with torch.device("meta"):  # the adapters of a large model would take seconds to fill
+        return settings, prepared(settings, model) if settings.lora else model, batch

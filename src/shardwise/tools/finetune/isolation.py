@@ -5,6 +5,9 @@ convolutions fail that test, and so do models that ignore `position_ids` or buil
 only on the model's code, so we run that code with small stand-ins for the weights, which takes seconds at any size.
 """
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +38,7 @@ class _ShortMatmuls(TorchDispatchMode):
         if torch_compat.schema(op).is_mutable and isinstance(args[0], Tensor) and self._is_weight(args[0]):
             return args[0]  # some models rescale their weights, and ours all share one piece of memory
         if op in _MATMULS and any(map(self._is_weight, args[-2:])):
-            args = *args[:-2], args[-2][..., :TERMS], args[-1][..., :TERMS, :]
+            args = *args[:-2], args[-2][..., :TERMS], args[-1][..., :TERMS, :].contiguous()
         return op(*args, **(kwargs or {}))
 
 
@@ -46,6 +49,7 @@ class Behaviour(NamedTuple):
     has_auxiliary_loss: bool
 
 
+@functools.cache  # a comparison of machines asks once for each
 def behaviour_of(name: str, revision: str | None) -> Behaviour:
     model: Any = open_config(name, "float32", revision)
     generator = torch.Generator().manual_seed(0)
@@ -66,8 +70,19 @@ def behaviour_of(name: str, revision: str | None) -> Behaviour:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     ids = torch.randint(vocabulary // 3, vocabulary * 2 // 3 + 1, (1, FIRST + SECOND), generator=generator)
     model.config._experts_implementation = "eager"  # it uses plain matmuls
-    with torch.no_grad(), _ShortMatmuls(noise):
+    with torch.no_grad(), _on_one_thread(), _ShortMatmuls(noise):
         return Behaviour(_keeps_records_apart(model, ids), _has_auxiliary_loss(model, ids))
+
+
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """The ops are small, so on a busy machine several threads would mostly wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _has_auxiliary_loss(model: Any, ids: Tensor) -> bool:
