@@ -85,7 +85,7 @@ def check_experts(device, dtype):
 
 
 def check_many_rows(device, dtype):
-    """Aligned matrices, which Hopper's copy engine reads. The experts' last tiles are of all heights."""
+    """Aligned matrices, which Hopper's TMA reads. The experts' last tiles are of all heights."""
     torch.manual_seed(0)
     ids = torch.arange(5).repeat_interleave(torch.tensor([300, 0, 64, 193, 43]))[torch.randperm(600)]
     rows, weights = torch.randn(300, 192).to(dtype), torch.randn(4, 328, 192).to(dtype)

@@ -160,6 +160,7 @@ def test_where_nothing_fits_it_says_what_would(run, config):
         (["--generate", "--train"], "neither"),
         (["--devices", "t4", "--dtype", "bfloat16"], "float16"),
         (["--devices", "t4", "--dtype", "bfloat16", "--train"], "emulates"),
+        (["--devices", "t4", "--dtype", "bfloat16", "--generate"], "emulates"),
         (["--devices", "t4", "--autocast", "bfloat16"], "emulates"),
         (["--generate", "--length", "9000"], "context holds 8192"),
         (["--train", "--length", "9000"], "context holds 8192"),

@@ -18,7 +18,6 @@ from shardwise.capture.modules import named_tensors, plain_model
 from shardwise.capture.structure import flatten
 from shardwise.capture.trace import default_loss
 from shardwise.cluster.parse import Devices
-from shardwise.cluster.presets import check_bfloat16
 from shardwise.compiler.compile import capture
 from shardwise.compiler.compiled_function import fuses
 from shardwise.compiler.compiler import Compiler, OptimizerNeeds
@@ -129,8 +128,6 @@ def plan(
         )
     with opening("plan", devices, False, options) as chosen:
         example, model = whole_batch(example, chosen), plain_model(model)
-        if torch.bfloat16 in {autocast, *(weight.dtype for weight in model.parameters())}:
-            check_bfloat16(chosen.cluster)
         compiler = Compiler(model, chosen)
         casting = Autocast(chosen.cluster.torch_device.type, autocast).under(chosen.numerics)
         if train:

@@ -29,7 +29,7 @@ def token_logprobs(
         raise Error(f"{type(module).__name__} is no causal language model; call it with `labels` instead")
     function, arguments = partial(logprobs_of, module), (input_ids.long(), attention_mask)
     if THREAD.scope is None and isinstance(model, (Parallel, Trainer)):
-        return model.run_function(function, *arguments)
+        return model._run_function(function, *arguments)
     if THREAD.scope is None and (attached := attached_to(module, whole=False)):
         return call_model(attached, module, "", arguments, {}, function)
     return function(*arguments)

@@ -52,9 +52,9 @@ class Parallel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What `model(*args, **kwargs)` returns under `torch.no_grad()`."""
-        return self.run_function(None, *args, **kwargs)
+        return self._run_function(None, *args, **kwargs)
 
-    def run_function(self, function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_function(self, function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
         """Record a function that calls the model as one call. Without one, the model is called."""
         with self._calling("the model"):
             if self._is_generating:

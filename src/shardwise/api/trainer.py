@@ -167,10 +167,10 @@ class Trainer(ModelController):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the model returns in eval mode, with the latest weights."""
-        return self.run_function(None, *args, **kwargs)
+        return self._run_function(None, *args, **kwargs)
 
-    def run_function(self, function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-        """As `Parallel.run_function`, in eval mode."""
+    def _run_function(self, function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+        """As `Parallel._run_function`, in eval mode."""
         with self._inferring("the model"), in_eval_mode(self.model):
             return infer(self._attached, self.model, args, kwargs, at_once=True, function=function)()
 

@@ -10,7 +10,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +19,7 @@ from typing import Any
 
 import torch
 
+from shardwise.base.parent import when_parent_ends
 from shardwise.cluster.cores import usable_cores
 from shardwise.kernels.portable import dumps
 
@@ -102,12 +102,7 @@ class Deferral:
 
 
 def main() -> None:
-    def end_with_parent() -> None:
-        while os.getppid() == int(sys.argv[1]):
-            time.sleep(0.2)
-        os._exit(0)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    when_parent_ends(int(sys.argv[1]), lambda: os._exit(0))
     os.nice(10)
     threads, dtype, jobs = pickle.load(sys.stdin.buffer)
     torch.set_num_threads(threads)  # the caches' keys have these settings

@@ -12,6 +12,7 @@ import torch
 from shardwise.cluster.emulation import emulation
 from shardwise.cluster.speed import BETWEEN_GPUS, BETWEEN_SLICES, HOST_TO_GPU, SHARED_MEMORY, Link, Speed
 
+USABLE_CAPACITY = 0.9  # of a GPU. The rest is for the driver, the kernels and the allocator's gaps
 MOST_FOR_NCCL = 0.2  # of a GPU. Its buffers are only estimated, and small GPUs have fewer channels
 
 

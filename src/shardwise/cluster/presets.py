@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 
 from shardwise.base.errors import Error
-from shardwise.cluster.cluster import Cluster, Device, Host
+from shardwise.cluster.cluster import USABLE_CAPACITY, Cluster, Device, Host
 from shardwise.cluster.local import MOST_DEVICES
 from shardwise.cluster.speed import Link, Speed
 
 GPUS_IN_HOST = 8
-USABLE = 0.9  # of a GPU's memory. The rest is for the CUDA context and the allocator's gaps
 # The parts of the peaks that we assume real work to sustain.
 FLOAT32_PART, HALF_PART, BANDWIDTH_PART = 0.75, 0.7, 0.85
 LAUNCH_SECONDS = 2e-6
@@ -44,10 +43,6 @@ class Card(NamedTuple):
     network: Link
     capability: tuple[int, int]
 
-    @property
-    def has_bfloat16(self) -> bool:
-        return self.capability >= (8, 0)
-
 
 CARDS = {
     "t4": Card("T4", 15, 8.1, 65, 320, _pcie(3), _network(100), (7, 5)),
@@ -74,22 +69,15 @@ def machines_in(text: str) -> list[str]:
     return [f"{name}:{int(count)}" for count in (match[2] or "1").split(",")] if match and name else []
 
 
-def card_of(machine: str) -> tuple[Card, int]:
-    name, _, count = machine.partition(":")
-    return CARDS[name], int(count)
-
-
-def check_bfloat16(cluster: Cluster) -> None:
-    """A card's one speed for 16 bits would be far too high for a type that it emulates."""
-    if any(card.model == cluster.data_sheet and not card.has_bfloat16 for card in CARDS.values()):
-        raise Error(
-            f"the {cluster.data_sheet} only emulates bfloat16, which is not predicted; use float16 or float32"
-        )
+def emulates_bfloat16(cluster: Cluster) -> bool:
+    """Whether the devices are known cards from before Ampere."""
+    return any(card.model == cluster.data_sheet and card.capability < (8, 0) for card in CARDS.values())
 
 
 def preset_cluster(machine: str) -> Cluster:
     """Each host has eight GPUs, and the last one the rest."""
-    card, count = card_of(machine)
+    name, _, digits = machine.partition(":")
+    card, count = CARDS[name], int(digits)
     if not 0 < count <= MOST_DEVICES:
         raise Error(f"{machine!r} must name between 1 and {MOST_DEVICES} GPUs")
     speed = Speed(
@@ -101,7 +89,12 @@ def preset_cluster(machine: str) -> Cluster:
     )
     capacity, is_several = int(card.memory * 2**30), count > GPUS_IN_HOST
     usual = Device(
-        "", torch.device("cuda"), speed, memory=int(USABLE * capacity), capacity=capacity, model=card.model
+        "",
+        torch.device("cuda"),
+        speed,
+        memory=int(USABLE_CAPACITY * capacity),
+        capacity=capacity,
+        model=card.model,
     )
     devices, hosts = [], {}
     for number in range(count):

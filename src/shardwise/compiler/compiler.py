@@ -10,13 +10,15 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from shardwise.backends.background import HELPER_BYTES, MOST_HELPERS
 from shardwise.base import debug
 from shardwise.base.errors import Error
 from shardwise.base.garbage import collecting_rarely
-from shardwise.cluster.cluster import Cluster, Device
+from shardwise.cluster.cluster import USABLE_CAPACITY, Cluster, Device
+from shardwise.cluster.presets import emulates_bfloat16
 from shardwise.compiler import program_cache
 from shardwise.compiler.captions import basis_of, job_of
 from shardwise.compiler.compile import SEARCH_PASSES, apply_numerics
@@ -26,6 +28,7 @@ from shardwise.ir.graph import IN_FIXED_ORDER, STATE, SUM, Graph, Value
 from shardwise.ir.narrow import PARTS, owner_of, pinned_codes
 from shardwise.ir.sizes import Sizes, typical
 from shardwise.ir.text import format_graph
+from shardwise.ir.work import FLOPS
 from shardwise.lowering.check import check_transfers
 from shardwise.lowering.count import communicator_bytes, peak_bytes
 from shardwise.lowering.program import Program, Window, format_program
@@ -48,8 +51,6 @@ from shardwise.runtime.quantizer import Quantizer
 from shardwise.sharding.layout import Layout
 from shardwise.sharding.rule import OpStrategy
 
-# A training plan leaves the rest of a GPU's memory to the driver, the kernels and the allocator's gaps.
-USABLE_CAPACITY = 0.9
 ROOMY = 1.25  # a CPU worker with this multiple of its peak keeps freed memory
 
 
@@ -141,6 +142,15 @@ def _fits_unfused(program: Program, device: Device, spare: float) -> bool:
         return True
     unfused, fused = (peak_bytes(program, device.torch_device, is_fused, False) for is_fused in (False, True))
     return unfused - fused + MOST_HELPERS * HELPER_BYTES * (device.torch_device.type == "cuda") <= spare
+
+
+def _check_types(graph: Graph, cluster: Cluster) -> None:
+    """A card's one speed for 16 bits would be far too high for a type that it emulates."""
+    types = (value.dtype for node in graph.nodes if node.op in FLOPS for value in node.operands)
+    if emulates_bfloat16(cluster) and torch.bfloat16 in types:
+        raise Error(
+            f"the {cluster.data_sheet} only emulates bfloat16, which is not predicted; use float16 or float32"
+        )
 
 
 def _usable(cluster: Cluster, trains: bool, only_free: bool) -> Cluster:
@@ -324,6 +334,7 @@ class Compiler:
         }
         parts = [name for name in graph.state_inputs if name.endswith(PARTS)]
         cluster = self.options.cluster
+        _check_types(graph, cluster)
         if self.profiler and (plan_only or len(cluster.devices) > 1):  # a lone device has nothing to divide
             cluster = self.profiler.cluster_for(graph)
         free = zip(cluster.devices, self.free_bytes(), strict=True)

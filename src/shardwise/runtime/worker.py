@@ -6,7 +6,6 @@ import pickle
 import select
 import shutil
 import sys
-import threading
 import time
 import traceback
 from collections import deque
@@ -23,6 +22,7 @@ from shardwise.backends.background import Fusing
 from shardwise.backends.memory_file import MemoryFile
 from shardwise.base.errors import DeviceLost, Error, Survived, describe
 from shardwise.base.garbage import collecting_rarely
+from shardwise.base.parent import when_parent_ends
 from shardwise.cluster.cluster import Device
 from shardwise.distributed.world import NO_LIMIT
 from shardwise.ir.graph import Value
@@ -239,13 +239,6 @@ def _end(folder: str) -> None:
     os._exit(0)  # a process group's own shutdown may wait for peers that are gone
 
 
-def _end_with(caller: int, folder: str) -> None:
-    """End when the caller does. The pipe may stay open, because the caller's forked children hold it too."""
-    while os.getppid() == caller:
-        time.sleep(0.2)
-    _end(folder)
-
-
 def _linger(connection: Connection) -> None:
     """Stay awake for a moment: the next call often follows at once, and a sleeping core is slow to wake."""
     watcher, deadline = select.poll(), time.monotonic() + SECONDS_TO_LINGER
@@ -255,7 +248,7 @@ def _linger(connection: Connection) -> None:
 
 
 def main(descriptor: str, caller: str, folder: str) -> None:
-    threading.Thread(target=_end_with, args=(int(caller), folder), daemon=True).start()
+    when_parent_ends(int(caller), lambda: _end(folder))
     connection, first = Connection(int(descriptor)), bytes.fromhex(os.environ.pop(_FIRST_MESSAGE, ""))
     try:
         while True:

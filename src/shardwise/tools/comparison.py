@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from shardwise.cluster.presets import card_of, machines_in
+from shardwise.cluster.presets import machines_in
 from shardwise.planner.plan import Plan, format_bytes, format_table
 from shardwise.planner.search import TooLittleMemory
 from shardwise.serve.forecast import Serving
@@ -138,8 +138,8 @@ def what_would_fit(job: Job, rows: Sequence[Row]) -> Iterator[str]:
 
     closest = min(rows, key=need)
     if machines_in(closest.devices):
-        name, count = closest.devices.partition(":")[0], card_of(closest.devices)[1]
-        least = max(count + 1, math.ceil(count * need(closest)))
+        name, _, count = closest.devices.partition(":")
+        least = max(int(count) + 1, math.ceil(int(count) * need(closest)))
         for more in (2 ** math.ceil(math.log2(least)) * times for times in (1, 2, 4)):
             if more <= MOST_SUGGESTED and (row := job.on(f"{name}:{more}", offload="none")).fits == "yes":
                 yield told(f"--devices {row.devices}", row)

@@ -141,16 +141,13 @@ def _opened(given: Mapping[str, Any], devices: str) -> Any:
     """A card without bfloat16 would emulate it, so by default it is planned for float16."""
     import torch
 
-    from shardwise.cluster.presets import card_of, check_bfloat16, machines_in, preset_cluster
+    from shardwise.cluster.presets import emulates_bfloat16, machines_in, preset_cluster
     from shardwise.hf.model import open_for_plan
 
     opened = partial(open_for_plan, given["model"], revision=given["revision"], quantize=given["quantize"])
     model: Any = opened(given["dtype"] or "auto")
-    if model.dtype == torch.bfloat16 and machines_in(devices) and not card_of(devices)[0].has_bfloat16:
-        if given["dtype"]:
-            check_bfloat16(preset_cluster(devices))
-        return opened("float16")
-    return model
+    may_change = model.dtype == torch.bfloat16 and not given["dtype"] and machines_in(devices)
+    return opened("float16") if may_change and emulates_bfloat16(preset_cluster(devices)) else model
 
 
 def _predicted(given: Mapping[str, Any], devices: str, **changes: Any) -> "Row":

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from shardwise.cluster.parse import Devices, parse_cluster, text_of
-from shardwise.cluster.presets import card_of, machines_in
+from shardwise.cluster.parse import Devices, parse_cluster
+from shardwise.cluster.presets import emulates_bfloat16
 from shardwise.distributed.coordinator import ALONE, GroupCoordinator
 from shardwise.distributed.topology import find_cluster
 from shardwise.hf.model import open_config
@@ -35,7 +35,7 @@ def _have_bfloat16(devices: Devices, coordinator: GroupCoordinator) -> bool:
     is_rank = coordinator.control_group is not None
     cluster = find_cluster(coordinator, devices) if is_rank else parse_cluster(devices, must_exist=False)
     if cluster.data_sheet:
-        return card_of(machines_in(text_of(devices))[0])[0].has_bfloat16
+        return not emulates_bfloat16(cluster)
     torch_devices = [device.torch_device for device in cluster.devices if device.host == coordinator.host]
     present = [gpu for gpu in torch_devices if gpu.type == "cuda" and gpu.index < torch.cuda.device_count()]
     has_locally = not any(map(is_before_ampere, present))
