@@ -2,16 +2,16 @@
 
 import pytest
 
-from shardwise.serve import engine, sizing
+from shardwise.serve import paged, sizing
 from shardwise.serve.scheduler import Limits
 
 
 @pytest.fixture
 def engines(monkeypatch):
     """The paged engines that have been opened. Their steps are short, so that prompts come in chunks."""
-    opened, start = [], engine.PagedEngine.__init__
+    opened, start = [], paged.PagedEngine.__init__
     monkeypatch.setattr(
-        engine.PagedEngine, "__init__", lambda self, *given: opened.append(self) or start(self, *given)
+        paged.PagedEngine, "__init__", lambda self, *given: opened.append(self) or start(self, *given)
     )
     for name in ("ON_CPU", "ON_GPU"):
         monkeypatch.setattr(sizing, name, Limits(rows=4, tokens=24))

@@ -23,7 +23,7 @@ from completions import (
 )
 from models import VOCABULARY, build
 from shardwise.kernels.paged import write_slots, write_slots_
-from shardwise.serve import engine, sizing
+from shardwise.serve import paged, sizing
 from steps import batch_for, sgd
 
 
@@ -105,9 +105,9 @@ def test_a_window_frees_its_old_pages(engines, monkeypatch):
 
 @pytest.mark.parametrize("name", ["llama", mixed_windows])
 def test_a_shared_prefix_is_computed_once(name, engines, monkeypatch):
-    (start,), added, add = prompts_of(50), [], engine.PagedEngine.add
+    (start,), added, add = prompts_of(50), [], paged.PagedEngine.add
     monkeypatch.setattr(
-        engine.PagedEngine, "add", lambda self, request: added.append(request) or add(self, request)
+        paged.PagedEngine, "add", lambda self, request: added.append(request) or add(self, request)
     )
     with on(model := model_named(name)) as parallel:
         assert_completes_alike(

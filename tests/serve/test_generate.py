@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-import transformers as tf
 
 import shardwise as sw
-from models import TOKENS, VOCABULARY, build, randomized, text
+from completions import gpt_neo, model_named
+from models import VOCABULARY, build, text
 from parity import assert_same
 from shardwise.serve import padded
 from tests.api.test_architectures import Logits
@@ -49,15 +49,8 @@ def test_greedy_padded_batch(name, devices, strategy):
         assert strategy == "auto" or sum(device.flops > 0 for device in parallel.plan.devices) > 1
 
 
-def gpt_neo():
-    sizes = {"hidden_size": 64, "num_layers": 2, "num_heads": 4, "window_size": 4, "vocab_size": VOCABULARY}
-    torch.manual_seed(0)
-    config = tf.GPTNeoConfig(**sizes, **TOKENS, attention_types=[[["global", "local"], 1]])
-    return randomized(tf.GPTNeoForCausalLM(config))
-
-
 def test_a_model_that_takes_positions_from_the_length_of_its_cache():
-    model, inputs = gpt_neo(), {**text(side="left"), "max_new_tokens": 12}
+    model, inputs = model_named(gpt_neo), {**text(side="left"), "max_new_tokens": 12}
     with on(model) as parallel:
         assert torch.equal(parallel.generate(**inputs), model.generate(**inputs))
 
@@ -261,7 +254,7 @@ def test_a_short_answer_has_a_small_cache_whatever_max_length_allows():
     [
         ("llama", "cpu/2", "tp", False),
         ("llama", "cpu/2", "pp", True),
-        ("gpt_neo", "cpu/2", "dp", True),
+        (gpt_neo, "cpu/2", "dp", True),
         ("t5", "cpu/2", "tp", True),
         ("mistral", "cpu/4", "dp=2,tp=2", True),
         ("llama", "cpu/4", "pp=2,tp=2", False),
@@ -271,7 +264,7 @@ def test_a_short_answer_has_a_small_cache_whatever_max_length_allows():
 )
 @pytest.mark.quick_cases(0, 2)
 def test_the_cache_grows_with_the_answer(small_caches, name, devices, strategy, inline):
-    model = gpt_neo() if name == "gpt_neo" else build(name)
+    model = model_named(name)
     inputs, logits = text(side="right" if name == "t5" else "left"), Logits()
     settings = {**inputs, "max_new_tokens": 50, "eos_token_id": VOCABULARY, "pad_token_id": 0}
     expected = model.generate(**settings, output_logits=True, return_dict_in_generate=True)

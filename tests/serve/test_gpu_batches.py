@@ -9,6 +9,7 @@ import shardwise as sw
 from completions import (
     VARIED,
     assert_completes_alike,
+    gpt_neo,
     hybrid,
     mixed_windows,
     model_named,
@@ -41,6 +42,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engines")]
         (recurrent, "cuda:0", "auto"),
         (hybrid, "cuda:0", "auto"),
         (switching_rope, "cuda:0", "auto"),
+        (gpt_neo, "cuda:0", "auto"),
+        ("t5", "cuda:0/2", "tp"),
+        ("t5", "nccl", "pp"),
     ],
 )
 def test_prompts_of_mixed_lengths(name, devices, strategy):
@@ -51,6 +55,14 @@ def test_prompts_of_mixed_lengths(name, devices, strategy):
             prompts = prompts_of(1, 70, 16, 33, 5, 17, 48, seed=seed)
             assert_completes_alike(parallel, model, prompts, counts, 1e-3, **settings)
         assert all(device.flops for device in parallel.plan.devices)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_each_replay_of_a_padded_batch_gets_its_own_restrictions(is_fused, monkeypatch):
+    monkeypatch.setattr(passes, "fuses", lambda *_: is_fused)
+    settings = {"no_repeat_ngram_size": 1, "sequence_bias": [[[40], 2.0]], "forced_eos_token_id": 9}
+    with sw.parallelize(model := model_named("t5").cuda(), "cuda:0") as parallel:
+        assert_completes_alike(parallel, model, prompts_of(30, 4, 19), [9, 20, 5], 1e-3, **settings)
 
 
 @pytest.mark.parametrize("devices", ["cuda:0", "nccl"])

@@ -96,6 +96,12 @@ def hybrid():
     return tf.Qwen3_5ForCausalLM(tf.Qwen3_5TextConfig(**DECODER, **HEADS, **TOKENS, **widths, **layers))
 
 
+def gpt_neo():
+    sizes = {"hidden_size": 64, "num_layers": 2, "num_heads": 4, "window_size": 4, "vocab_size": VOCABULARY}
+    config = tf.GPTNeoConfig(**sizes, **TOKENS, attention_types=[[["global", "local"], 1]])
+    return tf.GPTNeoForCausalLM(config)
+
+
 def switching_rope():
     factors = {
         "rope_type": "longrope",

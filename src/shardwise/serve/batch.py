@@ -9,7 +9,7 @@ from shardwise.hf.lengths import rounded_up
 from shardwise.kernels.paged import PAGE_SIZE
 from shardwise.serve.paging import IDS, POSITIONS, ROWS, SLOTS, STATES
 from shardwise.serve.request import Request
-from shardwise.serve.row_sampler import Arrays
+from shardwise.serve.sampling import Arrays
 from shardwise.serve.scheduler import Replica, Running
 
 NARROWEST_TABLE = 128  # pages

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +26,9 @@ from shardwise.serve.functions import Step, decoding_task, prefill_task, restori
 from shardwise.serve.sampling import State
 from shardwise.serve.steps import Decoder
 
+# For each group of rows, the sampler's arrays as its requests now stand.
+Numbers = Callable[[], Sequence[State]]
+
 
 class _Recorded(NamedTuple):
     """The programs of one decoder. That of the `prefill` serves one width of prompt, and that of `decoding` any."""
@@ -37,7 +40,7 @@ class _Recorded(NamedTuple):
 
 
 class Programs:
-    """`decoders` have ever larger caches. `parts` has the prompt and the sampler's numbers of each group of rows."""
+    """`decoders` have ever larger caches. `prompts` has one for each group of rows."""
 
     def __init__(
         self,
@@ -45,11 +48,13 @@ class Programs:
         attached: Attached,
         autocast: Autocast,
         decoders: Sequence[Decoder],
-        parts: Sequence[tuple[State, State]],
+        prompts: Sequence[State],
+        numbers: Numbers,
     ) -> None:
         self.attached, self.controller, self.autocast = attached, attached.controller, autocast
-        self.twin, self.decoders, self.parts = stand_in(model), decoders, parts
-        self.tensors = [[*own.values(), *others.values()] for own, others in parts]
+        self.twin, self.decoders, self.numbers = stand_in(model), decoders, numbers
+        self.parts, self.is_steered = list(zip(prompts, numbers(), strict=True)), decoders[0].is_steered
+        self.tensors = [[*own.values(), *others.values()] for own, others in self.parts]
         self.recorded = self._record(decoders[0])
         for tensors in self.tensors:
             self.recorded.first.recorded.checks(tensors, reads_gpu=False)
@@ -57,14 +62,15 @@ class Programs:
     def _record(self, decoder: Decoder) -> _Recorded:
         groups, (attached, autocast) = len(self.parts), (self.attached, self.autocast)
         first = Step.of(decoder.prefill, attached, self.twin, autocast, *self.parts[0])
-        later = Step.of(decoder.decode, attached, self.twin, autocast, first.state)
+        numbers = self.parts[0][1] if self.is_steered else {}
+        later = Step.of(decoder.decode, attached, self.twin, autocast, first.state, numbers)
         names = tuple(first.state)
         decoding = later.function((names, groups), lambda: decoding_task(later, list(names), groups))
         return _Recorded(
             first, later, first.function((names, decoding), lambda: prefill_task(first, decoding)), decoding
         )
 
-    def steps(self, length: int, count: int) -> Generator[list[Any]]:
+    def steps(self, length: int, count: int) -> Iterator[list[Any]]:
         """The outputs for each of at most `count` tokens, after a prompt of this length."""
         controller, current = self.controller, self.recorded
         if controller.compiler.mesh is None:
@@ -80,14 +86,15 @@ class Programs:
             yield from self._decoded(current, steps, len(first))
             made += steps
 
-    def _prepare(self, function: CompiledFunction, weights: Mapping[str, Lazy]) -> None:
+    def _prepare(
+        self, function: CompiledFunction, weights: Mapping[str, Lazy], shown: CompiledFunction | None = None
+    ) -> None:
         with self.controller.working():
             passes.compiled(self.controller, function)
             placing.prepare(self.controller, function, weights)
-            self._note_plan(function)
-
-    def _note_plan(self, function: CompiledFunction) -> None:
-        self.controller.plan = self.attached.plan = passes.compiled(self.controller, function).plan
+            self.controller.plan = self.attached.plan = passes.compiled(
+                self.controller, shown or function
+            ).plan
 
     def _run(
         self, function: CompiledFunction, weights: Mapping[str, Lazy], arguments: Sequence[Tensor]
@@ -100,32 +107,30 @@ class Programs:
             lambda: controller.executor.run(function.key, given, executable.outputs, CPU, binding)
         )
 
-    def _decoded(self, recorded: _Recorded, count: int, width: int) -> Generator[list[Any]]:
+    def _decoded(self, recorded: _Recorded, count: int, width: int) -> Iterator[list[Any]]:
         """The `width` outputs of each of `count` steps."""
         decoding, burst = recorded.decoding, recorded.decoding.burst
-        bursts = count // burst.copies.steps if burst.copies.groups > 1 else 0
-        try:
-            for function, times in ((burst, bursts), (decoding, count - bursts * burst.copies.steps)):
-                if times:
-                    self._prepare(function, recorded.later.weights)
-                    for outputs in self._repeated(function, times):
-                        yield from (outputs[at : at + width] for at in range(0, len(outputs), width))
-        finally:
-            if bursts:
-                self._note_plan(decoding)
+        bursts = count // burst.copies.steps if burst.copies.groups > 1 and not self.is_steered else 0
+        for function, times in ((burst, bursts), (decoding, count - bursts * burst.copies.steps)):
+            if times:
+                self._prepare(function, recorded.later.weights, decoding)
+                for outputs in self._repeated(function, times):
+                    yield from (outputs[at : at + width] for at in range(0, len(outputs), width))
 
     def _repeated(self, function: CompiledFunction, count: int) -> Iterator[list[Any]]:
-        """The devices are kept a run ahead, so they may run once more than the caller asks for."""
+        """Unless they are steered, the devices are kept a run ahead, so they may run once more than is asked for."""
         executor, under_way = self.controller.executor, deque[Launched]()
         outputs = passes.compiled(self.controller, function).outputs
+        most = 1 if self.is_steered else 1 + executor.is_asynchronous
 
-        def advance(left: int) -> list[Any]:
-            while len(under_way) < min(left, 1 + executor.is_asynchronous):
-                under_way.append(executor.launch(function.key, (), outputs, Binding(recur=True)))
+        def advance(left: int, given: Sequence[Tensor]) -> list[Any]:
+            while len(under_way) < min(left, most):
+                under_way.append(executor.launch(function.key, given, outputs, Binding(recur=True)))
             return [output.tolist() for output in under_way.popleft()()]
 
         for left in range(count, 0, -1):
-            yield self.controller.do_safely(partial(advance, left))
+            given = [own for part in self.numbers() for own in part.values()] if self.is_steered else []
+            yield self.controller.do_safely(partial(advance, left, given))
 
     def _grow(self, decoder: Decoder, smaller: _Recorded, larger: _Recorded) -> None:
         """Move the state of the `smaller` decoder into that of the `larger` one, which is `decoder`.
@@ -151,13 +156,14 @@ def step_by_step(
     autocast: Autocast,
     decoder: Decoder,
     prompt: State,
-    numbers: State,
+    numbers: Numbers,
     count: int,
-) -> Generator[list[Any]]:
+) -> Iterator[list[Any]]:
     """For a model with code of the user's own, which may do something else at each token."""
     controller, state = attached.controller, dict[str, Tensor]()
     is_on_gpu = not controller.owns and attached.device.type == "cuda"
     for made in range(count):
+        given = numbers()[0] if decoder.is_steered or not made else {}
         try:
             with (
                 torch.inference_mode(False),
@@ -166,7 +172,7 @@ def step_by_step(
             ):
                 with naming_the_line(), AllAsHandles() if is_on_gpu else contextlib.nullcontext():
                     outputs, changes = (
-                        decoder.decode(model, state) if made else decoder.prefill(model, prompt, numbers)
+                        decoder.decode(model, state, given) if made else decoder.prefill(model, prompt, given)
                     )
                 state, prompt = state | changes, {}
                 with controller.working():

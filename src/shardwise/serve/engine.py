@@ -1,147 +1,103 @@
-"""The engine behind `generate_batch`, `shardwise serve` and `shardwise chat`."""
+"""Choose the engine behind `generate`, `generate_batch`, `shardwise serve` and `shardwise chat`.
+
+1. The paged engine batches continuously, and computes no padding.
+2. The padded engine carries any kind of cache. Its programs take no symbols, which is faster for a few rows.
+3. The serial engine runs the loop of `transformers`, around calls of the model.
+"""
 
 import contextlib
-import math
-import weakref
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
-
-from torch import Tensor
+from typing import Any
 
 from shardwise.base import debug
 from shardwise.base.errors import Error, Unsupported
 from shardwise.capture.autocast import Autocast
-from shardwise.control import placing
 from shardwise.control.batches import device_of
 from shardwise.control.models import Attached
-from shardwise.hf.lengths import rounded_up
-from shardwise.ir.graph import INVARIANT, REPEATABLE
-from shardwise.kernels.paged import PAGE_SIZE
-from shardwise.runtime.executor import Launched
+from shardwise.ir.graph import INVARIANT
 from shardwise.serve import sizing
-from shardwise.serve.batch import batch_of
 from shardwise.serve.cache import is_recurrent
-from shardwise.serve.programs import Cache, Programs
-from shardwise.serve.request import Request
-from shardwise.serve.row_sampler import deliver
-from shardwise.serve.scheduler import Replica, Scheduler
-from shardwise.serve.transformers_loop import answer
+from shardwise.serve.padded import PaddedBatch, PaddedEngine
+from shardwise.serve.paged import open_paged
+from shardwise.serve.request import Engine, Request
+from shardwise.serve.transformers_loop import SerialEngine
 
 USUAL_CONTEXT = 4096
-FEWEST_CACHED = 2048  # tokens. A larger cache needs other programs, so small jobs share one size
+MOST_PADDED_ROWS = 8
+PAGED, PADDED, SERIAL = "paged", "padded", "serial"
 
 
-class Load(NamedTuple):
-    running: int
-    waiting: int
-    pages: int = 0
-    free_pages: int = 0
-    preemptions: int = 0
+@contextlib.contextmanager
+def open_engine(
+    model: Any,
+    attached: Attached,
+    lengths: Sequence[int],
+    most: int | None = None,
+    given: PaddedBatch | None = None,
+    may_be_serial: bool = True,
+) -> Iterator[Engine]:
+    """An engine with room for requests of these lengths, but for at `most` so many tokens in each replica.
 
-
-class Engine(Protocol):
-    longest: float  # the most tokens of one request, with its prompt
-
-    @property
-    def load(self) -> Load:
-        """It has work while any request is running or waiting."""
-
-    def add(self, request: Request) -> None:
-        """Its prompt must be shorter than `longest`, which also ends it."""
-
-    def step(self) -> None:
-        """Go on with the requests, which get their tokens through `append`."""
-
-
-class _Kept(NamedTuple):
-    """What stays of a model's engine between calls."""
-
-    cache: Cache
-    replicas: Sequence[Replica]
-    asked: int
-
-
-_KEPT = weakref.WeakKeyDictionary[Attached, _Kept]()
-
-
-class PagedEngine(Engine):
-    """The devices get each step before the last one's tokens are back, unless a request's settings need those.
-
-    A pipeline has a step under way for each stage, each with its share of the requests.
+    The model must not change meanwhile. If `generate` has `given` a batch, the engine is to get only its requests.
     """
+    controller, refusals = attached.controller, dict[str, Unsupported]()
+    check_invariant_decoding(model, attached)
+    with controller.lock, contextlib.ExitStack() as stack:
+        controller.await_ranks()
+        attached.begin(model)
+        caller = (given and given.device) or device_of((), attached.device)
+        autocast = Autocast.of_caller(caller, controller.options.cluster.torch_device)
 
-    def __init__(self, programs: Programs, replicas: Sequence[Replica]) -> None:
-        controller, self.feeds = programs.controller, programs.cache.feeds
-        groups = controller.compiler.depth if controller.has_workers else 1
-        self.programs, self.scheduler, self.ahead = (
-            programs,
-            Scheduler(replicas, groups),
-            max(self.feeds, groups - 1),
-        )
-        self.longest = sizing.longest_request(programs.cache, replicas[0].limits)
-        self._under_way = deque[tuple[dict[int, Request], Launched]]()
-        self._rows: dict[Request, int] = {}  # in the latest step
+        def opened(kind: str) -> Engine:
+            if kind == SERIAL:
+                return SerialEngine(model, attached)
+            if controller.is_generating:
+                raise Unsupported("another generation is under way on these devices")
+            if kind == PADDED:
+                return PaddedEngine(model, attached, autocast, most, given)
+            with contextlib.ExitStack() as own:
+                engine = own.enter_context(open_paged(model, attached, autocast, lengths, most))
+                if given and max(lengths) > engine.longest:
+                    raise Unsupported("its cache would be too small")
+                stack.enter_context(own.pop_all())
+            return engine
 
-    @property
-    def load(self) -> Load:
-        scheduler = self.scheduler
-        pools = [pool for replica in scheduler.replicas for pool in replica.pools]
-        pages, free = sum(pool.size for pool in pools), sum(len(pool.free) for pool in pools)
-        return Load(scheduler.running, len(scheduler.waiting), pages, free, scheduler.preemptions)
-
-    def add(self, request: Request) -> None:
-        if request.start >= self.longest:
-            raise Error(
-                f"the prompt has {request.start} tokens, and the cache holds {self.longest}; shorten it, or add devices"
-            )
-        request.most = int(min(request.most, self.longest - request.start))
-        self.scheduler.waiting.append(request)
-
-    def step(self) -> None:
-        scheduled, start, sampled = self.scheduler.schedule(), None, dict[int, Request]()
-        if any(scheduled):
-            batch = batch_of(self.scheduler.replicas, scheduled, self._rows)
-            start, sampled = self.programs.launcher(batch), batch.sampled
-            self._rows = {request: place % batch.shape.rows for place, request in sampled.items()}
-        for request in sampled.values():
-            request.under_way += 1
-        is_awaited = self.feeds and any(
-            request.reads_history or request.grammar for request in sampled.values()
-        )
-        ahead = len(self._under_way) - 1 if start is None else 0 if is_awaited else self.ahead
-
-        def work() -> list[tuple[dict[int, Request], list[Tensor]]]:
-            self._under_way += [(sampled, start())] if start else []
-            due = [self._under_way.popleft() for _ in range(len(self._under_way) - max(0, ahead))]
-            return [(placed, wait()) for placed, wait in due]
-
-        for placed, results in self.programs.controller.do_safely(work) if start or self._under_way else ():
-            deliver(placed, *results)
-
-
-class SerialEngine(Engine):
-    """It answers one request after the other, for a model that cannot be paged."""
-
-    longest = math.inf
-
-    def __init__(self, model: Any, attached: Attached) -> None:
-        self.model, self.attached, self.waiting, self.running = model, attached, deque[Request](), 0
-
-    @property
-    def load(self) -> Load:
-        return Load(self.running, len(self.waiting))
-
-    def add(self, request: Request) -> None:
-        self.waiting.append(request)
-
-    def step(self) -> None:
-        if self.waiting and not (request := self.waiting.popleft()).finish_reason:
-            self.running = 1
+        for kind in _kinds(model, attached, given, may_be_serial):
             try:
-                answer(self.model, self.attached, request)
-            finally:
-                self.running = 0
+                engine = opened(kind)
+                break
+            except Unsupported as reason:
+                debug.show("plan", f"the {kind} engine is not used, since {reason}".__str__)
+                refusals[kind] = reason
+        else:
+            raise refusals[PADDED]
+        with controller.generating():
+            yield engine
+
+
+def _kinds(model: Any, attached: Attached, given: PaddedBatch | None, may_be_serial: bool) -> list[str]:
+    """The engines to try, the best first."""
+    last, options = [SERIAL] * may_be_serial, attached.controller.options
+    if given is None:
+        return [PAGED, PADDED, *last]
+    if given.media or given.on_logits or not _has_plain_prompts(model, given):
+        return [PADDED]
+    # On CPUs pages gain only by leaving out the padding, and a recurrent model's prompts take them many steps.
+    is_large = len(given.ids) > MOST_PADDED_ROWS and not (options.cluster.is_cpu and given.mask.all())
+    prefers_pages = given.requests[0].is_restricted  # a padded batch would wait for the host at each token
+    with contextlib.suppress(Unsupported):
+        prefers_pages |= (is_large or options.numerics == INVARIANT) and not is_recurrent(model.config)
+    return [PAGED, PADDED, *last] if prefers_pages else [PADDED, PAGED, *last]
+
+
+def _has_plain_prompts(model: Any, given: PaddedBatch) -> bool:
+    """Whether each row means what its request's tokens mean without the padding."""
+    tokens, known = given.ids[given.mask > 0], model.get_input_embeddings().weight.shape[0]
+    is_on_left = given.mask[:, -1].all() and (given.mask.diff() >= 0).all()
+    is_in_order = given.mask.any(1).all() if model.config.is_encoder_decoder else is_on_left
+    return bool(
+        model.main_input_name == "input_ids" and is_in_order and ((tokens >= 0) & (tokens < known)).all()
+    )
 
 
 def run_to_end(engine: Engine, requests: Iterable[Request]) -> None:
@@ -168,85 +124,3 @@ def check_invariant_decoding(model: Any, attached: Attached) -> None:
             f"the recurrent state of {type(model).__name__} has no invariant form, since decoding computes it in "
             "another way than a whole prompt does; use numerics='repeatable'"
         )
-
-
-@contextlib.contextmanager
-def open_engine(
-    model: Any, attached: Attached, lengths: Sequence[int], most: int | None = None, must_page: bool = False
-) -> Iterator[Engine]:
-    """An engine with room for requests of these lengths, but for at `most` so many tokens in each replica.
-
-    The model must not change meanwhile. A small cache stays for the next call, until another pass needs the devices.
-    """
-    controller = attached.controller
-    check_invariant_decoding(model, attached)
-    with controller.lock:
-        controller.await_ranks()
-        attached.begin(model)
-        kept = _KEPT.pop(attached, None)
-        try:
-            if controller.is_generating:
-                raise Unsupported("another generation is under way on these devices")
-            programs = Programs(
-                model,
-                attached,
-                Autocast.of_caller(device_of((), attached.device), controller.options.cluster.torch_device),
-            )
-            kept, is_small = _with_cache(programs, kept, lengths, most)
-        except Unsupported as reason:
-            if must_page:
-                raise
-            debug.show("plan", f"the model takes the loop of `transformers`, since {reason}".__str__)
-            kept = None
-        if kept is None:
-            yield SerialEngine(model, attached)
-            return
-        engine = PagedEngine(programs, kept.replicas)
-        try:
-            with controller.generating():
-                yield engine
-        finally:
-            if not is_small and controller.is_open and controller.executor.is_intact:
-                with controller.working():
-                    placing.free_pages(controller)
-        if not engine.load.running:
-            _KEPT[attached] = kept
-
-
-def _with_cache(
-    programs: Programs, kept: _Kept | None, lengths: Sequence[int], most: int | None
-) -> tuple[_Kept, bool]:
-    """Also returns whether the cache is small."""
-    controller = programs.controller
-    limits, count = sizing.limits_for(controller.options), sizing.replicas_of(controller.compiler)
-    longest = sorted((length + PAGE_SIZE for length in lengths), reverse=True)[: limits.rows * count]
-    wanted = most or rounded_up(max(FEWEST_CACHED, longest[0], sum(longest) // count), 2)
-    is_small = True
-    if not (kept and _suits(programs, kept, wanted, most) and programs.resumes(kept.cache)):
-        cache, is_small = sizing.open_cache(programs, wanted, longest[0])
-        kept = _Kept(cache, (), wanted if is_small else 0)
-    cache, weights = kept.cache, list(programs.weights.values())
-    is_filled = (
-        kept.replicas
-        and controller.options.numerics != REPEATABLE  # what is reused changes the rounding
-        and cache.leader in controller.programs.functions
-        and [known() for known in cache.weights] == weights
-    )
-    cache.weights = list(map(weakref.ref, weights))
-    if not all(controller.coordinator.gather("looks at its cache", bool(is_filled))):
-        kept = kept._replace(
-            replicas=[
-                Replica(cache.pages, limits._replace(rows=cache.rows, chunk=cache.chunk))
-                for _ in range(count)
-            ]
-        )
-    assert cache.leader
-    programs.prepare(cache.leader)
-    return kept, is_small
-
-
-def _suits(programs: Programs, kept: _Kept, wanted: int, most: int | None) -> bool:
-    cache, controller = kept.cache, programs.controller
-    has_room = kept.asked == most if most else kept.asked >= wanted
-    is_current = cache.leader and cache.leader.compiler is controller.compiler
-    return bool(has_room and is_current)

@@ -1,14 +1,14 @@
 """Record the steps of decoding as programs whose state stays on the devices."""
 
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.base.errors import Error
+from shardwise.base.errors import DeviceLost, Error, Unsupported, describe
 from shardwise.capture.assertions import NeedsContents
 from shardwise.capture.autocast import Autocast
 from shardwise.capture.handle import wrap
@@ -96,6 +96,17 @@ class Step:
         return functions.get(key) or functions.setdefault(key, make())
 
 
+@contextmanager
+def refusing_failures(cache: str) -> Iterator[None]:
+    """A model that fails with one kind of cache may well work with another."""
+    try:
+        yield
+    except (DeviceLost, Unsupported):
+        raise
+    except Exception as error:
+        raise Unsupported(f"it cannot be recorded with {cache} ({describe(error)})") from error
+
+
 def _without_contents(example: Tensor | Value) -> Lazy:
     value = Lazy(dense_meta(example.shape, example.dtype), None)
     value.failure = NeedsContents()
@@ -103,10 +114,10 @@ def _without_contents(example: Tensor | Value) -> Lazy:
 
 
 def decoding_task(step: Step, names: list[str], groups: int) -> CompiledFunction:
-    """The step took the whole state, in the order of `names`, as its arguments."""
+    """The step took the whole state, in the order of `names`, as its first arguments."""
     graph = step.recorded.graph
-    state = dict(zip(names, graph.arguments, strict=True))
-    return CompiledFunction(keeping(replace(graph, arguments=()), step, state), copies=Copies(groups))
+    state, others = dict(zip(names, graph.arguments, strict=False)), graph.arguments[len(names) :]
+    return CompiledFunction(keeping(replace(graph, arguments=others), step, state), copies=Copies(groups))
 
 
 def prefill_task(step: Step, decoding: CompiledFunction) -> CompiledFunction:
@@ -126,7 +137,9 @@ def state_of(decoding: CompiledFunction) -> dict[str, Value]:
 
 def saving_task(decoding: CompiledFunction) -> CompiledFunction:
     """It gives out the whole state, in the order of `state_of`."""
-    graph = replace(decoding.graph, nodes=(), outputs=tuple(state_of(decoding).values()), updates={})
+    graph = replace(
+        decoding.graph, arguments=(), nodes=(), outputs=tuple(state_of(decoding).values()), updates={}
+    )
     return CompiledFunction(prune(graph), decoding, copies=decoding.copies, is_brief=True)
 
 

@@ -1,13 +1,11 @@
-"""`generate`, by the first of three ways that can serve the model and the settings.
+"""`generate`: make a request of each row, run them on an engine, and put their tokens together.
 
-1. The paged engine, for more than a few rows, for the settings that restrict tokens, and under invariant numerics.
-2. A padded batch. Its programs take no symbols, which is faster for a few rows, and it carries any kind of cache.
-3. The loop of `transformers`, around calls of the model.
+Settings that no engine has, such as beam search, take the loop of `transformers` as they are.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,21 +16,19 @@ from transformers import GenerationMixin
 from shardwise.base import torch_compat
 from shardwise.base.errors import DeviceLost, Error, Unsupported
 from shardwise.capture.modules import has_only_library_code
+from shardwise.capture.signature import CPU
 from shardwise.control import placing
 from shardwise.control.batches import device_of, plain, whole_batch
 from shardwise.control.models import Attached
 from shardwise.distributed.coordinator import Disagreement
-from shardwise.ir.graph import INVARIANT
-from shardwise.serve.cache import is_recurrent
 from shardwise.serve.engine import check_invariant_decoding, open_engine, run_to_end
-from shardwise.serve.padded import agreed, prepare_padded, read_prompt
+from shardwise.serve.media import take_media
+from shardwise.serve.padded import PaddedBatch
 from shardwise.serve.prompts import Requests, require_language_head
 from shardwise.serve.request import Request
-from shardwise.serve.settings import checked_settings
+from shardwise.serve.settings import Settings, checked_settings
 from shardwise.serve.steps import base_model
 from shardwise.serve.transformers_loop import generate_as_asked
-
-MOST_PADDED_ROWS = 8
 
 
 def generate(model: Any, attached: Attached, inputs: Tensor | None, arguments: dict[str, Any]) -> Tensor:
@@ -54,9 +50,9 @@ def generate(model: Any, attached: Attached, inputs: Tensor | None, arguments: d
             if not controller.is_generating:
                 with controller.working():
                     placing.free_pages(controller)
-            run = partial(_by_transformers, model, attached, inputs, arguments, streamer)
-        with controller.generating():
-            return run()
+            with controller.generating():
+                return _by_transformers(model, attached, inputs, arguments, streamer)
+        return run()
 
 
 def generate_if_ours(model: Any, attached: Attached, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -75,7 +71,7 @@ def generate_if_ours(model: Any, attached: Attached, args: Any, kwargs: dict[str
             raise
         except Error:
             return None
-        with _ending(streamer), attached.controller.generating():
+        with _ending(streamer):
             return run()
 
 
@@ -98,90 +94,99 @@ def _prepared(
     may_step: bool,
     is_bound: bool,
 ) -> Callable[[], Tensor]:
-    """One of our two ways. Unless it `is_bound` to those, the engine must page. `may_step` is for a padded batch."""
+    """Open an engine on the `stack`. The returned function makes the tokens.
+
+    Only a call that `is_bound` to our sampler takes the serial engine. `may_step` is for a padded batch.
+    """
     controller, arguments = attached.controller, dict(arguments)
     controller.await_ranks()
     require_language_head(model)
-    check_invariant_decoding(model, attached)
     if controller.is_generating:
         raise Unsupported("`generate` was called from a streamer on the same devices; call it afterwards")
     if inputs is not None and arguments.get("input_ids") is not None:
         raise Error("`generate` got the prompt twice; pass either `inputs` or `input_ids`")
-    ids, mask = arguments.pop("input_ids", None), arguments.pop("attention_mask", None)
-    given = torch_compat.tree_map_only(Tensor, plain, (ids if inputs is None else inputs, mask))
-    ids, mask = whole_batch(given, controller.options)
-    by_engine = partial(_prepare_engine, model, attached, ids, mask, arguments, streamer, stack)
-    has_many_rows = isinstance(ids, Tensor) and ids.ndim == 2 and len(ids) > MOST_PADDED_ROWS
-    is_padded = isinstance(mask, Tensor) and not mask.all()
-    # On CPUs the engine gains only by leaving out the padding, and a recurrent model's prompts take it many steps.
-    is_better = has_many_rows and (is_padded or not controller.options.cluster.is_cpu)
-    if is_better or controller.options.numerics == INVARIANT:
-        with contextlib.suppress(Unsupported):
-            if not is_recurrent(model.config):
-                return by_engine(must_page=True)
-    try:
-        return prepare_padded(model, attached, ids, mask, dict(arguments), streamer, may_step)
-    except Unsupported:
-        with contextlib.suppress(Unsupported):
-            return by_engine(must_page=not is_bound)
-        raise
-
-
-def _prepare_engine(
-    model: Any,
-    attached: Attached,
-    ids: Any,
-    mask: Any,
-    arguments: dict[str, Any],
-    streamer: Any,
-    stack: contextlib.ExitStack,
-    must_page: bool,
-) -> Callable[[], Tensor]:
-    maker = Requests(
-        model,
-        {name: item for name, item in arguments.items() if name != "tokenizer"},
-        arguments.get("tokenizer"),
+    ids, mask, tokenizer = (
+        arguments.pop(name, None) for name in ("input_ids", "attention_mask", "tokenizer")
     )
-    if (
-        hasattr(streamer, "put_logits")
-        or model.main_input_name != "input_ids"
-        or (must_page and maker.has_encoder)
-    ):
-        raise Unsupported("the engine takes only tokens, and gives no logits")
-    settings = agreed(attached, checked_settings(maker.settings), arguments)
-    torch_device = ids.device if isinstance(ids, Tensor) else device_of((), attached.device)
-    ids, mask = read_prompt(ids, mask, settings)
-    if not maker.has_encoder and not (mask[:, -1].all() and (mask.diff() >= 0).all()):
-        raise Unsupported("the engine takes only rows that are padded on the left")
-    length = 1 if maker.has_encoder else ids.shape[1]
-    own = {
-        "max_new_tokens": settings.most_new_tokens(length, maker.context),
-        "min_new_tokens": settings.fewest_new_tokens(length),
-        "num_return_sequences": 1,
-        "seed": settings.seed,
-    } | (
-        {"forced_bos_token_id": None}
-        if length > 1 and maker.restrictions.forced_bos_token_id is not None
-        else {}
+    given, media = (ids if inputs is None else inputs, mask), take_media(model, arguments)
+    (ids, mask), media = (
+        whole_batch(torch_compat.tree_map_only(Tensor, plain, part), controller.options)
+        for part in (given, media)
     )
-    requests = [
-        maker.make(tokens[kept > 0], own, row)[0]
-        for row, (tokens, kept) in enumerate(zip(ids, mask, strict=True))
-    ]
-    lengths = [request.start + request.most for request in requests]
-    engine = stack.enter_context(open_engine(model, attached, lengths, must_page=must_page))
-    if max(lengths) > engine.longest:
-        raise Unsupported("the engine's cache is too small")
-    start = torch.tensor([request.prompt for request in requests], device="cpu") if maker.has_encoder else ids
+    maker = Requests(model, arguments, tokenizer)
+    settings = _agreed(attached, checked_settings(maker.settings), arguments)
+    if media and settings.num_return_sequences > 1:
+        raise Unsupported(
+            f"num_return_sequences cannot repeat `{min(media)}`; repeat the prompt in the batch"
+        )
+    device = ids.device if isinstance(ids, Tensor) else device_of((), attached.device)
+    ids, mask = _read_prompt(ids, mask, settings)
+    requests = _requests(maker, ids, mask, settings)
+    count, on_logits = requests[0].most, getattr(streamer, "put_logits", None)
+    may_end = bool(settings.eos_token_id or maker.restrictions.stop_strings)
+    batch = PaddedBatch(requests, ids, mask, count, may_end, media, False, on_logits, may_step, device)
+    lengths = [request.start + count for request in requests]
+    engine = stack.enter_context(open_engine(model, attached, lengths, None, batch, may_be_serial=is_bound))
+    start = ids.new_tensor([request.prompt for request in requests]) if maker.has_encoder else ids
 
     def run() -> Tensor:
         columns = _Columns(requests, settings.pad_token_id or 0, streamer)
         if streamer is not None:
             streamer.put(start)
         run_to_end(engine, requests)
-        return torch.cat([start, columns.whole()], 1).to(torch_device)
+        return torch.cat([start, columns.whole()], 1).to(device)
 
     return run
+
+
+def _agreed(attached: Attached, settings: Settings, arguments: Mapping[str, Any]) -> Settings:
+    """The settings with rank 0's seed, once it is clear that all ranks have them."""
+    coordinator = attached.controller.coordinator
+    if arguments.get("seed") is None:
+        settings = replace(settings, seed=coordinator.gather("draws a seed", settings.seed)[0])
+    coordinator.agree(
+        "generates",
+        lambda: {f"`{name}`": repr(value) for name, value in asdict(settings).items()},
+        "pass the same arguments on all",
+    )
+    return settings
+
+
+def _read_prompt(ids: Any, mask: Any, settings: Settings) -> tuple[Tensor, Tensor]:
+    if ids is None and settings.bos_token_id is not None:
+        ids = torch.tensor([[settings.bos_token_id]], device=CPU)
+    if (
+        not isinstance(ids, Tensor)
+        or ids.ndim != 2
+        or ids.is_floating_point()
+        or ids.is_meta
+        or not ids.numel()
+    ):
+        raise Error(
+            "`input_ids` must be a tensor of token numbers, shaped (rows, length), with at least one token"
+        )
+    ids = ids.to(CPU, torch.int64)
+    if mask is None:
+        is_padding = settings.pad_token_id is not None and settings.pad_token_id not in settings.eos_token_id
+        mask = ids != settings.pad_token_id if is_padding else torch.ones_like(ids)
+    if not isinstance(mask, Tensor) or mask.shape != ids.shape:
+        raise Error(f"`attention_mask` must be a tensor of the shape of `input_ids`, {tuple(ids.shape)}")
+    copies = settings.num_return_sequences
+    return ids.repeat_interleave(copies, 0), (mask != 0).to(CPU, torch.int64).repeat_interleave(copies, 0)
+
+
+def _requests(maker: Requests, ids: Tensor, mask: Tensor, settings: Settings) -> list[Request]:
+    """As in `transformers`, the settings that count a prompt's tokens count its padding too."""
+    length, rules = 1 if maker.has_encoder else ids.shape[1], maker.restrictions
+    if maker.has_encoder:
+        settings.decoder_start(ids.shape[1], maker.context)
+    most = settings.most_new_tokens(length, maker.context)
+    settings = replace(settings, min_new_tokens=settings.fewest_new_tokens(length))
+    rules = rules.model_copy(update={"forced_bos_token_id": None}) if length > 1 else rules
+    rows = enumerate(zip(ids, mask, strict=True))
+    return [
+        maker.request(tokens[kept > 0].tolist(), settings, rules, most, row) for row, (tokens, kept) in rows
+    ]
 
 
 class _Columns:

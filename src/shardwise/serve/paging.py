@@ -94,8 +94,6 @@ class Paged:
         layers = DynamicCache(config=self.config).layers
         self.kept = [self._effective(getattr(layer, "sliding_window", 0)) for layer in layers]
         self.attends_eagerly = self.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
-        if numerics == INVARIANT and self.is_recurrent:
-            raise Unsupported("its recurrent state has no invariant form")
         if numerics == INVARIANT and self.attends_eagerly:
             raise Unsupported("its own attention has other bits than paged attention")
         self.twin = _with_our_attention(model)

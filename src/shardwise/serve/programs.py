@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.base.errors import DeviceLost, Error, Unsupported, describe
+from shardwise.base.errors import Error, Unsupported
 from shardwise.capture.autocast import Autocast
 from shardwise.capture.lazy import Lazy
 from shardwise.compiler.compiled_function import CompiledFunction
@@ -30,9 +30,9 @@ from shardwise.runtime.buffer import Binding
 from shardwise.runtime.executor import Launched
 from shardwise.serve import slots
 from shardwise.serve.batch import Batch, Shape
-from shardwise.serve.functions import Step, keeping
+from shardwise.serve.functions import Step, keeping, refusing_failures
 from shardwise.serve.paging import LATEST, LOGITS, SLOTS, Contents, Layer, Paged, first_rows
-from shardwise.serve.row_sampler import Arrays, RowSampler
+from shardwise.serve.sampling import Arrays, Sampler
 
 # Sizes that differ between these become symbols, and the second is planned for. Primes equal no other size by chance.
 FIRST, TYPICAL = Shape(83, 29, 127), Shape(101, 37, 131)
@@ -152,13 +152,9 @@ class Programs:
     def _forward_step(self, shape: Shape) -> Step:
         """A lone token is a series of its own, since its matmuls have kernels that take no symbols."""
         given, forbidden = arguments_for(self.cache, shape)
-        try:
-            series = shape.tokens == 1, self.paged.is_recurrent and shape.tokens // shape.rows
+        series = shape.tokens == 1, self.paged.is_recurrent and shape.tokens // shape.rows
+        with refusing_failures("a paged cache"):
             step = self._step(self.paged.step, series, given, forbidden, self.cache.state())
-        except (DeviceLost, Unsupported):
-            raise
-        except Exception as error:
-            raise Unsupported(f"it cannot be recorded with a paged cache ({describe(error)})") from error
         graph = step.recorded.graph
         check_reads(graph)
         if self.cache.pages and sum(node.op is read_slots for node in graph.nodes) != len(
@@ -167,10 +163,13 @@ class Programs:
             raise Unsupported("it does not go on from its recurrent states")
         return step
 
-    def _sampling_step(self, sampler: RowSampler, given: Mapping[str, Value]) -> Step:
+    def _sampling_step(self, sampler: Sampler, given: Mapping[str, Value]) -> Step:
         def choose(_: Any, own: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> Any:
             replicas, rows, _ = own["counts"].shape
-            tokens, logprobs = sampler.choose(first_rows(state[LOGITS], rows)[..., 0], own)
+            logits = first_rows(state[LOGITS], rows)[..., 0]
+            tokens, logprobs = sampler.choose(
+                logits, {name: item.flatten(0, 1) for name, item in own.items()}
+            )
             if LATEST not in state:
                 return (tokens, logprobs), {}
             places, chosen = (
@@ -181,7 +180,7 @@ class Programs:
 
         return self._step(choose, sampler, given, self.cache.shared_state())
 
-    def _sampling(self, sampler: RowSampler, given: Mapping[str, Value]) -> Step:
+    def _sampling(self, sampler: Sampler, given: Mapping[str, Value]) -> Step:
         """A new sampler is first compiled for the typical rows, so that one program serves any count."""
         replicas, rows = given["counts"].shape[:2]
 
@@ -252,7 +251,8 @@ class Programs:
         """Prepare a step. The returned function starts it, and must run as work of the controller."""
         controller, shape = self.controller, (self.cache.replicas, batch.shape.rows)
         forward = self._found(batch.shape, partial(self._forward_step, batch.shape))
-        sampler, settings = RowSampler.of(batch.sampled, shape, self.paged.contents.logits.heads)
+        sampler, flat = Sampler.of(batch.sampled, math.prod(shape), self.paged.contents.logits.heads)
+        settings = {name: array.reshape(*shape, -1) for name, array in flat.items()}
         values = {name: Value.like(torch.from_numpy(array)) for name, array in settings.items()}
         key = sampler, *(value.shape for value in values.values())
         sampling = self._found(key, partial(self._sampling, sampler, values))

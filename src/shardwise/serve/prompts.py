@@ -13,10 +13,10 @@ from shardwise.control.batches import plain
 from shardwise.control.models import Attached
 from shardwise.hf.lengths import context_length
 from shardwise.kernels.hashing import draw_seed
-from shardwise.serve.engine import Engine, open_engine, run_to_end
-from shardwise.serve.request import Completion, Request
+from shardwise.serve.engine import open_engine, run_to_end
+from shardwise.serve.request import Completion, Engine, Request
 from shardwise.serve.restrictions import Restrictions
-from shardwise.serve.settings import checked_settings, merged_settings, plain_number
+from shardwise.serve.settings import Settings, checked_settings, merged_settings, plain_number
 from shardwise.serve.text import TextStream
 from shardwise.serve.transformers_loop import complete
 
@@ -66,23 +66,27 @@ class Requests:
         settings = checked_settings(merged | ({"do_sample": False} if own.get("temperature") == 0 else {}))
         is_usual = own.keys().isdisjoint(Restrictions.model_fields)
         rules = self.restrictions if is_usual else Restrictions.of(merged, self.vocabulary)
-        if rules.stop_strings and not hasattr(self.tokenizer, "decode"):
-            raise Error("stop_strings need the model's tokenizer; pass `tokenizer`")
+        length = 1 if self.has_encoder else len(tokens)
+        most, count = settings.most_new_tokens(length, self.context), settings.num_return_sequences
+        return [
+            self.request(tokens, settings, rules, most, first_row * count + copy) for copy in range(count)
+        ]
+
+    def request(
+        self, tokens: list[int], settings: Settings, rules: Restrictions, most: int, row: int
+    ) -> Request:
         source = list[int]()
         if self.has_encoder:
             source, tokens = tokens, [settings.decoder_start(len(tokens), self.context)]
-        most, copies = (
-            settings.most_new_tokens(len(tokens), self.context),
-            range(settings.num_return_sequences),
-        )
-        requests = [Request(tokens, settings, rules, most, first_row * len(copies) + copy) for copy in copies]
-        for request in requests:
-            request.source = source
-            if rules.stop_strings:
-                request.text = TextStream(self.tokenizer, tokens, rules.stop_strings, True)
-                # As in `transformers`, a stop string may begin in the prompt.
-                request.text.text = self.tokenizer.decode(tokens[-max(map(len, rules.stop_strings)) :])
-        return requests
+        request = Request(tokens, settings, rules, most, row)
+        request.source = source
+        if rules.stop_strings:
+            if not hasattr(self.tokenizer, "decode"):
+                raise Error("stop_strings need the model's tokenizer; pass `tokenizer`")
+            request.text = TextStream(self.tokenizer, tokens, rules.stop_strings, True)
+            # As in `transformers`, a stop string may begin in the prompt.
+            request.text.text = self.tokenizer.decode(tokens[-max(map(len, rules.stop_strings)) :])
+        return request
 
     def longest(self, engine: Engine) -> int:
         """The most tokens of a request, with its prompt."""

@@ -1,9 +1,9 @@
-"""One prompt on its way through the engine, and its result."""
+"""One prompt on its way to its result, and what an engine offers for it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class Request:
         self.finish_reason: Any = None
         self.reused = 0  # the prompt's tokens that were in the cache
         self.under_way = 0  # the tokens that the devices are making
-        self.is_restricted = bool(restrictions.model_fields_set - {"stop_strings"})
+        self.is_restricted = restrictions.affect_scores
         self.reads_history = restrictions.read_history or settings.repetition_penalty != 1
         self._counts = Counter[int]()
         self._seen: Bits | None = None
@@ -92,6 +92,11 @@ class Request:
     def biases(self) -> list[tuple[int, float]]:
         return self.restrictions.biases(self.tokens, self._counts) if self.is_restricted else []
 
+    def most_biases(self, vocabulary: int) -> int:
+        rules = self.restrictions
+        counted = min(self.most, vocabulary) if rules.frequency_penalty or rules.presence_penalty else 0
+        return len(rules.logit_bias) + len(rules.sequence_bias) + counted
+
     def seen(self, vocabulary: int) -> Bits:
         if self._seen is None:
             self._seen = _bits(self.tokens, vocabulary)
@@ -112,6 +117,28 @@ class Request:
         if self.grammar:
             return self.grammar.allowed() if allowed is None else self.grammar.allowed() & allowed
         return allowed
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    pages: int = 0
+    free_pages: int = 0
+    preemptions: int = 0
+
+
+class Engine(Protocol):
+    longest: float  # the most tokens of one request, with its prompt
+
+    @property
+    def load(self) -> Load:
+        """It has work while any request is running or waiting."""
+
+    def add(self, request: Request) -> None:
+        """Its prompt must be shorter than `longest`, which also ends it."""
+
+    def step(self) -> None:
+        """Go on with the requests, which get their tokens through `append`."""
 
 
 def _bits(tokens: Sequence[int], vocabulary: int) -> Bits:

@@ -67,6 +67,13 @@ class Restrictions(BaseModel, frozen=True):
         return rules
 
     @property
+    def affect_scores(self) -> bool:
+        fields = type(self).model_fields
+        return any(
+            getattr(self, name) != fields[name].default for name in self.model_fields_set - {"stop_strings"}
+        )
+
+    @property
     def read_history(self) -> bool:
         """Whether they depend on which tokens have been made, beyond their count."""
         sequences = (*self.bad_words_ids, *(tokens for tokens, _ in self.sequence_bias))

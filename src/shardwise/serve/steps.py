@@ -1,6 +1,6 @@
 """The two functions that are captured: one reads the prompt, and one makes each further token.
 
-Each returns the token, whether all rows are done, on request the logits, and the entries of the state that it sets.
+Each returns the tokens, on request their log-probabilities and the logits, and the entries of the state that it sets.
 """
 
 import inspect
@@ -27,7 +27,7 @@ from shardwise.serve.cache import (
     recurrences,
     shifting_cache,
 )
-from shardwise.serve.sampling import Sampler, State
+from shardwise.serve.sampling import Sampler, State, unpacked
 
 Step = tuple[tuple[Tensor, ...], State]
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -36,11 +36,16 @@ MEDIA = "media."  # starts the names of the prompt's tensors that go to the mode
 
 @dataclass(frozen=True)
 class Decoder:
-    """`capacity` is the number of tokens that the cache holds. `is_padded` says whether the prompt has a mask."""
+    """`capacity` is the number of tokens that the cache holds. `is_padded` says whether the prompt has a mask.
+
+    If it `is_steered`, the host gives each step the sampler's arrays as `numbers`. Otherwise the state keeps them.
+    """
 
     sampler: Sampler
     capacity: int
     is_padded: bool
+    is_steered: bool
+    shows_logprobs: bool
     shows_logits: bool
 
     def prefill(self, model: Any, prompt: State, numbers: State) -> Step:
@@ -67,14 +72,14 @@ class Decoder:
             "position": positions.index_select(1, last) + 1,
             "cursor": prompt["length"],
         }
-        return self._first(logits, ids.masked_fill(mask == 0, -1), state | numbers)
+        return self._first(logits, prompt, state, numbers)
 
-    def decode(self, model: Any, state: State) -> Step:
+    def decode(self, model: Any, state: State, numbers: State) -> Step:
         cache = fixed_cache(state, "own", model.config, self.capacity)
         mask = _windowed(state["mask"], state["cursor"], model) if has_keys(model.config) else None
         optional = {"position_ids": state["position"], "logits_to_keep": 1}
-        logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=mask)
-        return self._next(logits, state, self._kept(cache) | {"position": state["position"] + 1})
+        logits = _logits(model, cache, optional, input_ids=state["token"], attention_mask=mask)
+        return self._next(logits, state, numbers, self._kept(cache) | {"position": state["position"] + 1})
 
     def grown(self, state: State, shapes: Mapping[str, Sequence[int]]) -> Step:
         """The state of a decoder with a smaller cache, filled up to the `shapes` that it has in this one."""
@@ -94,17 +99,27 @@ class Decoder:
         cached = contents(cache, "own").items()
         return kept | {name: pad(each, (0, 0, 0, self.capacity - each.shape[2])) for name, each in cached}
 
-    def _first(self, logits: Tensor, prompt: Tensor, state: State) -> Step:
-        state = state | self.sampler.first_state(prompt, logits.shape[2])
-        return self._step(logits, state | self.sampler.advance(logits[:, 0], state))
+    def _first(self, logits: Tensor, prompt: State, state: State, numbers: State) -> Step:
+        state = state | unpacked(numbers, logits.shape[2])
+        if self.shows_logits:
+            state |= {"ends": prompt["ends"], "done": torch.zeros(len(logits), 1, dtype=torch.bool)}
+        outputs, changes = self._chosen(logits[:, 0], state, {})
+        return outputs, state | changes
 
-    def _next(self, logits: Tensor, state: State, changes: State) -> Step:
-        chosen = self.sampler.advance(logits[:, 0], state)
-        return self._step(logits, changes | chosen | {"cursor": state["cursor"] + 1})
+    def _next(self, logits: Tensor, state: State, numbers: State, changes: State) -> Step:
+        outputs, chosen = self._chosen(logits[:, 0], state, numbers)
+        return outputs, changes | chosen | {"cursor": state["cursor"] + 1}
 
-    def _step(self, logits: Tensor, changes: State) -> Step:
-        shown = [logits[:, 0].float()] if self.shows_logits else []
-        return (changes["token"], (~changes["done"]).sum() == 0, *shown), changes
+    def _chosen(self, logits: Tensor, state: State, numbers: State) -> Step:
+        tokens, logprobs = self.sampler.choose(logits, numbers or state)
+        token = tokens[:, :1]
+        changes = {"token": token} | ({} if numbers else self.sampler.advance(state, token))
+        outputs = (tokens, logprobs) if self.shows_logprobs else (tokens,)
+        if not self.shows_logits:
+            return outputs, changes
+        # A receipt hashes the logits of finished rows too, so it matters what those rows go on with.
+        done = state["done"] | (token == state["ends"]).any(1, keepdim=True)
+        return (*outputs, logits.float()), changes | {"token": token.masked_fill(done, 0), "done": done}
 
 
 class ShiftingDecoder(Decoder):
@@ -121,14 +136,14 @@ class ShiftingDecoder(Decoder):
         mask = state["mask"].index_select(1, origins.clamp(min=0)) * (origins >= 0)
         return outputs, state | shifted | {"mask": mask}
 
-    def decode(self, model: Any, state: State) -> Step:
+    def decode(self, model: Any, state: State, numbers: State) -> Step:
         cache = shifting_cache(state, "own", model.config, self.capacity)
         mask = pad(state["mask"][:, 1:], (0, 1), value=1)
         shown = _windowed(mask, self.capacity - 1, model)
         optional = {"position_ids": state["position"], "logits_to_keep": 1}
-        logits = _logits(model, cache, optional, input_ids=_fed(state), attention_mask=shown)
+        logits = _logits(model, cache, optional, input_ids=state["token"], attention_mask=shown)
         return self._next(
-            logits, state, self._kept(cache) | {"position": state["position"] + 1, "mask": mask}
+            logits, state, numbers, self._kept(cache) | {"position": state["position"] + 1, "mask": mask}
         )
 
     def _filled(self, name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -152,9 +167,9 @@ class EncoderDecoder(Decoder):
             "mask": mask,
             "cursor": torch.ones((), dtype=torch.int64),
         }
-        return self._first(logits, start, state | numbers)
+        return self._first(logits, prompt, state, numbers)
 
-    def decode(self, model: Any, state: State) -> Step:
+    def decode(self, model: Any, state: State, numbers: State) -> Step:
         own = fixed_cache(state, "own", model.config, self.capacity)
         logits = _logits(
             model,
@@ -162,10 +177,10 @@ class EncoderDecoder(Decoder):
             {},
             encoder_outputs=BaseModelOutput(last_hidden_state=state["encoded"]),
             attention_mask=state["mask"],
-            decoder_input_ids=_fed(state),
+            decoder_input_ids=state["token"],
             decoder_attention_mask=torch.ones(state["mask"].shape[0], self.capacity, dtype=torch.int64),
         )
-        return self._next(logits, state, self._kept(own))
+        return self._next(logits, state, numbers, self._kept(own))
 
 
 def decoder_kind(model: Any) -> type[Decoder]:
@@ -177,6 +192,11 @@ def decoder_kind(model: Any) -> type[Decoder]:
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         raise Unsupported(
             "the adapter puts tokens of its own before the prompt, which a padded batch cannot follow"
+        )
+    rope = repr(getattr(model.config.get_text_config(), "rope_parameters", None))
+    if "dynamic" in rope or "longrope" in rope:
+        raise Unsupported(
+            "the model's rotary scaling depends on the position, which `generate` does not support"
         )
     flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
     if flags and not (
@@ -203,6 +223,12 @@ def parameters_of(model: Any) -> set[str]:
     return set(inspect.signature(base_model(model).forward).parameters)
 
 
+def vocabulary_of(model: Any) -> int:
+    """At least the width of the logits."""
+    head, config = base_model(model).get_output_embeddings(), model.config.get_text_config(decoder=True)
+    return max(getattr(config, "vocab_size", 0), head.weight.shape[0] if hasattr(head, "weight") else 0)
+
+
 def cache_name(model: Any) -> str:
     """The argument that takes the cache, or an empty string."""
     taken = parameters_of(model)
@@ -221,11 +247,6 @@ def _padding(tensor: Tensor, shape: Sequence[int], *, at_start: bool) -> list[in
     """What `pad` takes to give the tensor that shape."""
     extras = [wanted - size for size, wanted in zip(tensor.shape, shape, strict=True)]
     return [width for extra in reversed(extras) for width in ((extra, 0) if at_start else (0, extra))]
-
-
-def _fed(state: State) -> Tensor:
-    """A finished row's padding need not be a token that the model knows."""
-    return state["token"].masked_fill(state["done"], 0)
 
 
 def _logits(model: Any, cache: Any, optional: dict[str, Any], **arguments: Any) -> Tensor:

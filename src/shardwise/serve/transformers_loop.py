@@ -1,5 +1,7 @@
-"""The loop of `transformers`, for what neither the paged engine nor the padded loop can do."""
+"""The loop of `transformers`, for what neither the paged engine nor the padded one can do."""
 
+import math
+from collections import deque
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -14,9 +16,9 @@ from shardwise.control.batches import device_of, plain
 from shardwise.control.inference import infer
 from shardwise.control.models import Attached
 from shardwise.kernels.hashing import draw_seed
-from shardwise.serve.request import Completion, Request
+from shardwise.serve.request import Completion, Engine, Load, Request
 from shardwise.serve.restrictions import Restrictions
-from shardwise.serve.row_sampler import RowSampler, deliver
+from shardwise.serve.sampling import Sampler, deliver
 from shardwise.serve.steps import base_model
 
 _OURS = ("repetition_penalty", "min_length", "min_new_tokens", "max_length", *Restrictions.model_fields)
@@ -90,12 +92,36 @@ def complete(
     return found
 
 
-def answer(model: Any, attached: Attached, request: Request) -> None:
+class SerialEngine(Engine):
+    """It answers one request after the other, for a model that only this loop can run."""
+
+    longest = math.inf
+
+    def __init__(self, model: Any, attached: Attached) -> None:
+        self.model, self.attached, self.waiting, self.running = model, attached, deque[Request](), 0
+
+    @property
+    def load(self) -> Load:
+        return Load(self.running, len(self.waiting))
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def step(self) -> None:
+        if self.waiting and not (request := self.waiting.popleft()).finish_reason:
+            self.running = 1
+            try:
+                _answer(self.model, self.attached, request)
+            finally:
+                self.running = 0
+
+
+def _answer(model: Any, attached: Attached, request: Request) -> None:
     """Make all tokens of one request. Its own settings choose them, so those of `transformers` are switched off."""
     controller, config = attached.controller, model.generation_config
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
-        sampler, arrays = RowSampler.of({0: request}, (1, 1), logits.shape[1], controller.is_exact)
+        sampler, arrays = Sampler.of({0: request}, 1, logits.shape[1], controller.is_exact)
         given = plain(logits).cpu(), {name: torch.from_numpy(array) for name, array in arrays.items()}
         with torch.device("cpu"):
             # Only the devices give the same bits everywhere.
@@ -104,8 +130,7 @@ def answer(model: Any, attached: Attached, request: Request) -> None:
                 if controller.is_rewritten
                 else sampler.choose(*given)
             )
-        request.under_way += 1
-        deliver({0: request}, *results)
+        deliver({0: request}, *(result.tolist() for result in results))
         return (torch.arange(logits.shape[1], device=logits.device) == request.tokens[-1]).log()[None]
 
     def has_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -10,9 +10,9 @@ from shardwise.api.parallel import Parallel
 from shardwise.base.errors import Error
 from shardwise.capture.interrupts import deferring_interrupts
 from shardwise.hf.chats import ChatEncoder
-from shardwise.serve.engine import Engine, open_engine, room_for_conversations, run_to_end
+from shardwise.serve.engine import open_engine, room_for_conversations, run_to_end
 from shardwise.serve.prompts import Requests
-from shardwise.serve.request import Request
+from shardwise.serve.request import Engine, Request
 from shardwise.serve.text import TextStream
 
 HELP = (

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from shardwise.serve.row_sampler import MOST_ALTERNATIVES
+from shardwise.serve.sampling import MOST_ALTERNATIVES
 
 MOST_CHOICES, MOST_PROMPTS, MOST_STOPS = 128, 2048, 32
 # These change no answer. Any other unknown field is refused, since to ignore it might.

@@ -12,9 +12,10 @@ from typing import Any
 
 from shardwise.base.errors import DeviceLost, Error, describe
 from shardwise.control.models import Attached
-from shardwise.serve.engine import Engine, Load, SerialEngine, open_engine, room_for_conversations, run_to_end
+from shardwise.serve.engine import open_engine, room_for_conversations, run_to_end
 from shardwise.serve.prompts import Requests
-from shardwise.serve.request import Request
+from shardwise.serve.request import Engine, Load, Request
+from shardwise.serve.transformers_loop import SerialEngine
 from shardwise.tools.server.grammar import Grammars
 from shardwise.tools.server.protocol import Refusal
 
