@@ -8,7 +8,10 @@ import warnings
 import pytest
 import torch
 import transformers as tf
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+)
 
 import shardwise as sw
 from completions import assert_completes_alike, expected_for
@@ -204,6 +207,25 @@ def test_batches_of_a_causal_language_model(kind):
     with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
         assert_completes_alike(parallel, model, prompts, [4, 3], do_sample=False)
         print("paged" if parallel._controller.store.paged else "not paged")
+
+
+@pytest.mark.parametrize("kind", MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
+@pytest.mark.quick_cases()
+def test_batches_of_an_encoder_decoder(kind):
+    prompts = [some_ids(length)[0].tolist() for length in (37, 3)]
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            config = tf.AutoConfig.for_model(kind, **next(variants(kind)) | {"decoder_start_token_id": 0})
+            with torch.device("meta"):
+                assert tf.AutoModelForSeq2SeqLM.from_config(config).num_parameters() <= MOST_PARAMETERS
+            torch.manual_seed(0)
+            model = randomized(tf.AutoModelForSeq2SeqLM.from_config(config, dtype=torch.float32))
+            expected_for(model, prompts[0], max_new_tokens=4)
+        except Exception:
+            pytest.skip("no tiny form of it generates in eager")
+    with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
+        assert_completes_alike(parallel, model, prompts, [4, 3], do_sample=False)
+        assert all(device.flops for device in parallel.plan.devices)
 
 
 @pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)

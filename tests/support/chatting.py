@@ -42,9 +42,11 @@ def byte_tokenizer():
     )
 
 
-def save_chat_model(path):
+def save_chat_model(path, **settings):
     (tokenizer := byte_tokenizer()).save_pretrained(path)
-    sizes = DECODER | {"vocab_size": 264, "num_attention_heads": 4, "max_position_embeddings": CONTEXT}
+    sizes = (
+        DECODER | {"vocab_size": 264, "num_attention_heads": 4, "max_position_embeddings": CONTEXT} | settings
+    )
     torch.manual_seed(0)
     model = randomized(tf.LlamaForCausalLM(tf.LlamaConfig(**sizes, eos_token_id=tokenizer.eos_token_id)))
     model.save_pretrained(path)

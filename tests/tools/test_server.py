@@ -300,18 +300,26 @@ def test_a_lost_worker(saved, is_busy):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.quick_cases(0)
-def test_a_model_that_cannot_be_paged(saved, ranks):
-    with serving(saved[0], "--devices", "cpu", "--numerics", "exact", start=TORCHRUN * (ranks > 1)) as (
-        _,
-        url,
-    ):
-        with chat(client_of(url), stream=True, **ENDLESS) as stream:
+@pytest.mark.parametrize("engine", ["padded", "serial"])
+@pytest.mark.quick_cases(0, 2)
+def test_a_model_that_cannot_be_paged(tmp_path, engine, ranks):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4} if engine == "serial" else None
+    saved = tmp_path, *save_chat_model(tmp_path, rope_parameters=rope)
+    flags = "--devices", "cpu", "--numerics", "exact" if engine == "padded" else "fast"
+    with serving(tmp_path, *flags, start=TORCHRUN * (ranks > 1)) as (_, url), client_of(url) as client:
+        with chat(client, stream=True, n=2, **ENDLESS) as stream:
             next(stream)
-            assert metric(url, "requests_running") == 1
-        assert (
-            chat(client_of(url), max_tokens=3).choices[0].message.content == eager_answer(saved, count=3)[0]
+            assert metric(url, "requests_running") == (2 if engine == "padded" else 1)
+        (choice,), (text, logprobs, _) = (
+            chat(client, max_tokens=3, logprobs=True, top_logprobs=2).choices,
+            eager_answer(saved, count=3),
         )
+        found = [[own.logprob for own in entry.top_logprobs] for entry in choice.logprobs.content]
+        assert choice.message.content == text
+        torch.testing.assert_close(torch.tensor(found), logprobs.topk(2).values, rtol=0, atol=1e-3)
+        form = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER}}
+        for choice in chat(client, response_format=form, n=2, temperature=1, seed=0, max_tokens=90).choices:
+            assert json.loads(choice.message.content).keys() == {"city", "is_warm"}
 
 
 def test_another_address_needs_a_key(run, saved, monkeypatch):

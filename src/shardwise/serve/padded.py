@@ -33,6 +33,8 @@ SMALLEST_CACHE = 256
 # An answer that may end early starts with room for this many tokens. Each larger cache is compiled anew.
 FIRST_ROOM = 512
 MOST_ROWS, MOST_TOKENS = 16, 16384  # of a batch that the engine forms from several requests
+# With these settings a token's place in its row counts, so padding on the left would change the answer.
+_BY_PLACE = ("attention_chunk_size", "attn_temperature_tuning")
 
 
 class PaddedBatch(NamedTuple):
@@ -71,9 +73,11 @@ class PaddedEngine(Engine):
         self.rows, self.tokens = 0 if given else MOST_ROWS, min(tokens or MOST_TOKENS, MOST_TOKENS)
         self.kind, self.context = decoder_kind(model), context_length(model.config)
         self.vocabulary, self.has_encoder = vocabulary_of(model), model.config.is_encoder_decoder
-        # Such a model counts its tokens by their places in the row, so padding on the left would change its answer.
-        has_chunks = getattr(model.config.get_text_config(decoder=True), "attention_chunk_size", None)
-        self.mixes_lengths = self.has_encoder or ("position_ids" in parameters_of(model) and not has_chunks)
+        config = model.config.get_text_config(decoder=True)
+        counts_places = "position_ids" not in parameters_of(model) or any(
+            getattr(config, name, 0) for name in _BY_PLACE
+        )
+        self.mixes_lengths = self.has_encoder or not counts_places
         self.waiting, self.running = deque[Request](), list(given.requests if given else ())
         if given is None:
             if is_recurrent(model.config):
@@ -141,15 +145,12 @@ class PaddedEngine(Engine):
 
     def _started(self, batch: PaddedBatch) -> Iterator[bool]:
         """Record the steps. Each item of the result gives the requests a token."""
-        model, attached, autocast, controller = (
-            self.model,
-            self.attached,
-            self.autocast,
-            self.attached.controller,
-        )
+        model, attached, autocast = self.model, self.attached, self.autocast
         placed, (rows, width), config = dict(enumerate(batch.requests)), batch.ids.shape, model.config
         is_steered = any(request.is_restricted or request.grammar for request in batch.requests)
-        sampling = partial(Sampler.of, placed, rows, self.vocabulary, controller.is_exact, is_steered)
+        sampling = partial(
+            Sampler.of, placed, rows, self.vocabulary, attached.controller.is_exact, is_steered
+        )
 
         def numbers(depth: int) -> list[State]:
             return _grouped({name: torch.from_numpy(own) for name, own in sampling()[1].items()}, rows, depth)
@@ -166,7 +167,7 @@ class PaddedEngine(Engine):
         media = {MEDIA + name: tensor for name, tensor in batch.media.items()}
         # Nothing else runs between the tokens, so the libraries' own Python would do the same for each of them.
         if attached.is_static or has_only_library_code(model, torch_compat.forward_hooks):
-            depth = 1 if media else controller.compiler.depth  # a row may have any count of images
+            depth = 1 if media else attached.controller.compiler.depth  # a row may have any count of images
             prompts = [part | media for part in _grouped(prompt, rows, depth)]
             with contextlib.suppress(NotRepeatable, NeedsContents):
                 programs = Programs(model, attached, autocast, decoders, prompts, partial(numbers, depth))

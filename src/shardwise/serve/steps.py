@@ -198,6 +198,8 @@ def decoder_kind(model: Any) -> type[Decoder]:
         raise Unsupported(
             "the model's rotary scaling depends on the position, which `generate` does not support"
         )
+    if model.config.model_type == "git":
+        raise Unsupported("GIT moves its mask by the tokens of an image, which a padded batch cannot follow")
     flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
     if flags and not (
         any(flags) or model.config.is_encoder_decoder or getattr(model.config, "is_decoder", True)
