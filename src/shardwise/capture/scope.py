@@ -48,7 +48,7 @@ class Scope(torch_compat.TorchDispatchMode):
             if not is_own_code(frame.f_code.co_filename)
         }
         self.deferred: dict[int, Storage] = {}  # the plain tensors that await a write, by their memory
-        self._seed: Lazy | None = None
+        self.seed: Lazy | None = None
         self._stream, self._tickets = 0, torch.Generator()
 
     @classmethod
@@ -118,12 +118,12 @@ class Scope(torch_compat.TorchDispatchMode):
 
     @property
     def has_drawn(self) -> bool:
-        return self._seed is not None
+        return self.seed is not None
 
     def use_seed(self, seed: int) -> None:
         """Give the random ops this seed, for as long as nothing else draws from PyTorch's generator or seeds it."""
         with isolated():
-            self._seed, self._stream = self.tape.from_host(torch.tensor(seed, device=CPU)), 0
+            self.seed, self._stream = self.tape.from_host(torch.tensor(seed, device=CPU)), 0
             self._tickets.set_state(torch.get_rng_state())
 
     def draw(self, signature: Signature) -> tuple[Lazy, int] | None:
@@ -140,10 +140,10 @@ class Scope(torch_compat.TorchDispatchMode):
             if state is not None:
                 torch.set_rng_state(state)
                 return None
-            if self._seed is None or ticket != draw_seed(self._tickets):
+            if self.seed is None or ticket != draw_seed(self._tickets):
                 self.use_seed(self.tape.agreed(ticket))
-        assert self._seed is not None
-        self.tape.draws[ticket] = self.tape.call, self._seed, self._stream
+        assert self.seed is not None
+        self.tape.draws[ticket] = self.tape.call, self.seed, self._stream
         self._stream += streams_of(signature.op)
         return self.tape.draws[ticket][1:]
 

@@ -32,6 +32,7 @@ from shardwise.control.executors import start_executor
 from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS, MOST_SMALL_PROGRAMS, LoadedPrograms
 from shardwise.control.recompiles import Recompiles
 from shardwise.control.repeats import Repeats
+from shardwise.control.replays import Replays
 from shardwise.control.work_queue import Undo, WorkQueue, mark_as_earlier
 from shardwise.ir.graph import EXACT, REWRITTEN
 from shardwise.planner.device_assignment import in_order
@@ -64,7 +65,7 @@ class Controller(Tape):
         self.known = LRUCache[Hashable, Any](2 * MOST_LOADED_PROGRAMS + MOST_SMALL_PROGRAMS)  # by trace
         self.optimizers = weakref.WeakSet[torch.optim.Optimizer]()  # those that have begun a step
         self.models = weakref.WeakSet[Any]()
-        self.repeats, self.recompiles = Repeats(weak), Recompiles()
+        self.repeats, self.replays, self.recompiles = Repeats(weak), Replays(weak), Recompiles()
         self.plan: Plan | None = None  # of the latest pass
         self.planned_flops = 0.0  # of the largest pass for which the layouts were chosen
         self.breaks: dict[str, None] = {}  # the lines that have ended a graph since the latest call began
@@ -296,7 +297,7 @@ class Controller(Tape):
         stop_guarding()
         self.without_collections.close()
         self.queue.close()
-        self.repeats = Repeats(weakref.proxy(self))
+        self.repeats, self.replays = Repeats(weakref.proxy(self)), Replays(weakref.proxy(self))
         self.executor.close()
         self.coordinator.close()
         self.lose_buffers(cause.partition("; ")[0])

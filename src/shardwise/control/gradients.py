@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from shardwise.capture.handle import Handle, view_of
+from shardwise.capture.handle import Handle, view_of, wrap
 from shardwise.capture.lazy import Lazy, Trace
-from shardwise.capture.signature import dense_meta
+from shardwise.capture.signature import Meta, dense_meta
 from shardwise.compiler.compiled_function import CompiledFunction
 from shardwise.compiler.compiler import OptimizerNeeds
 from shardwise.control import lone_reads, passes, ranks, schedule
@@ -149,6 +149,8 @@ def _companions(
 
     def is_wanted(value: Lazy) -> bool:
         assert value.record
+        if value.record.signature.is_fill and not value.meta.shape:  # such as the gradient of the loss
+            return value in written
         is_autograds = not keeps_graph and (value.record.serial > first_serial or value.record in stale)
         return value in living.held or value in written or is_autograds
 
@@ -260,6 +262,26 @@ def _run(
         passes.launch(controller, function, bound, [*outputs, norm], enter=enter)
         passes.note_plan(controller, function, bound)
     return True
+
+
+def run_again(
+    controller: "Controller",
+    function: CompiledFunction,
+    bound: Bound,
+    outputs: Sequence[Lazy],
+    metas: Mapping[str, Meta],
+) -> None:
+    """Run a training program without a recording. The weights in `metas` have no gradients yet, and get them."""
+    values = {name: Lazy(meta, None) for name, meta in metas.items()}
+
+    def enter(outcome: Outcome, prefix: str) -> None:
+        _enter_gradients(outcome, function, prefix, values, outputs[-1])
+
+    passes.launch(controller, function, bound, outputs, enter=enter)
+    for name, value in values.items():
+        weight = controller.store.weights[name]
+        parameter: Any = weight.tensor()
+        parameter.grad, weight.passes = wrap(controller.new_view(value, view_of(parameter).device)), 1
 
 
 def _read_losses(controller: "Controller") -> list[Lazy]:

@@ -79,7 +79,8 @@ def infer(
         with controller.working():
             call, targets = controller.call, schedule.results_of_call(controller, result)
         references = [known for known in (*controller.made, *controller.fresh) if id(known) not in earlier]
-        handles = [known() for known in references if torch_compat.is_held_by_python(known)]
+        held = (known() for known in references if torch_compat.is_held_by_python(known))
+        handles = [handle for handle in held if handle is not None]
         written = {storage.value for storage in scope.deferred.values()}
         delivered = [value for value in targets if is_delivered(value) or value in written]
         if is_started := at_once or bool(written):

@@ -32,6 +32,7 @@ from shardwise.control import releasing, schedule
 from shardwise.control.batches import device_of
 from shardwise.control.buffer_store import Weight
 from shardwise.control.controller import Controller
+from shardwise.control.replays import Replayed
 from shardwise.exact.tables import portable
 from shardwise.planner.plan import Plan
 
@@ -234,9 +235,10 @@ class Attached:
         autocast = autocast or Autocast.of_caller(device, options.cluster.torch_device)
         return device, autocast.under(options.numerics)
 
-    def static_key(self, module: nn.Module, arguments: Any) -> Hashable:
+    def static_key(self, module: nn.Module, arguments: Any, trains: bool = False) -> Hashable:
         """Equal for the calls in which the user has promised the same Python. None if there is no such promise."""
-        if not self.is_static or torch.is_grad_enabled() or self.controller.coordinator.control_group:
+        needs_autograd = torch.is_grad_enabled() and not trains
+        if not self.is_static or needs_autograd or self.controller.coordinator.control_group:
             return None
         try:
             tensors, structure = flatten(arguments, "the arguments")
@@ -251,21 +253,20 @@ class Attached:
         """A call that has changed its arguments, as it does a cache, cannot be replayed."""
         if key == self.static_key(module, arguments):
             with self.controller.working():
-                self.controller.repeats.note_result(key, result)
+                self.controller.replays.note_call(key, result)
 
     def replayed(
         self, key: Hashable, module: nn.Module, path: str, arguments: Any, delivers: Any = None
-    ) -> Any:
-        """What `Repeats.replayed` gives for a call that has this `static_key`."""
+    ) -> Replayed | None:
+        """Start a call that has this `static_key` without its Python, if an earlier one allows that."""
         controller = self.controller
-        if key is None or not controller.repeats.can_replay(key):
+        if key not in controller.replays:
             return None
         self.begin(module, path)
         with controller.working():
             controller.calls_waiting.clear()
-            return controller.repeats.replayed(
-                key, tensors_among(arguments), self._setting(arguments)[0], delivers
-            )
+            device = self._setting(arguments)[0]
+            return controller.replays.start(key, tensors_among(arguments), device, delivers)
 
     def recording(self, autocast: Autocast) -> contextlib.AbstractContextManager[Scope]:
         """A call that is recorded but not run, after `begin`."""
@@ -340,7 +341,7 @@ def call_model(
     controller.raise_failure()
     key = None if function else attached.static_key(module, (args, kwargs))
     if replayed := attached.replayed(key, module, path, (args, kwargs)):
-        return as_bridged(replayed[0]) if torch.is_autocast_enabled("cuda") else replayed[0]
+        return as_bridged(replayed.result) if torch.is_autocast_enabled("cuda") else replayed.result
     with attached.calling(module, path, (args, kwargs)) as scope:
         given_args, given_kwargs = with_handles((args, kwargs))
         result = (

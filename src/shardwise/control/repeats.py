@@ -3,7 +3,7 @@
 A caller who waits for each result leaves the devices idle while the next call is recorded. So the pass that has
 followed such calls so far starts at once, as a guess. It changes nothing until the recorded trace turns out to be
 that very pass, on those very values. Likewise, a loss that is read before `backward` comes from the training program
-that has followed such reads, so that the forward pass runs once. Under `static=True` the Python does not run at all.
+that has followed such reads, so that the forward pass runs once.
 """
 
 import weakref
@@ -11,18 +11,17 @@ from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
 from shardwise.base.errors import DeviceLost, Error
-from shardwise.capture.handle import Handle, View, view_of, wrap
+from shardwise.capture.handle import Handle, View, view_of
 from shardwise.capture.interrupts import wait_for
 from shardwise.capture.lazy import Lazy
 from shardwise.capture.signature import Meta
-from shardwise.capture.structure import Structure, flatten
 from shardwise.cluster.cores import usable_cores
 from shardwise.compiler.compiled_function import CompiledFunction
 from shardwise.control import passes
@@ -41,7 +40,7 @@ SECONDS_TO_LAUNCH = 0.1  # launches that take longer are waiting for the device
 
 
 @dataclass
-class _Usual:
+class Usual:
     """A pass whose arguments are each a position among the call's tensors, another plain tensor, or a constant."""
 
     function: CompiledFunction
@@ -67,33 +66,24 @@ class _Usual:
 class Guess(NamedTuple):
     """`results` gives None if the run has failed."""
 
-    usual: _Usual
+    usual: Usual
     bound: Bound
     run: "passes.Run"
     results: "Future[list[Tensor] | None]"
-
-
-class _Replay(NamedTuple):
-    """The call's result is `structure`, with the outputs at these `positions` as its tensors."""
-
-    usual: _Usual
-    structure: Structure
-    positions: list[int]
 
 
 class Repeats:
     def __init__(self, controller: "Controller") -> None:
         self.controller = controller
         self.is_awaited = False  # whether the caller has waited for a result since the latest call
-        self._usual = LRUCache[Hashable, _Usual](MOST_LOADED_PROGRAMS)
-        self._replays = LRUCache[Hashable, _Replay](MOST_LOADED_PROGRAMS)
+        self._usual = LRUCache[Hashable, Usual](MOST_LOADED_PROGRAMS)
         self._guess: Guess | None = None
         # Of the latest call, until a pass has followed it.
         self._kind: Hashable = None
         self._loose_kind: Hashable = None  # the same without its sizes
         self._given: Sequence[Lazy] = ()
         self._read_serials: Sequence[int] = ()  # of the records of a read with symbols
-        self._followed: tuple[_Usual, list[int]] | None = None  # that pass, and the ids of its outputs
+        self._followed: tuple[Usual, list[int]] | None = None  # that pass, and the ids of its outputs
         self._read: list[
             weakref.ref[Lazy]
         ] = []  # its outputs. It is then the kind that a training program follows
@@ -117,14 +107,14 @@ class Repeats:
         if is_awaited and usual and usual.is_trusted and self._has_time():
             self._start_guess(usual, given)
 
-    def _sequel(self, read: CompiledFunction, sizes: Sizes, arguments: Sequence[Lazy]) -> _Usual | None:
+    def _sequel(self, read: CompiledFunction, sizes: Sizes, arguments: Sequence[Lazy]) -> Usual | None:
         """The training program that follows this read, if it is trusted."""
         sequel = self._usual.get((read, sizes))
         if not (sequel and sequel.is_trusted):
             sequel = self._resized(self._usual.get(read), arguments)
         return sequel if sequel and sequel.is_trusted else None
 
-    def _resized(self, usual: _Usual | None, given: Sequence[Lazy]) -> _Usual | None:
+    def _resized(self, usual: Usual | None, given: Sequence[Lazy]) -> Usual | None:
         """A pass with symbols, at the sizes of these arguments, if they give all its symbols and its guards hold."""
         if not (usual and usual.recorded.template):
             return None
@@ -145,14 +135,14 @@ class Repeats:
         views = (view_of(tensor) if isinstance(tensor, Handle) else tape.mirror(tensor) for tensor in tensors)
         return [view.storage.value for view in views]
 
-    def _arguments(self, usual: _Usual, given: Sequence[Lazy]) -> list[Lazy]:
+    def _arguments(self, usual: Usual, given: Sequence[Lazy]) -> list[Lazy]:
         current = self.controller.current
         return [
             given[item] if isinstance(item, int) else current(item) if isinstance(item, View) else item
             for item in usual.arguments
         ]
 
-    def _bound(self, usual: _Usual, given: Sequence[Lazy]) -> Bound | None:
+    def _bound(self, usual: Usual, given: Sequence[Lazy]) -> Bound | None:
         """The pass on today's values, if they are of the same kinds."""
         controller, weights = self.controller, dict[str, Lazy]()
         for name, (meta, key) in usual.weights.items():
@@ -178,7 +168,7 @@ class Repeats:
         threads = sum(device.threads for device in cluster.devices)
         return not cluster.is_cpu or (self.controller.has_workers and threads < len(usable_cores()))
 
-    def _may_guess(self, usual: _Usual) -> bool:
+    def _may_guess(self, usual: Usual) -> bool:
         """Gradients that are still there would need a copy."""
         controller = self.controller
         has_gradients = usual.function.needs and any(
@@ -191,7 +181,7 @@ class Repeats:
         has_room = not (has_gradients or controller.store.paged)
         return is_simple and has_room and usual.function in controller.programs.functions
 
-    def _start_guess(self, usual: _Usual, given: Sequence[Lazy]) -> None:
+    def _start_guess(self, usual: Usual, given: Sequence[Lazy]) -> None:
         controller, bound = self.controller, self._bound(usual, given) if self._may_guess(usual) else None
         if not bound or any(
             controller.store.resident.get(name) is not value
@@ -292,7 +282,7 @@ class Repeats:
             name: (value.meta, name not in function.graph.state_inputs and narrow_key(value))
             for name, value in bound.weights.items()
         }
-        usual = _Usual(
+        usual = Usual(
             function,
             bound.recorded,
             bound.sizes,
@@ -303,11 +293,11 @@ class Repeats:
         )
         usual.shared = shared
 
-        def following(old: _Usual | None) -> _Usual:
+        def following(old: Usual | None) -> Usual:
             if old is None:
                 return replace(usual)
             is_repeated = old.function is function and all(
-                map(_is_same, self._arguments(old, given), bound.arguments)
+                map(is_same, self._arguments(old, given), bound.arguments)
             )
             return replace(usual, streak=old.streak + 1 if is_repeated else 1, least_streak=old.least_streak)
 
@@ -318,43 +308,19 @@ class Repeats:
         usual.streak = 1 if old and old.sizes != bound.sizes else usual.streak
         self._usual[kind], self._followed = usual, (usual, list(map(id, outputs)))
 
-    def note_result(self, key: Hashable, result: Any) -> None:
-        """After a static call without gradients. It can be replayed if all that it has computed is in its result."""
+    def take_followed(self) -> tuple[Usual, list[int]] | None:
+        """The pass of the latest call and the ids of its outputs, if it can be repeated."""
         followed, self._followed = self._followed, None
-        try:
-            tensors, structure = flatten(result, "the result")
-        except Error:
-            return
-        if followed and all(isinstance(tensor, Handle) and not view_of(tensor).parent for tensor in tensors):
-            usual, outputs = followed
-            own = [id(view_of(tensor).storage.value) for tensor in tensors]
-            if sorted(own) == sorted(outputs):
-                self._replays[key] = _Replay(usual, structure, list(map(outputs.index, own)))
+        return followed
 
-    def can_replay(self, key: Hashable) -> bool:
-        return key in self._replays
-
-    def replayed(
-        self, key: Hashable, tensors: Sequence[Tensor], device: torch.device, delivers: Any = None
-    ) -> tuple[Any, list[Tensor], list[Lazy]] | None:
-        """Start a static call again. Returns its result, the handles in that, and the values that it `delivers`."""
-        controller, replay = self.controller, self._replays.get(key)
-        bound = replay and self._bound(replay.usual, self._values(tensors))
-        if not (replay and bound):
-            return None
-        self._kind, self._loose_kind, outputs = (
-            None,
-            None,
-            [Lazy(meta, None) for meta in replay.usual.outputs],
-        )
-        delivered = [value for value in outputs if delivers and delivers(value)]
-        passes.launch(controller, replay.usual.function, bound, outputs, delivered)
-        passes.note_plan(controller, replay.usual.function, bound)
-        handles: list[Tensor] = [wrap(controller.new_view(outputs[at], device)) for at in replay.positions]
-        return replay.structure.build(handles), handles, delivered
+    def take_up(self, usual: Usual, tensors: Sequence[Tensor]) -> Bound | None:
+        """The pass on these tensors, for a call that is not recorded. Nothing is learned from it."""
+        self._kind = self._loose_kind = None
+        self._read = []
+        return self._bound(usual, self._values(tensors))
 
 
-def _begins_with(sequel: _Usual, read: Bound) -> bool:
+def _begins_with(sequel: Usual, read: Bound) -> bool:
     """A training program's formulas are only guesses, so at new sizes they are compared with the read's own sizes."""
     assert sequel.recorded.template
     rows = sequel.recorded.template.rows_at(sequel.sizes)
@@ -371,11 +337,11 @@ def _is_guessed(guess: Guess, function: CompiledFunction, bound: Bound, stays: S
         is_same_pass
         and guess.bound.sizes == bound.sizes
         and not bound.slots
-        and all(map(_is_same, guess.bound.arguments, bound.arguments))
+        and all(map(is_same, guess.bound.arguments, bound.arguments))
     )
 
 
-def _is_same(one: Lazy, other: Lazy) -> bool:
+def is_same(one: Lazy, other: Lazy) -> bool:
     are_small = one.meta is other.meta and one.meta.nbytes <= SMALL_BYTES
     are_here = all(isinstance(value.host, Tensor) and value.host.is_cpu for value in (one, other))
     return one is other or (are_small and are_here and torch.equal(one.host, other.host))

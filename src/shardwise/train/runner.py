@@ -2,22 +2,27 @@
 
 import contextlib
 import hashlib
+import pickle
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
 from shardwise.base import torch_compat
 from shardwise.base.errors import Error
+from shardwise.base.garbage import collecting_rarely
 from shardwise.capture.autocast import Autocast
 from shardwise.capture.handle import Handle, view_of
-from shardwise.capture.lazy import Trace
+from shardwise.capture.lazy import Lazy, Trace
 from shardwise.capture.modes import naming_the_line
 from shardwise.capture.modules import in_eval_mode, named_tensors
 from shardwise.capture.scope import with_handles
+from shardwise.capture.signature import CPU
 from shardwise.capture.trace import default_loss, loss_and_metrics
 from shardwise.compiler.compiler import OptimizerNeeds
 from shardwise.control import optimizers, schedule
@@ -70,6 +75,7 @@ class Runner:
         self.progress, self.plan = Progress(seed), self.controller.options.plan
         self._training, self._masters = training, Masters(optimizer)
         self._accumulating_plan: Plan | None = None
+        self._seed: Lazy | None = None  # of the latest recording, unless its Python has chosen another
 
     def _whole(self, batch: Any) -> tuple[Any, Autocast]:
         """The batch of all ranks, and its autocast: the trainer's own, or else the caller's."""
@@ -87,10 +93,12 @@ class Runner:
             with self.attached.calling(self.model, "", batch, autocast) as scope:
                 torch.default_generator.manual_seed(self.progress.next_seed)
                 scope.use_seed(self.progress.next_seed)
+                seed = scope.seed
                 with naming_the_line():
                     loss, metrics = loss_and_metrics(
                         (self._training.loss or default_loss)(self.model, with_handles(batch))
                     )
+                self._seed = seed if scope.seed is seed else None
                 yield loss if isinstance(loss, Handle) else aten.alias(loss), metrics
         except BaseException:
             schedule.abandon_call(self.controller)
@@ -136,13 +144,13 @@ class Runner:
         if not before.losses:  # gradients that the user's own code has left
             self.optimizer.zero_grad()
         metrics: dict[Any, Tensor] = {}
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), collecting_rarely():
             if is_empty:
                 loss = torch.stack([share * part for part, share, _ in before.losses]).sum()
                 torch_device, plan = before.losses[-1][2], self._accumulating_plan
             else:
                 batch, autocast = self._whole(batch)
-                loss, metrics = self._backward(
+                loss, metrics = self._gradients(
                     batch, autocast, weights, Hint(accumulates, weight, self._needs)
                 )
                 torch_device, plan = device_of(batch, self.attached.device), self.attached.latest_plan()
@@ -173,6 +181,26 @@ class Runner:
         ]
         needs = needs_of(self.optimizer, groups)
         return needs.with_masters(tensors) if self.precision.master_weights else needs  # type: ignore[arg-type]
+
+    def _gradients(
+        self, batch: Any, autocast: Autocast, weights: Sequence[Tensor], hint: Hint
+    ) -> tuple[Tensor, dict[Any, Tensor]]:
+        """Under `static=True`, a step that repeats the earlier ones runs no Python."""
+        attached, controller = self.attached, self.controller
+        is_simple = not (hint.accumulates or self.progress.losses or self._is_scaled) and hint.weight == 1
+        if not (is_simple and (of_call := attached.static_key(self.model, batch, trains=True))):
+            return self._backward(batch, autocast, weights, hint)
+        key = of_call, autocast, *map(id, weights)
+        seed = torch.tensor(self.progress.next_seed, device=CPU)
+        if replayed := attached.replayed(key, self.model, "", (batch, seed)):
+            return replayed.result
+        generators = _host_generators()
+        result = self._backward(batch, autocast, weights, hint)
+        is_same_call = of_call == attached.static_key(self.model, batch, trains=True)
+        if self._seed and is_same_call and generators == _host_generators():
+            with controller.working():
+                controller.replays.note_training(key, result, weights, self._seed)
+        return result
 
     def _backward(
         self, batch: Any, autocast: Autocast, weights: Sequence[Tensor], hint: Hint
@@ -269,6 +297,11 @@ class Runner:
         self.optimizer.zero_grad()
         self.progress, self._is_scaled = progress, False
         self.precision = replace(saved, **self._training.precision)
+
+
+def _host_generators() -> bytes:
+    """The states of the generators whose draws no recording shows."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _has_float16(loss: Tensor) -> bool:

@@ -41,6 +41,7 @@ def open_trainer(settings: Settings, devices: str, options: Mapping[str, Any]) -
         seed=settings.seed,
         numerics=settings.numerics,
         digits=settings.digits,
+        static=True,  # only the libraries' own code runs, and nothing changes the model between the steps
         **options,
     )
     trainer.is_disposable = True
