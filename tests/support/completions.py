@@ -28,7 +28,10 @@ def expected_for(model, prompt, **settings):
         ids, attention_mask=torch.ones_like(ids), return_dict_in_generate=True, output_logits=True, **settings
     )
     tokens = output.sequences[0, -len(output.logits) :]
-    return tokens.tolist(), torch.cat(output.logits).log_softmax(1).gather(1, tokens[:, None])[:, 0].tolist()
+    beams = output.beam_indices[0] if "beam_indices" in output else 0
+    return tokens.tolist(), torch.stack(output.logits).log_softmax(2)[
+        range(len(tokens)), beams, tokens
+    ].tolist()
 
 
 def assert_completes_alike(runner, model, prompts, counts, tolerance=2e-4, **settings):

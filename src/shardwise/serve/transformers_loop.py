@@ -84,9 +84,9 @@ def complete(
         new = new[: next((at + 1 for at, token in enumerate(new) if token in ends), len(new))]
         read = row[None, : start + len(new) - 1]
         inputs = {"input_ids": ids, "decoder_input_ids": read} if has_encoder else {"input_ids": read}
-        logits = (
-            plain(infer(attached, model, (), inputs, at_once=True)().logits)[0, -len(new) :].float().cpu()
-        )
+        # With a cache, FSMT would let each token see the later ones.
+        output = infer(attached, model, (), {**inputs, "use_cache": False}, at_once=True)()
+        logits = plain(output.logits)[0, -len(new) :].float().cpu()
         logprobs = logits.log_softmax(1)[range(len(new)), new].tolist()
         found.append(Completion(new, logprobs, "stop" if new[-1] in ends else "length"))
     return found
