@@ -1,5 +1,8 @@
 """A program runs unfused at once, and is fused when its helpers have finished."""
 
+import pickle
+import subprocess
+import sys
 import time
 
 import psutil
@@ -55,6 +58,16 @@ def test_a_single_call_starts_no_helper_and_closing_ends_them(fused):
         parallel(torch.ones(3, 20))
         assert helpers()
     assert not (helpers() or fused)
+
+
+def test_a_job_loads_whatever_the_script_has_imported_first():
+    items = "[torch.contiguous_format, torch.channels_last, torch.strided, torch.bfloat16]"
+    dump = "import multiprocessing, sys, torch; from shardwise.kernels.portable import dumps"
+    pickled = subprocess.check_output(
+        [sys.executable, "-c", f"{dump}; sys.stdout.buffer.write(dumps({items}))"]
+    )
+    assert b"main__" not in pickled
+    assert str(pickle.loads(pickled)) == items
 
 
 def test_repeatable_numerics_never_switch(fused):

@@ -49,6 +49,9 @@ def dumps_by_name(item: Any) -> bytes:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
+        # `pickle` would look for it in any module that has imported torch, such as the user's script.
+        if isinstance(item, torch.memory_format):
+            return getattr, (torch, str(item).removeprefix("torch."))
         if isinstance(item, CustomOpDef):
             return _same, (torch_compat.overload_of(item),)
         if isinstance(item, OpOverloadPacket):
