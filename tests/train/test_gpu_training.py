@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import shardwise as sw
 from models import BUILDERS, build, text
 from shardwise.ir.work import FLOPS
+from shardwise.kernels import attention
 from shardwise.kernels.attention_gradient import attention_backward, attention_forward
 from steps import (
     assert_same_weights,
@@ -36,11 +37,17 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), eps=1e-3)
 
 
+def test_static_steps():
+    batches = [{name: own.roll(turn, 0) for name, own in batch_for("llama").items()} for turn in range(8)]
+    assert_trains_alike(trainable("llama"), batches, "cuda:0", static=True, clip_norm=0.5, tolerance=1e-2)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("kernels", ["any", "flash"])
-def test_attention_gradients(dtype, kernels):
+@pytest.mark.parametrize("odd_shapes", [100, 0])
+def test_attention_gradients(dtype, odd_shapes, monkeypatch):
     torch.manual_seed(0)
-    torch.backends.cuda.enable_cudnn_sdp(kernels == "any")
+    monkeypatch.setattr(attention, "MOST_ODD_SHAPES", odd_shapes)
+    monkeypatch.setattr(attention, "_ODD_SHAPES", set())
     for heads, groups, length, keys, width, kind in [
         (8, 2, 128, 128, 64, "causal"),
         (3, 3, 37, 37, 20, "causal"),
@@ -65,12 +72,13 @@ def test_attention_gradients(dtype, kernels):
         gradient = torch.randn(expected.shape, device="cuda").to(dtype)
         result, sums = attention_forward(*operands, mask, kind == "causal", 0.1)
         found = result, *attention_backward(*operands, mask, kind == "causal", 0.1, result, sums, gradient)
-        wanted = expected, *torch.autograd.grad(expected, wide, gradient.double().cpu())
+        found += (attention.attention(*operands, mask, kind == "causal", 0.1),)
+        wanted = expected, *torch.autograd.grad(expected, wide, gradient.double().cpu()), expected
         for one, other in zip(found, wanted, strict=True):
             assert (one.double().cpu() - other).norm() < (
                 2e-2 if dtype.itemsize == 2 else 1e-5
             ) * other.norm(), (kind, width)
-    torch.backends.cuda.enable_cudnn_sdp(True)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -3,6 +3,8 @@
 Operands are (batch, heads, length, width). There may be fewer key and value heads than query heads.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +17,28 @@ from shardwise.kernels.support import emulates, has_triton, is_before_ampere
 # Below this many keys, finding the visible ones costs more than attending to all.
 FEWEST_KEYS_TO_TRIM = 256
 MOST_FEW_QUERIES = 16
+ROUND_LENGTH, MOST_ODD_SHAPES = 128, 8
+_ODD_SHAPES = set[tuple[torch.Size, torch.Size]]()
+
+
+@contextlib.contextmanager
+def choosing_kernel(query: Tensor, key: Tensor) -> Iterator[None]:
+    """cuDNN's kernels are the fastest, but it takes as long as a whole step to prepare them for a new shape.
+
+    So PyTorch may choose them only for round lengths, and for the first few other shapes.
+    """
+    is_round = query.shape[2] % ROUND_LENGTH == key.shape[2] % ROUND_LENGTH == 0
+    if query.is_cuda and not is_round and len(_ODD_SHAPES) < MOST_ODD_SHAPES:
+        _ODD_SHAPES.add((query.shape, key.shape))
+    is_allowed = is_round or (query.shape, key.shape) in _ODD_SHAPES
+    if not query.is_cuda or is_allowed or not torch.backends.cuda.cudnn_sdp_enabled():
+        yield
+        return
+    try:
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def _run(
@@ -56,9 +80,10 @@ def _run(
             key, value = (operand.repeat_interleave(heads // groups, dim=1) for operand in (key, value))
         if mask is not None:
             mask = mask.expand(-1, -1, -1, key.shape[2]).to(query.dtype).contiguous()
-    result = scaled_dot_product_attention(
-        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=key.shape[1] != heads
-    )
+    with choosing_kernel(query, key):
+        result = scaled_dot_product_attention(
+            query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=key.shape[1] != heads
+        )
     return result if fused_width == value_width else result[..., :value_width]
 
 

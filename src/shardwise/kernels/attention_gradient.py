@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
-from shardwise.kernels.attention import fake_attention, in_float32, widened
+from shardwise.kernels.attention import choosing_kernel, fake_attention, in_float32, widened
 from shardwise.kernels.library import define
 from shardwise.kernels.packing import is_packed, stretches
 from shardwise.kernels.support import emulates, has_triton, is_before_ampere
@@ -43,7 +43,8 @@ def _prepared(
     if mask is None and query.itemsize == 2 and not is_before_ampere(query.device):
         grouped = key.shape[1] != query.shape[1]
         trained = (operand.detach().requires_grad_() for operand in (query, key, value))
-        with torch.enable_grad():  # some kernels have a forward pass for more shapes than a backward one
+        # Some kernels have a forward pass for more shapes than a backward one.
+        with torch.enable_grad(), choosing_kernel(query, key):
             choice = aten._fused_sdp_choice(*trained, is_causal=causal, enable_gqa=grouped)
         if choice in (SDPBackend.CUDNN_ATTENTION.value, SDPBackend.FLASH_ATTENTION.value):
             return "flash" if choice == SDPBackend.FLASH_ATTENTION.value else "cudnn", query, key, value, None
