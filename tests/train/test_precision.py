@@ -71,6 +71,26 @@ def test_small_updates_add_up_in_the_masters(make_optimizer, options):
     check_masters("cpu/2", make_optimizer, inline=True, **options)
 
 
+@pytest.mark.parametrize("clip_norm", [0.01, None])
+def test_adam_gives_the_bits_that_an_exchange_with_the_masters_gives(clip_norm):
+    def loss(model, batch):
+        return model(**batch).loss * model.gain
+
+    runs = []
+    for kind in (torch.optim.AdamW, type("Derived", (torch.optim.AdamW,), {})):
+        model = trainable("llama", torch.bfloat16)
+        model.gain = nn.Parameter(torch.tensor(0.7, dtype=torch.bfloat16))
+        optimizer, options = kind(model.parameters()), {"master_weights": True, "clip_norm": clip_norm}
+        with sw.Trainer(
+            model, optimizer, "cpu/2", loss=loss, strategy="dp,zero=1", inline=True, **options
+        ) as trainer:
+            for _ in range(3):
+                trainer.step(batch_for("llama"))
+            trainer.sync(optimizer=True)
+        runs.append((model.state_dict(), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
 @pytest.fixture(scope="module")
 def narrow(tmp_path_factory):
     build("llama", torch.bfloat16).save_pretrained(folder := tmp_path_factory.mktemp("narrow"))

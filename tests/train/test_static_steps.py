@@ -107,7 +107,7 @@ def test_a_bad_token_fails_its_step_and_no_other():
     with sw.Trainer(model, sgd(model), "cpu/2", strategy="tp", inline=True, static=True) as trainer:
         steps(trainer, batches)
         before = copy.deepcopy(trainer.state_dict())
-        with pytest.raises(sw.Error, match="index|range"):
+        with pytest.raises(sw.Error, match=r"index|range"):
             float(trainer.step(batches[0] | {"input_ids": batches[0]["input_ids"] + 10**6}))
         torch.testing.assert_close(trainer.state_dict(), before, rtol=0, atol=0)
         assert float(trainer.step(batches[0])) > 0

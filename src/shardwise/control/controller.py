@@ -78,6 +78,7 @@ class Controller(Tape):
         # By their ids, the weights that are plain tensors for the time being, each with what it was as a handle.
         self.parked: dict[int, tuple[WeightMirror, View]] = {}
         self.hint: gradients.Hint | None = None  # what a trainer knows of its backward pass
+        self.masters: dict[int, Tensor] = {}  # by a weight's id, what Adam is to update in its place
         self.is_holding = False  # whether an optimizer's step is to stay pending
         self.preloading: Future[Any] | None = None
         self.is_recording = self.is_generating = self._is_protected = False

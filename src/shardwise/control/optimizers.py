@@ -121,6 +121,7 @@ def _is_ours(row: Sequence[Any], options: dict[str, Any]) -> bool:
 
 def _adam(controller: Any, row: list[Any], options: dict[str, Any], scale: float) -> None:
     weight, gradient, *moments, step = row
+    weight = controller.masters.get(id(weight), weight)
     version, count = _COUNTS.get(step, (None, 0))
     count = (count if step.is_cuda and version == torch_compat.version(step) else int(step)) + 1
     step.fill_(count)

@@ -53,8 +53,14 @@ class Masters:
         self._rounded = weakref.WeakSet[Lazy]()  # the weights' values that were made from their masters
 
     @contextlib.contextmanager
-    def in_place(self, weights: Sequence[Tensor], is_wanted: bool) -> Iterator[None]:
-        """Within the block, each 16-bit weight is its master, and has a float32 gradient."""
+    def in_place(
+        self, weights: Sequence[Tensor], is_wanted: bool, is_scaled: bool
+    ) -> Iterator[dict[int, Tensor]]:
+        """Within the block, each 16-bit weight is its master, and has a float32 gradient.
+
+        To exchange them takes longer than the step itself. So the block gets the masters that Adam's kernel can take
+        as they are, by their weights' ids, and those weights stay.
+        """
         narrow: list[Tensor] = [
             weight for weight in weights if isinstance(weight, Handle) and weight.dtype in _NARROW
         ]
@@ -62,18 +68,24 @@ class Masters:
             for weight in narrow:
                 if (state := self.optimizer.state.get(weight, {})).pop(MASTER, None) is not None:
                     _convert(state, torch.float32, weight.dtype)
-            yield
+            yield {}
             return
         swapped: list[tuple[Tensor, Tensor, Any]] = []
+        kept: list[tuple[Tensor, Tensor]] = []
+        is_adam = type(self.optimizer) in (optim.Adam, optim.AdamW) and not is_scaled
         try:
             for weight in narrow:
                 gradient, master = weight.grad, self._master(weight)
+                is_whole = isinstance(gradient, Handle) and gradient.ndim and not view_of(gradient).parent
+                if is_adam and is_whole and master is self.optimizer.state.get(weight, {}).get(MASTER):
+                    kept.append((weight, master))
+                    continue
                 swapped.append((weight, weight.data, self.optimizer.state.get(weight, {}).pop(MASTER, None)))
                 weight.grad, weight.data = None, master
                 weight.grad = gradient.float()  # type: ignore[union-attr]
-            yield
+            yield {id(weight): master for weight, master in kept}
             swapped = [(weight, own, weight.data) for weight, own, _ in swapped]
-            for _, own, master in swapped:
+            for own, master in (*kept, *(row[1:] for row in swapped)):
                 own.copy_(master)
                 self._rounded.add(view_of(own).storage.value)
         finally:

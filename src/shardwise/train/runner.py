@@ -271,7 +271,8 @@ class Runner:
                 self.precision = precision.after(scaled_norm := float(norm))
                 norm = norm * (1 / precision.scale)
             if not self._is_scaled or scaled_norm < torch.inf:
-                with self._masters.in_place(weights, precision.master_weights):
+                with self._masters.in_place(weights, precision.master_weights, self._is_scaled) as masters:
+                    controller.masters = masters
                     if self._is_scaled:
                         _scale(weights, 1 / precision.scale)
                     if clip_norm is not None:
@@ -289,7 +290,7 @@ class Runner:
             self.progress, self.precision = replace(self.progress, losses=()), precision
             raise
         finally:
-            controller.is_holding, controller.hint = False, None
+            controller.is_holding, controller.hint, controller.masters = False, None, {}
         return norm
 
     def resume(self, progress: Progress, saved: Precision) -> None:
