@@ -6,6 +6,7 @@ import random
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 import shardwise as sw
 from common import llama, medians, print_machine, print_times, seconds
@@ -17,7 +18,6 @@ WORKS = {
     "long": ("llama-3-8b", 128, (32, 32), (2048, 2048)),
     "64-rows": ("llama-3-8b", 64, (100, 100), (256, 256)),
     "1-row": ("llama-3-8b", 1, (100, 100), (256, 256)),
-    "first-token": ("llama-3-8b", 1, (2048, 2048), (1, 1)),
 }
 
 
@@ -55,7 +55,7 @@ def checked(model, answers):
         assert worst_shortfall(model, torch.tensor([prompt + new], device=model.device), len(prompt)) < 0.5
 
 
-def by_transformers(model, work):
+def continuously(model, work):
     """Its second run, with CUDA graphs, since the first records them. Its cache has room for all requests."""
     _, count, (_, longest), (_, most) = WORKS[work]
     config = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=most)
@@ -76,6 +76,27 @@ def by_transformers(model, work):
         taken = medians({work: run}, 1, rounds=1, warm_up=1)[work]
     checked(model, answers)
     return taken
+
+
+def padded(model, work):
+    """One batch for `generate`, with a static cache and compiled. All its rows run until the longest answer ends."""
+    (prompts, counts), answers = requests(work, 0), []
+    ids = pad_sequence(list(map(torch.tensor, prompts)), True, -1, "left").cuda()
+    settings = {"attention_mask": (ids >= 0).long(), "max_new_tokens": max(counts), "pad_token_id": 0}
+
+    def run():
+        rows = model.generate(ids.clamp(min=0), cache_implementation="static", **settings)
+        answers[:] = zip(prompts, rows[:, ids.shape[1] :].tolist(), strict=True)
+
+    taken = medians({work: run}, 1, rounds=1, warm_up=1)[work]
+    checked(model, answers)
+    return taken
+
+
+PEERS = {
+    "continuous": ("transformers, continuous batching", continuously),
+    "padded": ("transformers, padded, compiled", padded),
+}
 
 
 def measure(parallel, work, rounds, machine):
@@ -102,9 +123,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", default=list(WORKS))
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument(
-        "--peer", nargs="*", default=list(WORKS), help="the works that `transformers` runs too"
-    )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     given, machine = parser.parse_args(), rates()
     print_machine()
     print(f"{machine[0] / 1e12:.2f} TB/s, {machine[1] / 1e12:.0f} TFLOP/s")
@@ -116,8 +135,7 @@ def main():
         with sw.parallelize(model, "cuda:0") as parallel:
             times = {work: {"Shardwise": measure(parallel, work, given.rounds, machine)} for work in works}
         for work in works:
-            if work in given.peer:
-                times[work]["transformers, continuous batching"] = by_transformers(model, work)
+            times[work] |= {name: peer(model, work) for name, peer in map(PEERS.get, given.peers)}
             print_times(work, times[work], "Shardwise")
 
 

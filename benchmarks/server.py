@@ -16,7 +16,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-CLIENTS, PROMPT = 64, 100
+CLIENTS, PROMPT, LONG_PROMPT = 64, 100, 2048
 
 
 def prompts_for(seed, count, length):
@@ -99,6 +99,9 @@ def measure(parallel, count, total):
             print(
                 f"  to the first token: median {firsts[49] * 1e3:.0f} ms, 99th percentile {firsts[98] * 1e3:.0f} ms"
             )
+            lone = (prompts_for(seed, 1, LONG_PROMPT) for seed in itertools.count(1000))
+            first = medians({"": lambda: clients.submit(load, port, next(lone), 1).result()}, 5, rounds=1)[""]
+            print(f"One prompt of {LONG_PROMPT:,} tokens gets its first token after {first * 1e3:.1f} ms")
             for seed in range(5):
                 clients.submit(load, port, prompts_for(10 + seed, total // 5, 12), 4, 10).result()
                 print(f"after {(seed + 1) * total // 5:,} requests: {memory()}", flush=True)
