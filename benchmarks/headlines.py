@@ -36,52 +36,65 @@ class Run(NamedTuple):
     gibibytes: int = 0  # of each GPU
 
 
-DECODERS = "transformers, *", "DTensor, *"
 RUNS = {
-    "cpu-decoding": Run(
-        "cpu_decoding.py",
+    "finetuning": Run(
+        "gpu_finetune.py",
         [
-            Row("Decoding a small Llama on CPU workers", "small, *", DECODERS),
-            Row("Decoding a SmolLM2-135M shape on CPU workers", "smollm2-135m, *", DECODERS),
+            Row(
+                "Fine-tuning a 1B shape on mixed lengths",
+                "8,192 *",
+                ("Trainer, packed, *", "Trainer, padded"),
+            )
         ],
-        cores=2,
+        gpus=1,
+        gibibytes=75,
+    ),
+    "random-lengths": Run(
+        "shapes.py",
+        [
+            Row(
+                "A plain loop on random lengths, with its start",
+                "*, with the start",
+                ("eager", "torch.compile"),
+            )
+        ],
+        gpus=1,
+        gibibytes=44,
+    ),
+    "many-prompts": Run(
+        "gpu_batches.py mixed",
+        [Row("128 prompts of mixed lengths on a 1B shape", "mixed", ("transformers, *",))],
+        gpus=1,
+        gibibytes=22,
+    ),
+    "decoding": Run(
+        "gpu_decode.py",
+        [
+            Row("Decoding one row of an 8B shape, a token", "One token*", ("transformers*",)),
+            Row("The same, a whole call of 144 tokens", "The whole call*", ("transformers*",)),
+        ],
+        gpus=1,
+        gibibytes=22,
+    ),
+    "loading": Run(
+        "loading.py",
+        [Row("Loading 16 GB from disk", "* cold", ("transformers",))],
+        gpus=1,
+        gibibytes=44,
+    ),
+    "start": Run(
+        "gpu_start.py",
+        [
+            Row("The first token of an 8B shape, with empty caches", "* token", ("eager",), "empty caches"),
+            Row("Its first LoRA step, with empty caches", "* LoRA step", ("eager",), "empty caches"),
+        ],
+        gpus=1,
+        gibibytes=44,
     ),
     "cpu-training": Run(
         "cpu_training.py",
         [Row("Training a small Llama on CPU workers", "*", ("PyTorch, *", "DDP", "FSDP2"))],
         cores=2,
-    ),
-    "gpu-decoding": Run(
-        "gpu_decode.py",
-        [Row("Decoding a Llama-3-8B shape on one GPU", "One token*", ("transformers*",))],
-        gpus=1,
-        gibibytes=22,
-    ),
-    "gpu-prefill": Run(
-        "gpu_prefill.py",
-        [
-            Row(
-                "Prefill of a Llama-3-8B shape on one GPU",
-                "4,096 *",
-                ("torch.compile*",),
-                "Shardwise, whole GPU",
-            ),
-            Row("Prefill on 4 slices, against the whole GPU", "4,096 *", ("torch.compile*",)),
-        ],
-        gpus=1,
-        gibibytes=44,
-    ),
-    "gpu-training": Run(
-        "gpu_training.py --devices cuda:0",
-        [Row("Training a Llama-1B shape on one GPU", "* tokens*", ("torch.compile*",))],
-        gpus=1,
-        gibibytes=75,
-    ),
-    "sliced-training": Run(
-        "gpu_training.py --devices cuda:0/4",
-        [Row("Training on 4 slices, against the whole GPU", "* tokens*", ("torch.compile*",))],
-        gpus=1,
-        gibibytes=75,
     ),
     "several-gpus": Run(
         "several_gpus.py",
