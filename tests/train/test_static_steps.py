@@ -4,6 +4,7 @@ import copy
 import random
 
 import numpy as np
+import peft
 import pytest
 import torch
 from torch import nn
@@ -42,7 +43,7 @@ def calls_of_static_run(model, batches, script=steps, **options):
     return len(calls)
 
 
-@pytest.mark.quick_cases("tp")
+@pytest.mark.quick_cases(0)
 @pytest.mark.parametrize("strategy", ["tp", "dp", "dp,zero=3", "pp,microbatches=2"])
 def test_it_trains_as_eager_does(strategy):
     model, batches = trainable("llama"), batches_of(*[4] * 6)
@@ -50,7 +51,7 @@ def test_it_trains_as_eager_does(strategy):
     assert_step_divided(plan, model, batches[0])
 
 
-@pytest.mark.quick_cases("float32")
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_it_draws_the_same_masks_and_gives_the_same_metrics(dtype):
     def loss(model, batch):
@@ -61,6 +62,29 @@ def test_it_draws_the_same_masks_and_gives_the_same_metrics(dtype):
     assert any(isinstance(module, nn.Dropout) and module.p for module in model.modules())
     calls = calls_of_static_run(model, batches_of(*[4] * 8), loss=loss, strategy="tp", clip_norm=1.0)
     assert calls == 8 if dtype == "float16" else calls <= 3
+
+
+@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"strategy": "dp,zero=1"}),
+        ("llama", {"strategy": "cp", "numerics": "exact"}),
+        ("llama", {"strategy": "tp", "numerics": "invariant"}),
+        ("mixtral", {"strategy": "ep"}),
+    ],
+)
+def test_adapters_go_back_to_a_checkpoint(tmp_path, name, options):
+    def script(trainer, batches):
+        results = steps(trainer, batches[:4])
+        trainer.save(folder := tmp_path / str(len(list(tmp_path.iterdir()))))
+        results += steps(trainer, batches[4:])
+        trainer.load(folder)
+        return results + steps(trainer, batches[4:])
+
+    adapters = peft.LoraConfig(r=2, lora_dropout=0.2, target_modules=["q_proj", "v_proj"])
+    model = peft.get_peft_model(build(name), adapters).train()
+    assert calls_of_static_run(model, batches_of(*[4] * 6), script, **options) <= 3
 
 
 def test_it_follows_new_shapes_and_what_happens_between_steps():
