@@ -30,6 +30,8 @@ def llama():
         {"suppress_tokens": list(range(30, 500)), "begin_suppress_tokens": list(range(20))},
         {"encoder_no_repeat_ngram_size": 1, "sequence_bias": [[[48], 9.0]]},
         {"no_repeat_ngram_size": 2, "forced_eos_token_id": 9, "forced_bos_token_id": 11},
+        {"begin_suppress_tokens": list(range(20, VOCABULARY)), "forced_bos_token_id": 11},
+        {"forced_eos_token_id": list(range(3, 50))},
         {"sequence_bias": [[[40], 2.0], [[40, 41], 9.0]], "bad_words_ids": [[41, 40], [7]], **VARIED},
     ],
     ids=lambda settings: next(iter(settings)),
@@ -94,6 +96,15 @@ def test_a_request_does_not_depend_on_its_neighbours(llama):
         assert tokens(order) == [alone[at] for at in order]
 
 
+def test_a_greedy_prompt_among_several_sequences_for_each(llama):
+    settings, prompts = {"max_new_tokens": 4, **VARIED}, prompts_of(5, 8)
+    found = llama.generate_batch(
+        prompts, do_sample=True, temperature=[0, 5.0], num_return_sequences=2, seed=0, **settings
+    )
+    assert found[0].tokens == found[1].tokens == expected_for(llama.model, prompts[0], **settings)[0]
+    assert found[2].tokens != found[3].tokens
+
+
 def test_a_stop_string_over_two_tokens(llama, folder):
     (prompt,), tokenizer = prompts_of(5), tf.AutoTokenizer.from_pretrained(folder)
     (whole,) = llama.generate_batch([prompt], max_new_tokens=9, **VARIED)
@@ -122,6 +133,9 @@ def test_a_stop_string_over_two_tokens(llama, folder):
         ([[5]], {"logit_bias": {500: 1.0}}, "logit_bias has the token 500"),
         ([[5]], {"logit_bias": {5: float("nan")}}, "logit_bias is invalid"),
         ([[5]], {"return_dict_in_generate": True}, "return_dict_in_generate"),
+        ([[5]], {"logit_bias": {5: 1.0}, "num_beams": 2}, "num_beams"),
+        ([[0, 5]], {"attention_mask": torch.tensor([[0, 1]])}, "takes no 'attention_mask'"),
+        ([[5]], {"inputs_embeds": torch.ones(1, 1, 72)}, "takes no 'inputs_embeds'"),
         ([[5]], {"do_sample": [False]}, "takes one value"),
         ([[5]], {"generation_config": 3}, "must be a `GenerationConfig`"),
         ([[5]], {"temprature": 2}, "temprature"),

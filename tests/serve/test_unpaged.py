@@ -5,8 +5,10 @@ import copy
 import peft
 import pytest
 import torch
+import transformers as tf
 
 import shardwise as sw
+from chatting import byte_tokenizer
 from completions import (
     VARIED,
     assert_completes_alike,
@@ -49,6 +51,42 @@ def test_a_generation_config_that_asks_for_beams(name):
     scores = model.compute_transition_scores(expected.sequences, logits, expected.beam_indices)
     assert found.tokens == expected.sequences[0, -4:].tolist()
     assert found.logprobs == pytest.approx(scores[0].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("ending", ["eos_token_id", "stop_strings"])
+def test_beams_that_end_at_different_times(ending):
+    model, (prompt,), tokenizer = build("llama"), prompts_of(6), byte_tokenizer()
+    settings = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 5, "length_penalty": 0.0}
+    end = int(model.generate(torch.tensor([prompt]), **settings)[0, 7])
+    config = tf.GenerationConfig(**settings, eos_token_id=end)
+    rows = model.generate(torch.tensor([prompt]), generation_config=config)[:, 6:].tolist()
+    expected = [(row[: row.index(end) + 1], "stop") if end in row else (row, "length") for row in rows]
+    if ending == "stop_strings":
+        config = tf.GenerationConfig(**settings, stop_strings=tokenizer.decode([end]))
+    with on(model) as parallel:
+        found = parallel.generate_batch([prompt], generation_config=config, tokenizer=tokenizer)
+    assert [(own.tokens, own.finish_reason) for own in found] == expected
+    assert len({len(own.tokens) for own in found}) > 1
+
+
+@pytest.mark.parametrize("owns", [False, True])
+@pytest.mark.parametrize("has_own_code", [False, True])
+def test_generate_has_the_settings_of_openai_for_any_model(has_own_code, owns):
+    class Own(torch.nn.Module):
+        def forward(self, hidden):
+            return hidden.tanh()
+
+    model, ids = model_named("llama" if has_own_code else switching_rope), torch.tensor(prompts_of(5, 5))
+    if has_own_code:
+        model.model.norm = Own()
+    expected = model.generate(ids, max_new_tokens=4, sequence_bias={(7,): 3.0})
+    assert not torch.equal(expected, model.generate(ids, max_new_tokens=4))
+    runner = sw.controller(sw.distribute(model, "cpu/2", strategy="tp", inline=True)) if owns else on(model)
+    with runner:
+        generate = (model if owns else runner).generate
+        assert torch.equal(generate(ids, max_new_tokens=4, logit_bias={7: 3.0}), expected)
+        with pytest.raises(sw.Error, match="num_beams"):
+            generate(ids, max_new_tokens=4, presence_penalty=1.0, num_beams=2)
 
 
 def test_equal_prompts_draw_differently_from_one_seed():

@@ -26,6 +26,7 @@ from shardwise.serve.media import take_media
 from shardwise.serve.padded import PaddedBatch
 from shardwise.serve.prompts import Requests, require_language_head
 from shardwise.serve.request import Request
+from shardwise.serve.restrictions import NOT_IN_TRANSFORMERS
 from shardwise.serve.settings import Settings, checked_settings
 from shardwise.serve.steps import base_model
 from shardwise.serve.transformers_loop import generate_as_asked
@@ -38,10 +39,7 @@ def generate(model: Any, attached: Attached, inputs: Tensor | None, arguments: d
             "`streamer` needs the methods `put` and `end`; use one such as `transformers.TextStreamer`"
         )
     with controller.lock, _ending(streamer), contextlib.ExitStack() as stack:
-        # The loop of `transformers` draws its own numbers, on the host.
-        is_bound = (
-            arguments.get("seed") is not None or controller.is_rewritten or hasattr(streamer, "put_logits")
-        )
+        is_bound = _needs_our_sampler(arguments) or controller.is_rewritten or hasattr(streamer, "put_logits")
         try:
             run = _prepared(model, attached, inputs, arguments, streamer, stack, True, is_bound)
         except Unsupported:
@@ -58,21 +56,30 @@ def generate(model: Any, attached: Attached, inputs: Tensor | None, arguments: d
 def generate_if_ours(model: Any, attached: Attached, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """None where a distributed model is to take its own `generate`."""
     is_usual = getattr(type(base_model(model)), "generate", None) is GenerationMixin.generate
-    if len(args) > 1 or not is_usual or not has_only_library_code(model, lambda _: []):
+    is_bound = _needs_our_sampler(kwargs)
+    if len(args) > 1 or not is_usual or not (is_bound or has_only_library_code(model, lambda _: [])):
         return None
     check_invariant_decoding(model, attached)
-    arguments, has_seed = dict(kwargs), "seed" in kwargs
-    streamer, inputs = arguments.pop("streamer", None), args[0] if args else arguments.pop("inputs", None)
+    arguments = dict(kwargs)
+    inputs = args[0] if args else arguments.pop("inputs", None)
     with attached.controller.lock, contextlib.ExitStack() as stack:
         attached.controller.finish()
+        if is_bound:
+            return generate(model, attached, inputs, arguments)
+        streamer = arguments.pop("streamer", None)
         try:
-            run = _prepared(model, attached, inputs, arguments, streamer, stack, has_seed, has_seed)
+            run = _prepared(model, attached, inputs, arguments, streamer, stack, False, False)
         except (DeviceLost, Disagreement):
             raise
         except Error:
             return None
         with _ending(streamer):
             return run()
+
+
+def _needs_our_sampler(arguments: Mapping[str, Any]) -> bool:
+    """The loop of `transformers` draws its own numbers, and lacks OpenAI's settings."""
+    return any(arguments.get(name) is not None for name in ("seed", *NOT_IN_TRANSFORMERS))
 
 
 @contextlib.contextmanager

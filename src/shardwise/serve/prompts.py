@@ -1,6 +1,7 @@
 """`generate_batch`: check prompts and settings, and make requests of them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -15,8 +16,15 @@ from shardwise.hf.lengths import context_length
 from shardwise.kernels.hashing import draw_seed
 from shardwise.serve.engine import open_engine, run_to_end
 from shardwise.serve.request import Completion, Engine, Request
-from shardwise.serve.restrictions import Restrictions
-from shardwise.serve.settings import Settings, checked_settings, merged_settings, plain_number
+from shardwise.serve.restrictions import NOT_IN_TRANSFORMERS, Restrictions
+from shardwise.serve.settings import (
+    ONLY_FOR_SAMPLING,
+    Settings,
+    checked_settings,
+    merged_settings,
+    plain_number,
+)
+from shardwise.serve.steps import parameters_of
 from shardwise.serve.text import TextStream
 from shardwise.serve.transformers_loop import complete
 
@@ -63,7 +71,9 @@ class Requests:
     def make(self, prompt: Any, own: Mapping[str, Any], first_row: int = 0) -> list[Request]:
         """One for each sequence to return. A temperature of 0 among its `own` settings is greedy."""
         merged, tokens = {**self.settings, **own}, _checked(prompt, self.known)
-        settings = checked_settings(merged | ({"do_sample": False} if own.get("temperature") == 0 else {}))
+        is_greedy = own.get("temperature") == 0
+        settings = checked_settings(merged | (dict.fromkeys(ONLY_FOR_SAMPLING) if is_greedy else {}))
+        settings = replace(settings, do_sample=False) if is_greedy else settings
         is_usual = own.keys().isdisjoint(Restrictions.model_fields)
         rules = self.restrictions if is_usual else Restrictions.of(merged, self.vocabulary)
         length = 1 if self.has_encoder else len(tokens)
@@ -83,9 +93,7 @@ class Requests:
         if rules.stop_strings:
             if not hasattr(self.tokenizer, "decode"):
                 raise Error("stop_strings need the model's tokenizer; pass `tokenizer`")
-            request.text = TextStream(self.tokenizer, tokens, rules.stop_strings, True)
-            # As in `transformers`, a stop string may begin in the prompt.
-            request.text.text = self.tokenizer.decode(tokens[-max(map(len, rules.stop_strings)) :])
+            request.text = TextStream.watching(self.tokenizer, tokens, rules.stop_strings)
         return request
 
     def longest(self, engine: Engine) -> int:
@@ -117,6 +125,15 @@ def _listed(given: Any) -> list[Any] | None:
     return list(given) if isinstance(given, Sequence) and not isinstance(given, str | bytes) else None
 
 
+def _refuse_inputs(model: Any, arguments: Mapping[str, Any]) -> None:
+    """They would fit no single prompt, and the log-probabilities would leave them out."""
+    inputs = {"inputs", "attention_mask", *parameters_of(model)} - {"use_cache"}
+    if given := sorted(name for name in inputs - set(_FORMS) if arguments.get(name) is not None):
+        raise Error(
+            f"`generate_batch` takes no {given[0]!r}; give only each prompt's tokens without padding, or use `generate`"
+        ) from None
+
+
 def generate_batch(
     model: Any, attached: Attached, prompts: Any, arguments: dict[str, Any]
 ) -> list[Completion]:
@@ -139,8 +156,9 @@ def generate_batch(
     try:
         maker = Requests(model, common, tokenizer)
     except Unsupported:
-        if attached.controller.is_exact or any(common[name] for name in _FORMS):
+        if attached.controller.is_exact or any(map(common.get, (*_FORMS, *NOT_IN_TRANSFORMERS))):
             raise
+        _refuse_inputs(model, common)
         known = model.get_input_embeddings().weight.shape[0]
         common |= {"tokenizer": tokenizer} if tokenizer else {}
         # Each prompt seeds torch anew, so with one seed for all, equal prompts would get equal answers.

@@ -108,9 +108,10 @@ class Request:
         if not (self.is_restricted or self.grammar or (ends and made < self.fewest)):
             return None
         if forced := rules.forced(self.start + made, made == self.most - 1):
-            return _bits(forced, vocabulary)
+            return _bits(forced if self.settings.do_sample else [min(forced)], vocabulary)
+        is_first = made == (self.start == 1 and rules.forced_bos_token_id is not None)  # of the free tokens
         banned = [
-            *rules.banned(self.tokens, self.source or self.prompt, not made, ends),
+            *rules.banned(self.tokens, self.source or self.prompt, is_first, ends),
             *(ends if made < self.fewest else ()),
         ]
         allowed = ~_bits(banned, vocabulary) if banned else None

@@ -13,6 +13,8 @@ Tokens = Annotated[tuple[Token, ...], Field(min_length=1)]
 Bias = Annotated[float, Field(le=1e30)]  # minus infinity forbids, and NaN fails the comparison
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
+NOT_IN_TRANSFORMERS = ("frequency_penalty", "presence_penalty", "logit_bias")
+
 
 class Restrictions(BaseModel, frozen=True):
     frequency_penalty: Penalty = 0.0

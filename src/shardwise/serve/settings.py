@@ -76,7 +76,7 @@ class _Numbers(BaseModel, strict=True):
 
 
 _SUPPORTED = {"do_sample", "eos_token_id", *_Numbers.model_fields}
-_ONLY_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+ONLY_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ def plain_number(value: Any) -> Any:
 
 def checked_settings(merged: Mapping[str, Any]) -> Settings:
     samples, ends, seed = bool(merged.get("do_sample")), merged.get("eos_token_id"), merged.get("seed")
-    names = _Numbers.model_fields.keys() - (() if samples else _ONLY_FOR_SAMPLING)
+    names = _Numbers.model_fields.keys() - (() if samples else ONLY_FOR_SAMPLING)
     given = {name: plain_number(merged[name]) for name in names if merged.get(name) is not None}
     if isinstance(given.get("temperature"), Real) and given["temperature"] == 0:
         raise Error("temperature=0 cannot be sampled from; pass do_sample=False for greedy decoding")

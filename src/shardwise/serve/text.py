@@ -19,6 +19,13 @@ class TextStream:
             del self._tokens[0]  # half a character would spoil all bytes after it
         self._read, self._taken = len(self._tokens), 0
 
+    @classmethod
+    def watching(cls, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str]) -> "TextStream":
+        """For the `stop_strings` of `transformers`, which may name special tokens and begin in the prompt."""
+        stream = cls(tokenizer, prompt, stops, shows_special=True)
+        stream.text = tokenizer.decode(prompt[-max(map(len, stops)) :])
+        return stream
+
     def put(self, token: int) -> None:
         self._tokens.append(token)
         self._decode(is_final=False)

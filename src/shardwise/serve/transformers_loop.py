@@ -20,6 +20,7 @@ from shardwise.serve.request import Completion, Engine, Load, Request
 from shardwise.serve.restrictions import Restrictions
 from shardwise.serve.sampling import Sampler, deliver
 from shardwise.serve.steps import base_model
+from shardwise.serve.text import TextStream
 
 _OURS = ("repetition_penalty", "min_length", "min_new_tokens", "max_length", *Restrictions.model_fields)
 
@@ -76,20 +77,37 @@ def complete(
     )
     given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "return_dict_in_generate": False}
     greedy = {"do_sample": False, "temperature": None} if arguments.get("temperature") == 0 else {}
-    ends = arguments.get("eos_token_id", model.generation_config.eos_token_id)
-    ends, found = [] if ends is None else torch.as_tensor(ends).flatten().tolist(), []
+    start, found = 1 if has_encoder else len(prompt), []
     for row in plain(generate_as_asked(model, attached, {**arguments, **given, **greedy})):
-        start = 1 if has_encoder else len(prompt)
-        new = row[start:].tolist()
-        new = new[: next((at + 1 for at, token in enumerate(new) if token in ends), len(new))]
+        count = _count_to_end(model, arguments, row[:start].tolist(), row[start:].tolist())
+        new = row[start:][:count].tolist()
         read = row[None, : start + len(new) - 1]
         inputs = {"input_ids": ids, "decoder_input_ids": read} if has_encoder else {"input_ids": read}
         # With a cache, FSMT would let each token see the later ones.
         output = infer(attached, model, (), {**inputs, "use_cache": False}, at_once=True)()
         logits = plain(output.logits)[0, -len(new) :].float().cpu()
         logprobs = logits.log_softmax(1)[range(len(new)), new].tolist()
-        found.append(Completion(new, logprobs, "stop" if new[-1] in ends else "length"))
+        found.append(Completion(new, logprobs, "stop" if count else "length"))
     return found
+
+
+def _count_to_end(model: Any, arguments: Mapping[str, Any], before: list[int], new: list[int]) -> int | None:
+    """The new tokens up to an end token or a stop string, after which a row has only filling. None without either."""
+
+    def setting(name: str) -> Any:
+        own = getattr(arguments.get("generation_config"), name, None)
+        return arguments.get(name, getattr(model.generation_config, name) if own is None else own)
+
+    ends, stops = setting("eos_token_id"), setting("stop_strings")
+    ends = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+    stops = [stops] if isinstance(stops, str) else stops
+    text = TextStream.watching(arguments["tokenizer"], before, stops) if stops else None
+    for count, token in enumerate(new, 1):
+        if text:
+            text.put(token)
+        if token in ends or (text and text.has_stopped):
+            return count
+    return None
 
 
 class SerialEngine(Engine):
