@@ -17,7 +17,7 @@ from completions import (
     prompts_of,
     switching_rope,
 )
-from models import build, text
+from models import DECODER, TOKENS, build, text
 
 
 @pytest.mark.parametrize("owns", [False, True])
@@ -87,6 +87,15 @@ def test_generate_has_the_settings_of_openai_for_any_model(has_own_code, owns):
         assert torch.equal(generate(ids, max_new_tokens=4, logit_bias={7: 3.0}), expected)
         with pytest.raises(sw.Error, match="num_beams"):
             generate(ids, max_new_tokens=4, presence_penalty=1.0, num_beams=2)
+
+
+def test_a_model_that_keeps_a_state_in_its_modules_is_not_paged(engines):
+    sizes = {**DECODER, **TOKENS, "num_attention_heads": 4, "block_types": ["recurrent", "attention"]}
+    model = model_named(lambda: tf.RecurrentGemmaForCausalLM(tf.RecurrentGemmaConfig(**sizes)))
+    twin = copy.deepcopy(model)
+    with on(model, strategy="dp") as parallel:
+        assert_completes_alike(parallel, twin, prompts_of(9, 4), [3, 2], **VARIED)
+    assert not engines
 
 
 def test_equal_prompts_draw_differently_from_one_seed():

@@ -110,9 +110,13 @@ class Programs:
         self.weights: Mapping[str, Lazy] = {}
         self._prepared = set[CompiledFunction]()
 
-    def discover(self) -> None:
-        """Find out what the model caches."""
-        self.cache = Cache(1, TYPICAL.rows, {})
+    def discover(self, replicas: int) -> None:
+        """Find out what the model caches.
+
+        The next recording has as many rows. A model that keeps a state of its own for them then reads what this one
+        has left, which has no contents, and is refused. With other rows it would silently start that state again.
+        """
+        self.cache = Cache(replicas, TYPICAL.rows, {})
         self._forward_step(self._example(FIRST, 2))
 
     def _example(self, shape: Shape, length: int = 1) -> Shape:

@@ -63,7 +63,7 @@ def longest_request(cache: Cache, limits: Limits) -> float:
 def open_cache(programs: Programs, wanted: int, longest: int) -> tuple[Cache, bool]:
     """A cache for `wanted` tokens in each replica, or for as many as fit. Also returns whether it is small."""
     controller, replicas = programs.controller, replicas_of(programs.controller.compiler)
-    programs.discover()
+    programs.discover(replicas)
     limits, layers = limits_for(controller.options), programs.paged.contents.layers
 
     def opened(tokens: int) -> Cache:
