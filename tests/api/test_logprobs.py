@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 
 import shardwise as sw
+from completions import dynamic_rope, switching_rope
 from invariance import model_named
 from models import DECODER, HEADS, TOKENS, randomized, text
 from shardwise.hf import logprobs
@@ -51,6 +52,16 @@ def test_scores_and_gradients_are_eagers(name, strategy):
         assert strategy in controller.plan.strategy
     for weight, other in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(weight.grad, other.grad, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("make", [switching_rope, dynamic_rope])
+def test_a_rope_that_changes_with_the_length(make):
+    model = randomized(make())
+    for length in (11, 12, 13, 19):
+        inputs = text(1, length)
+        torch.testing.assert_close(
+            sw.token_logprobs(copy.deepcopy(model), **inputs), by_definition(model, **inputs)
+        )
 
 
 def test_a_row_may_fill_the_context():

@@ -12,6 +12,7 @@ from chatting import byte_tokenizer
 from completions import (
     VARIED,
     assert_completes_alike,
+    dynamic_rope,
     model_named,
     on,
     prompts_of,
@@ -31,8 +32,9 @@ def test_a_model_that_cannot_be_paged(name, owns, engines):
         assert not engines and all(device.flops for device in runner.plan.devices)
 
 
-def test_an_answer_that_crosses_the_switch_of_its_rope():
-    model, ids = model_named(switching_rope), torch.tensor(prompts_of(9, 9))
+@pytest.mark.parametrize("make", [switching_rope, dynamic_rope])
+def test_an_answer_that_crosses_the_switch_of_its_rope(make):
+    model, ids = model_named(make), torch.tensor(prompts_of(9, 9))
     with on(model) as parallel:
         assert torch.equal(
             parallel.generate(ids, max_new_tokens=8, **VARIED),

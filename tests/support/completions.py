@@ -105,6 +105,12 @@ def gpt_neo():
     return tf.GPTNeoForCausalLM(config)
 
 
+def dynamic_rope():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    sizes = {**DECODER, **HEADS, **TOKENS, "max_position_embeddings": 12}
+    return tf.LlamaForCausalLM(tf.LlamaConfig(**sizes, rope_parameters=rope))
+
+
 def switching_rope():
     factors = {
         "rope_type": "longrope",

@@ -10,7 +10,7 @@ def context_length(config: Any) -> int | None:
     config = config.get_text_config(decoder=True)
     length = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
-    if length and rope.get("rope_type") in ("linear", "yarn"):
+    if length and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
         original = rope.get("original_max_position_embeddings") or length
         length = max(length, int(original * (rope.get("factor") or 1)))
     return length if isinstance(length, int) and length > 0 else None

@@ -32,9 +32,9 @@ def _of_next_tokens(model: Any, ids: Tensor) -> Tensor:
     size = rows * length * getattr(config.get_text_config(), "vocab_size", 0) if config and is_wrapped else 0
     count = FEWEST_CHUNKS * 2 ** (size // (FEWEST_CHUNKS * MOST_IN_CHUNK)).bit_length()
     count = 1 if size < FEWEST_CHUNKED else min(count, 1 << length.bit_length() - 1)
-    while count > 1 and length <= (context_length(config) or 0) < length + -length % count:
-        count //= 2  # the padding would have no positions
-    inputs, labels = (pad(part, (0, -length % count)) for part in (ids[:, :-1], ids[:, 1:]))
+    # A rotary scaling may depend on the length, so the model also gets the last token, if it has a position for it.
+    inputs = ids[:, :-1] if config and length == context_length(config) else ids
+    labels = pad(ids[:, 1:], (0, inputs.shape[1] - length))
 
     def logits() -> Tensor:
         result = model(input_ids=inputs, use_cache=False) if decoder is not None else model(inputs)
@@ -49,7 +49,7 @@ def _of_next_tokens(model: Any, ids: Tensor) -> Tensor:
         with _in_chunks(decoder, inputs.shape[1], count) as has_run:
             first = logits()
             if has_run():
-                own = labels.unflatten(1, (-1, count)).unbind(2)
+                own = pad(labels, (0, -labels.shape[1] % count)).unflatten(1, (-1, count)).unbind(2)
                 parts = [scored(first, own[0])]
                 del first
                 parts += [scored(logits(), part) for part in own[1:]]
@@ -69,7 +69,9 @@ def _in_chunks(decoder: nn.Module, length: int, count: int) -> Iterator[Callable
             if not (isinstance(result, Mapping) and "last_hidden_state" in result):
                 return result
             hidden = result["last_hidden_state"]
-            parts = hidden.narrow(1, hidden.shape[1] - length, length).unflatten(1, (-1, count)).unbind(2)
+            padding = (0, 0) * (hidden.ndim - 2) + (0, -length % count)
+            hidden = pad(hidden.narrow(1, hidden.shape[1] - length, length), padding)
+            parts = hidden.unflatten(1, (-1, count)).unbind(2)
             chunks.extend(
                 type(result)(**{**result, "last_hidden_state": part.contiguous()}) for part in reversed(parts)
             )
