@@ -3,6 +3,7 @@
 import io
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -58,6 +59,16 @@ def test_streamed_text_has_no_broken_character_and_no_part_of_a_stop_string(seed
     first_end = min((text.find(stop) + len(stop) for stop in stops if stop in text), default=len(text))
     end = min((text.find(stop) for stop in stops if stop in text[:first_end]), default=len(text))
     assert "".join(parts) + stream.take(is_final=True) == text[:end]
+
+
+def test_a_long_run_of_tokens_that_end_within_characters():
+    tokenizer = SimpleNamespace(decode=lambda tokens, **_: b"".join(tokens).decode(errors="replace"))
+    data = ("a" + "鬱€" * 20).encode()
+    stream, parts = TextStream(tokenizer, []), []
+    for start in range(0, len(data), 3):
+        stream.put(data[start : start + 3])
+        parts.append(stream.take())
+    assert any(parts) and "".join(parts) + stream.take(is_final=True) == data.decode()
 
 
 @pytest.mark.parametrize(("prompt", "answer"), [("a😀\n", "\na"), ("a鬱鬱", "鬱a")])

@@ -18,6 +18,7 @@ class TextStream:
         while self._tokens and self._spelled(self._tokens).startswith("\ufffd"):
             del self._tokens[0]  # half a character would spoil all bytes after it
         self._read, self._taken = len(self._tokens), 0
+        self._is_cut = False  # whether the tokens that were read end within a character
 
     @classmethod
     def watching(cls, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str]) -> "TextStream":
@@ -44,10 +45,12 @@ class TextStream:
 
     def _decode(self, is_final: bool) -> None:
         old, new = self._spelled(self._tokens[: self._read]), self._spelled(self._tokens)
-        is_unfinished = new.endswith("\ufffd") and len(self._tokens) - self._read < 2 * CONTEXT
-        if self.has_stopped or (is_unfinished and not is_final):
+        is_cut = new.endswith("\ufffd") and not is_final
+        if self.has_stopped or (is_cut and len(self._tokens) - self._read < 2 * CONTEXT):
             return
-        searched, self.text = len(self.text), self.text + new[len(old) :]
+        searched = len(self.text)
+        self.text += new[len(old) - self._is_cut : len(new) - is_cut]
+        self._is_cut = is_cut
         if len(new) > len(old):
             del self._tokens[: self._read]
         self._read = len(self._tokens)
