@@ -121,3 +121,11 @@ def test_a_conversation_keeps_its_cache(tmp_path, run, monkeypatch):
     assert not status and output.startswith(shown) and output.endswith(f"{shown}\n")
     cached = [int(line.split()[3]) for line in errors.splitlines() if line.startswith("(")]
     assert cached == [0, 64, 64] and "use /reset" in errors
+
+
+def test_a_conversation_leaves_out_what_only_the_loop_of_transformers_follows(tmp_path):
+    model, tokenizer = save_chat_model(tmp_path)
+    model.generation_config.update(do_sample=True, temperature=0.5, typical_p=0.9, max_time=5.0)
+    with pytest.warns(UserWarning, match="leave out .* max_time, typical_p"):
+        (request,) = Requests.for_conversations(model, tokenizer).make([1, 2], {})
+    assert request.settings.temperature == 0.5

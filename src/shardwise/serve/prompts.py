@@ -1,5 +1,6 @@
 """`generate_batch`: check prompts and settings, and make requests of them."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -23,6 +24,7 @@ from shardwise.serve.settings import (
     checked_settings,
     merged_settings,
     plain_number,
+    unsupported,
 )
 from shardwise.serve.steps import parameters_of
 from shardwise.serve.text import TextStream
@@ -66,7 +68,11 @@ class Requests:
             "eos_token_id": [token for token in dict.fromkeys(ends) if token is not None],
             "top_k": getattr(config, "top_k", None) or 0,
         }
-        return cls(model, own | dict.fromkeys((*_FORMS, *_NOT_IN_CONVERSATIONS)), tokenizer)
+        own |= dict.fromkeys((*_FORMS, *_NOT_IN_CONVERSATIONS))
+        usual = {name: getattr(config, name) for name in vars(type(config)())} if config else {}
+        if rare := unsupported(usual | own, Restrictions.model_fields):
+            warnings.warn(f"answers leave out the generation config's {', '.join(rare)}", stacklevel=2)
+        return cls(model, own | dict.fromkeys(rare), tokenizer)
 
     def make(self, prompt: Any, own: Mapping[str, Any], first_row: int = 0) -> list[Request]:
         """One for each sequence to return. A temperature of 0 among its `own` settings is greedy."""

@@ -156,16 +156,24 @@ def merged_settings(model: Any, arguments: Mapping[str, Any], also: Collection[s
         if name in known and value is not None
     }
     merged = {"top_k": DEFAULT_TOP_K} | merged | given
-    for name, value in merged.items():
-        is_harmless = name in _SUPPORTED or name in also or (name in _WITHOUT_EFFECT and value != "quantized")
-        if not is_harmless and not _is_off(name, value):
-            if name in given:
-                raise Unsupported(f"`generate` does not support the argument {name!r}; leave it out")
-            raise Unsupported(
-                f"the generation config sets {name}={value!r}, which `generate` does not support; "
-                f"pass {name}=None to switch it off"
-            )
+    for name in unsupported(merged, also):
+        if name in given:
+            raise Unsupported(f"`generate` does not support the argument {name!r}; leave it out")
+        raise Unsupported(
+            f"the generation config sets {name}={merged[name]!r}, which `generate` does not support; "
+            f"pass {name}=None to switch it off"
+        )
     return merged | {"seed": seed}
+
+
+def unsupported(settings: Mapping[str, Any], also: Collection[str]) -> list[str]:
+    """The names of the settings that are on, and that only the loop of `transformers` follows."""
+    return [
+        name
+        for name, value in settings.items()
+        if not (name in _SUPPORTED or name in also or (name in _WITHOUT_EFFECT and value != "quantized"))
+        and not _is_off(name, value)
+    ]
 
 
 def _is_off(name: str, value: Any) -> bool:
