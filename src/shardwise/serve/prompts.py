@@ -25,6 +25,7 @@ from shardwise.serve.settings import (
     merged_settings,
     plain_number,
     unsupported,
+    with_defaults,
 )
 from shardwise.serve.steps import parameters_of
 from shardwise.serve.text import TextStream
@@ -69,10 +70,10 @@ class Requests:
             "top_k": getattr(config, "top_k", None) or 0,
         }
         own |= dict.fromkeys((*_FORMS, *_NOT_IN_CONVERSATIONS))
-        usual = {name: getattr(config, name) for name in vars(type(config)())} if config else {}
-        if rare := unsupported(usual | own, Restrictions.model_fields):
-            warnings.warn(f"answers leave out the generation config's {', '.join(rare)}", stacklevel=2)
-        return cls(model, own | dict.fromkeys(rare), tokenizer)
+        also = Restrictions.model_fields
+        if ignored := unsupported(with_defaults(model, own, also), also):
+            warnings.warn(f"answers leave out the generation config's {', '.join(ignored)}", stacklevel=2)
+        return cls(model, own | dict.fromkeys(ignored), tokenizer)
 
     def make(self, prompt: Any, own: Mapping[str, Any], first_row: int = 0) -> list[Request]:
         """One for each sequence to return. A temperature of 0 among its `own` settings is greedy."""

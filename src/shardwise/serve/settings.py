@@ -139,12 +139,25 @@ def read_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
 
 def merged_settings(model: Any, arguments: Mapping[str, Any], also: Collection[str] = ()) -> dict[str, Any]:
     """The arguments over the generation config. Beside those of `Settings`, only the settings in `also` may be on."""
-    given = dict(arguments)
+    merged = with_defaults(model, arguments, also)
+    for name in unsupported(merged, also):
+        if name in arguments:
+            raise Unsupported(f"`generate` does not support the argument {name!r}; leave it out")
+        raise Unsupported(
+            f"the generation config sets {name}={merged[name]!r}, which `generate` does not support; "
+            f"pass {name}=None to switch it off"
+        )
+    return merged | {"seed": arguments.get("seed")}
+
+
+def with_defaults(model: Any, arguments: Mapping[str, Any], also: Collection[str]) -> dict[str, Any]:
+    """The arguments but the seed, with the generation config's value for each setting that they lack."""
+    given = {name: value for name, value in arguments.items() if name != "seed"}
     if isinstance(given.get("do_sample"), list | tuple):
         raise Error("`do_sample` takes one value; for a greedy prompt, put 0 in a list of temperatures")
     if not hasattr(given.get("generation_config") or model, "__dict__"):
         raise Error("`generation_config` must be a `GenerationConfig`; pass single settings as arguments")
-    seed, of_model = given.pop("seed", None), getattr(model, "generation_config", None)
+    of_model = getattr(model, "generation_config", None)
     configs = [config for config in (of_model, given.pop("generation_config", None)) if config is not None]
     known = {name for config in configs for name in vars(type(config)())} | {*_SUPPORTED, *_ALSO_KNOWN, *also}
     if unknown := sorted(name for name in given.keys() - known if given[name] is not None):
@@ -155,15 +168,7 @@ def merged_settings(model: Any, arguments: Mapping[str, Any], also: Collection[s
         for name, value in vars(config).items()
         if name in known and value is not None
     }
-    merged = {"top_k": DEFAULT_TOP_K} | merged | given
-    for name in unsupported(merged, also):
-        if name in given:
-            raise Unsupported(f"`generate` does not support the argument {name!r}; leave it out")
-        raise Unsupported(
-            f"the generation config sets {name}={merged[name]!r}, which `generate` does not support; "
-            f"pass {name}=None to switch it off"
-        )
-    return merged | {"seed": seed}
+    return {"top_k": DEFAULT_TOP_K} | merged | given
 
 
 def unsupported(settings: Mapping[str, Any], also: Collection[str]) -> list[str]:

@@ -49,6 +49,7 @@ class TextStream:
         if self.has_stopped or (is_cut and len(self._tokens) - self._read < 2 * CONTEXT):
             return
         searched = len(self.text)
+        # A cut character is spelled as one U+FFFD. It is left out now, and read again when it is whole.
         self.text += new[len(old) - self._is_cut : len(new) - is_cut]
         self._is_cut = is_cut
         if len(new) > len(old):
