@@ -11,10 +11,10 @@ from models import text
 from scripts import Net, assert_runs_alike, rows
 from shardwise.control import passes
 from steps import assert_trains_alike, batch_for, sgd, trainable
-from tests.api.test_distribute import SCRIPTS
 from tests.api.test_gpu import on_gpu, ranks
 from tests.api.test_random_scripts import actions_of, check_script
 from tests.api.test_repeats import Moody
+from user_scripts import SCRIPTS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("full_precision")]
 SLICES = "cuda:0/2"

@@ -13,7 +13,7 @@ from scripts import Net, assert_runs_alike, rows
 from shardwise.capture import composites
 from shardwise.control import passes
 from steps import sgd
-from tests.api.test_distribute import step
+from user_scripts import step
 
 
 class Around(Net):

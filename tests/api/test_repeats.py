@@ -13,8 +13,8 @@ from scripts import Net, assert_runs_alike, read, rows
 from shardwise.control import passes, repeats
 from shardwise.runtime.local_executor import LocalExecutor
 from steps import batch_for, sgd, trainable
-from tests.api.test_distribute import SCRIPTS
 from tests.api.test_random_scripts import actions_of, check_script
+from user_scripts import SCRIPTS
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from hosts import PORTS, on_ranks
 from scripts import Net, assert_runs_alike, read, rows, seeded
 from shardwise.control import lone_reads, schedule
 from steps import sgd
-from tests.api.test_distribute import SCRIPTS
+from user_scripts import SCRIPTS
 
 pytestmark = pytest.mark.xdist_group("hosts")
 
