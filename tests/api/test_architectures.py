@@ -176,6 +176,18 @@ def test_generate_with_a_cache_that_grows(small_caches, name):
     assert_same(torch.stack(logits), torch.stack(expected.logits), 1e-4)
 
 
+def test_generate_leaves_no_hooks_on_the_model():
+    """`transformers` adds hooks when hidden states are first wanted. A second set would shift the layers' numbers."""
+    model, twin = build("llava"), build("llava")
+    settings = {**with_images(text(ROWS, side="left")), "max_new_tokens": 3, "eos_token_id": None}
+    expected = twin.generate(**settings, output_logits=True, return_dict_in_generate=True).logits
+    with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
+        for logits in (Logits(), Logits()):
+            parallel.generate(**settings, streamer=logits)
+            assert_same(torch.stack(logits), torch.stack(expected), 1e-4)
+    assert not any(module._forward_hooks for module in model.modules())
+
+
 EXPERTS = {"moe_intermediate_size": 16, "n_routed_experts": 4, "num_experts_per_tok": 2}
 # Groups, windows and budgets are so small that decoding passes several of each.
 CACHES = {

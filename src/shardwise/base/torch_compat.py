@@ -221,10 +221,13 @@ def global_forward_hooks() -> list[Callable[..., Any]]:
     ]
 
 
+_REGISTRIES = [name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set)]
+
+
 def shallow_copy(module: nn.Module) -> nn.Module:
-    """A module whose attributes, weights and children can be replaced without changing the original."""
+    """A module whose attributes, weights, children and hooks can be replaced without changing the original."""
     twin = object.__new__(type(module))
-    own = {name: dict(vars(module)[name]) for name in ("_parameters", "_buffers", "_modules")}
+    own = {name: vars(module)[name].copy() for name in _REGISTRIES}
     vars(twin).update(vars(module), **own)
     return twin
 
