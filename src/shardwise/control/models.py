@@ -34,6 +34,8 @@ from shardwise.control.buffer_store import Weight
 from shardwise.control.controller import Controller
 from shardwise.control.replays import Replayed
 from shardwise.exact.tables import portable
+from shardwise.hf import invariance
+from shardwise.ir.graph import INVARIANT
 from shardwise.planner.plan import Plan
 
 
@@ -209,6 +211,8 @@ class Attached:
     ) -> Iterator[Scope]:
         """Record a call. Without `autocast` it follows the caller's."""
         controller = self.controller
+        if controller.options.numerics == INVARIANT:
+            invariance.check_call(module, arguments, not controller.options.cluster.is_cpu)
         modules = self.begin(module, path)
         device, autocast = self._setting(arguments, autocast)
         if torch.is_grad_enabled():

@@ -19,7 +19,9 @@ from shardwise.capture.autocast import Autocast
 from shardwise.capture.modules import has_only_library_code
 from shardwise.capture.signature import CPU
 from shardwise.control.models import Attached
+from shardwise.hf import invariance
 from shardwise.hf.lengths import context_length, rounded_up
+from shardwise.ir.graph import INVARIANT
 from shardwise.planner.search import TooLittleMemory
 from shardwise.serve.cache import has_keys, is_recurrent
 from shardwise.serve.decoding import Programs, step_by_step
@@ -158,6 +160,8 @@ class PaddedEngine(Engine):
         # Filling would enter a recurrent state, and would not fit what comes with the tokens.
         prompt = self._prompt(batch, width if batch.media or is_recurrent(config) else self.context)
         length, filled = (1, 1) if self.has_encoder else (width, prompt["ids"].shape[1])
+        if (options := attached.controller.options).numerics == INVARIANT:
+            invariance.check_length(config, length + batch.most - 1, not options.cluster.is_cpu)
         room = max([FIRST_ROOM, *(request.fewest for request in batch.requests)])
         grows = batch.may_end and has_keys(config) and room < batch.most  # a recurrent state does not
         first, last = length + (room if grows else batch.most), length + batch.most
