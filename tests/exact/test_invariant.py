@@ -1,5 +1,6 @@
 """Under `numerics="invariant"` a token has the same bits in any batch, in any way of running it and under any plan."""
 
+import contextlib
 import copy
 
 import pytest
@@ -8,8 +9,9 @@ import transformers as tf
 
 import shardwise as sw
 from invariance import differences, model_named
-from models import VOCABULARY, text
+from models import TOKENS, VOCABULARY, text
 from parity import Apply
+from shardwise.serve.steps import cache_name
 
 BFLOAT16, FLOAT32 = torch.bfloat16, torch.float32
 
@@ -125,3 +127,48 @@ def test_ops_without_an_invariant_form_are_refused_by_name():
         refusal = pytest.raises(sw.Error, match=f"{name}.* has no invariant form")
         with sw.parallelize(model, "cpu", numerics="invariant") as parallel, refusal:
             parallel(argument)
+
+
+def test_positions_that_depend_on_the_batch_are_refused():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = tf.Phi3Config(
+        **sizes,
+        **TOKENS,
+        max_position_embeddings=64,
+        original_max_position_embeddings=8,
+        rope_parameters={"rope_type": "longrope", "original_max_position_embeddings": 8, **factors},
+    )
+    ids = torch.arange(3, 12)[None]
+    with sw.parallelize(tf.Phi3ForCausalLM(config).eval(), "cpu", numerics="invariant") as parallel:
+        assert torch.equal(parallel(ids[:, :8]).logits[:, :5], parallel(ids[:, :5]).logits)
+        for call in (parallel, lambda ids: parallel.generate(ids[:, :6], min_new_tokens=5, max_new_tokens=5)):
+            with pytest.raises(sw.Error, match="beyond 8 tokens, a longrope scaling"):
+                call(ids)
+    mpt = tf.MptForCausalLM(tf.MptConfig(d_model=16, n_heads=2, n_layers=1, vocab_size=VOCABULARY)).eval()
+    with sw.parallelize(mpt, "cpu", numerics="invariant") as parallel, pytest.raises(sw.Error, match="MPT"):
+        parallel(ids)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_cache_beyond_its_sliding_window_keeps_the_bits_or_is_refused(device):
+    model, ids = model_named("mistral").to(device), torch.arange(3, 13, device=device)[None]
+    model.config.sliding_window = 9
+    model = sw.distribute(model, device, numerics="invariant", compile=False)
+    with torch.no_grad(), contextlib.closing(sw.controller(model)):
+        whole, cache = model(ids).logits, {cache_name(model): model(ids[:, :8]).past_key_values}
+        assert torch.equal(model(ids[:, 8:9], **cache).logits, whole[:, 8:9])
+        with pytest.raises(sw.Error, match="window of 9") if ids.is_cuda else contextlib.nullcontext():
+            assert torch.equal(model(ids[:, 9:], **cache).logits, whole[:, 9:])
+
+
+@pytest.mark.parametrize("numerics", ["invariant", "exact"])
+def test_cutoffs_give_the_same_tokens_on_any_devices_and_in_any_batch(numerics):
+    cutoffs = {"typical_p": 0.5, "epsilon_cutoff": 0.003, "eta_cutoff": 0.01}
+    found, settings = [], {"max_new_tokens": 6, "do_sample": True, "top_k": 0, "seed": 3, **cutoffs}
+    for devices, prompts in (("cpu", [[5, 6, 7]]), ("cpu/3", [[5, 6, 7], [8, 9]])):
+        options = {"numerics": numerics, "strategy": "tp", "inline": True}
+        with sw.parallelize(model_named("llama"), devices, **options) as parallel:
+            found.append(parallel.generate_batch(prompts, **settings)[0])
+            assert found[-1] != parallel.generate_batch(prompts, **settings | dict.fromkeys(cutoffs))[0]
+    assert found[0] == found[1]

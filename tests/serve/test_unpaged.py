@@ -101,7 +101,7 @@ def test_a_model_that_keeps_a_state_in_its_modules_is_not_paged(engines):
 
 
 def test_equal_prompts_draw_differently_from_one_seed():
-    settings = {"do_sample": True, "typical_p": 0.95, "temperature": 5.0, "max_new_tokens": 3}
+    settings = {"do_sample": True, "max_time": 600.0, "temperature": 5.0, "max_new_tokens": 3}
     prompts = prompts_of(4) * 2
     with on(build("llama")) as parallel:
         first, second = parallel.generate_batch(prompts, seed=1, **settings)

@@ -123,9 +123,11 @@ def test_a_conversation_keeps_its_cache(tmp_path, run, monkeypatch):
     assert cached == [0, 64, 64] and "use /reset" in errors
 
 
-def test_a_conversation_leaves_out_what_only_the_loop_of_transformers_follows(tmp_path):
+def test_a_conversation_follows_its_generation_config_or_refuses_it(tmp_path):
     model, tokenizer = save_chat_model(tmp_path)
     model.generation_config.update(do_sample=True, temperature=0.5, typical_p=0.9, max_time=5.0)
-    with pytest.warns(UserWarning, match="leave out .* max_time, typical_p"):
-        (request,) = Requests.for_conversations(model, tokenizer).make([1, 2], {})
-    assert request.settings.temperature == 0.5
+    (request,) = Requests.for_conversations(model, tokenizer).make([1, 2], {})
+    assert request.settings.temperature == 0.5 and request.cutoffs == (0.9, 0, 0)
+    model.generation_config.update(guidance_scale=2.0)
+    with pytest.raises(sw.Error, match="sets guidance_scale, which conversations cannot follow"):
+        Requests.for_conversations(model, tokenizer)

@@ -1,6 +1,5 @@
 """`generate_batch`: check prompts and settings, and make requests of them."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -34,7 +33,12 @@ from shardwise.serve.transformers_loop import complete
 PER_PROMPT = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
 LONGEST_WITHOUT_CONTEXT = 2**20
 _SEED_STEP = 0x9E3779B9  # large, so that neighbouring seeds give their prompts no common draws
-_NOT_IN_CONVERSATIONS = ("num_beams", "num_return_sequences", "max_length", "remove_invalid_values")
+# A request says how many answers it wants and how long they may be, and the engine how it computes them.
+_NOT_IN_CONVERSATIONS = (
+    *("num_beams", "num_beam_groups", "diversity_penalty", "num_return_sequences", "max_length", "max_time"),
+    *("cache_implementation", "cache_config", "continuous_batching_config", "remove_invalid_values"),
+    *("prompt_lookup_num_tokens", "max_matching_ngram_size", "assistant_early_exit", "use_mtp"),
+)
 # A generation config may ask for these, which only change the form of what `generate` returns.
 _FORMS = (
     "return_dict_in_generate",
@@ -71,9 +75,12 @@ class Requests:
         }
         own |= dict.fromkeys((*_FORMS, *_NOT_IN_CONVERSATIONS))
         also = Restrictions.model_fields
-        if ignored := unsupported(with_defaults(model, own, also), also):
-            warnings.warn(f"answers leave out the generation config's {', '.join(ignored)}", stacklevel=2)
-        return cls(model, own | dict.fromkeys(ignored), tokenizer)
+        if names := unsupported(with_defaults(model, own, also), also):
+            raise Error(
+                f"the generation config sets {', '.join(names)}, which conversations cannot follow; "
+                "remove that from the checkpoint's generation_config.json"
+            )
+        return cls(model, own, tokenizer)
 
     def make(self, prompt: Any, own: Mapping[str, Any], first_row: int = 0) -> list[Request]:
         """One for each sequence to return. A temperature of 0 among its `own` settings is greedy."""

@@ -52,6 +52,7 @@ class Request:
         self.reused = 0  # the prompt's tokens that were in the cache
         self.under_way = 0  # the tokens that the devices are making
         self.is_restricted = restrictions.affect_scores
+        self.cutoffs = restrictions.cutoffs if settings.do_sample else ()
         self.reads_history = restrictions.read_history or settings.repetition_penalty != 1
         self._counts = Counter[int]()
         self._seen: Bits | None = None

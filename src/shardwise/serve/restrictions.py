@@ -12,7 +12,9 @@ Token = Annotated[int, Field(ge=0)]
 Tokens = Annotated[tuple[Token, ...], Field(min_length=1)]
 Bias = Annotated[float, Field(le=1e30)]  # minus infinity forbids, and NaN fails the comparison
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Share = Annotated[float, Field(ge=0)]  # of the chances. From 1 on, it cuts nothing off
 
+CUTOFFS = ("typical_p", "epsilon_cutoff", "eta_cutoff")  # which the devices work out, without the host
 NOT_IN_TRANSFORMERS = ("frequency_penalty", "presence_penalty", "logit_bias")
 
 
@@ -28,6 +30,9 @@ class Restrictions(BaseModel, frozen=True):
     begin_suppress_tokens: tuple[int, ...] = ()
     forced_bos_token_id: Token | None = None
     forced_eos_token_id: tuple[Token, ...] = ()
+    typical_p: Annotated[float, Field(gt=0)] = 1.0
+    epsilon_cutoff: Share = 0.0
+    eta_cutoff: Share = 0.0
     stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()
 
     @field_validator("sequence_bias", "forced_eos_token_id", "stop_strings", mode="before")
@@ -70,10 +75,13 @@ class Restrictions(BaseModel, frozen=True):
 
     @property
     def affect_scores(self) -> bool:
-        fields = type(self).model_fields
-        return any(
-            getattr(self, name) != fields[name].default for name in self.model_fields_set - {"stop_strings"}
-        )
+        fields, given = type(self).model_fields, self.model_fields_set - {"stop_strings", *CUTOFFS}
+        return any(getattr(self, name) != fields[name].default for name in given)
+
+    @property
+    def cutoffs(self) -> tuple[float, ...]:
+        """In the order of `CUTOFFS`, with 0 for one that is off."""
+        return tuple(share * (share < 1) for share in (self.typical_p, self.epsilon_cutoff, self.eta_cutoff))
 
     @property
     def read_history(self) -> bool:

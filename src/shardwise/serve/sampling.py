@@ -15,12 +15,14 @@ from torch import Tensor
 from shardwise.hf.lengths import rounded_up
 from shardwise.kernels.hashing import uniform
 from shardwise.serve.request import Request
+from shardwise.serve.restrictions import CUTOFFS
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 State = dict[str, Tensor]
 MOST_ALTERNATIVES, FEWEST_BIASES, FEWEST_CANDIDATES = 20, 64, 64
 _MADE, _FEWEST, _COUNTS = 3, 5, 6  # two columns of the array `counts`, and its width
 _NO_TOP_P = 2.0  # a sum of chances may round to above 1
+_LEAST_LOGPROB = -1e3  # its chance is zero, and its product with that is a number
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Sampler:
     candidates: int  # at least each `top_k`, or 0 if no row has `top_k` or `top_p`
     has_top_p: bool
     has_min_p: bool
+    cutoffs: tuple[bool, ...]  # for each of `CUTOFFS`, whether any row has it. Empty if no row has any
     penalizes: bool
     biases: bool
     masks: bool
@@ -62,11 +65,13 @@ class Sampler:
         }
         widths = [own.most_biases(vocabulary) for own in requests] if is_steady else map(len, biases.values())
         width = max(widths, default=0)
+        cutoffs = {place: own.cutoffs for place, own in placed.items() if any(own.cutoffs)}
         sampler = cls(
             bool(drawing),
             min(vocabulary, top_k),
             any(own.top_p < 1 for own in drawing),
             any(own.min_p > 0 for own in drawing),
+            tuple(map(any, zip(*cutoffs.values(), strict=True))),
             any(own.repetition_penalty != 1 for own in settings),
             width > 0,
             is_steady or bool(masks),
@@ -97,6 +102,9 @@ class Sampler:
                 )
                 for request, own in zip(requests, settings, strict=True)
             ]
+        if cutoffs:
+            arrays["cutoffs"] = np.zeros((count, len(CUTOFFS)), np.float32)
+            arrays["cutoffs"][list(cutoffs)] = list(cutoffs.values())
         if sampler.biases:
             shape = count, rounded_up(max(FEWEST_BIASES, width), 1)
             arrays["biased"], arrays["biases"] = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
@@ -142,6 +150,13 @@ class Sampler:
             drawn = torch.where(top_k > 0, self._truncated(drawn, top_k, top_p), drawn)
         if self.has_min_p:
             drawn = drawn.masked_fill(drawn.exp() < min_p, -torch.inf)
+        for at, unlikely in enumerate((_untypical, _below_epsilon, _below_eta) if self.cutoffs else ()):
+            if self.cutoffs[at]:
+                share, logprobs = (
+                    own["cutoffs"][:, at : at + 1],
+                    drawn.log_softmax(1).clamp(min=_LEAST_LOGPROB),
+                )
+                drawn = drawn.masked_fill(unlikely(logprobs, share) & (share > 0), -torch.inf)
         chances = uniform(seed, [rows, made, torch.arange(scores.shape[1]).unsqueeze(0)])
         return torch.where(samples > 0, drawn - torch.log(-torch.log(chances)), scores)
 
@@ -167,6 +182,26 @@ class Sampler:
         if self.masks:
             changes["allowed"] = own["allowed"] | (counts[:, _MADE : _MADE + 1] >= counts[:, _FEWEST:])
         return changes
+
+
+def _entropy(logprobs: Tensor) -> Tensor:
+    return -(logprobs.exp() * logprobs).sum(1, keepdim=True)
+
+
+def _untypical(logprobs: Tensor, typical_p: Tensor) -> Tensor:
+    """The typical tokens are those whose surprise is nearest to the entropy, until their chances reach `typical_p`."""
+    distances = (logprobs + _entropy(logprobs)).abs()
+    nearest, order = distances.sort()
+    chances = logprobs.gather(1, order).exp()
+    return distances > torch.where(chances.cumsum(1) - chances < typical_p, nearest, 0).amax(1, keepdim=True)
+
+
+def _below_epsilon(logprobs: Tensor, epsilon: Tensor) -> Tensor:
+    return (logprobs.exp() < epsilon) & (logprobs < logprobs.amax(1, keepdim=True))
+
+
+def _below_eta(logprobs: Tensor, eta: Tensor) -> Tensor:
+    return _below_epsilon(logprobs, torch.minimum(eta, eta.sqrt() * (-_entropy(logprobs)).exp()))
 
 
 def unpacked(given: Mapping[str, Tensor], vocabulary: int) -> State:
