@@ -15,6 +15,7 @@ import transformers as tf
 from torch import nn
 
 import shardwise as sw
+from completions import assert_completes_alike, prompts_of
 from hosts import ON_HOSTS, command, on_ranks
 from models import VOCABULARY, build, inputs_for, text
 from namespaces import Network, sent_bytes
@@ -84,6 +85,20 @@ def grow(rank, strategy, devices="auto", **options):
 @pytest.mark.quick_cases()
 def test_a_cache_grows_on_several_hosts(network):
     on_ranks(network, (1, 1), grow, "pp")
+
+
+def complete(rank, strategy):
+    model, prompts = build("llama"), prompts_of(3, 40, 9, 21, 1)
+    with sw.parallelize(model, strategy=strategy) as parallel:
+        found = assert_completes_alike(parallel, model, prompts, [9, 2, 14, 5, 7], repetition_penalty=3.0)
+        assert parallel._controller.store.paged and all(device.flops for device in parallel.plan.devices)
+    return [completion.tokens for completion in found]
+
+
+@pytest.mark.parametrize(("layout", "strategy"), [((2, 1), "tp"), ((1, 1), "pp"), ((1, 1), "dp")])
+@pytest.mark.quick_cases()
+def test_the_paged_engine_on_several_hosts(network, layout, strategy):
+    alike(on_ranks(network, layout, complete, strategy))
 
 
 def train(rank, strategy, devices="auto"):

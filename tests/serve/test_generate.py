@@ -10,6 +10,7 @@ from completions import gpt_neo, model_named
 from models import VOCABULARY, build, text
 from parity import assert_same
 from shardwise.serve import padded
+from shardwise.serve.functions import Step
 from tests.api.test_architectures import Logits
 
 
@@ -75,6 +76,41 @@ def test_lengths_share_programs_and_leave_nothing_behind(llama):
         ids = text(1, length)["input_ids"]
         assert torch.equal(llama.generate(ids, max_new_tokens=5), llama.model.generate(ids, max_new_tokens=5))
         assert len(llama._controller.programs.functions) == 2
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_later_call_records_at_most_the_prefill(monkeypatch, static):
+    model, settings, recorded = (
+        build("llama"),
+        {**text(1), "max_new_tokens": 6, "repetition_penalty": 3.0},
+        [],
+    )
+    record = Step.of
+    monkeypatch.setattr(Step, "of", lambda step, *rest: recorded.append(step.__name__) or record(step, *rest))
+    with sw.parallelize(model, "cpu/2", strategy="tp", inline=True, static=static) as parallel:
+        first = parallel.generate(**settings)
+        model.lm_head.weight.detach().neg_()
+        assert torch.equal(second := parallel.generate(**settings), model.generate(**settings))
+    assert not torch.equal(first, second) and recorded == ["prefill", "decode", "prefill"][: 3 - static]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.model.layers[1].self_attn, "scaling", 30.0),
+        lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+        lambda model: setattr(model.config, "sliding_window", 17),  # which only decoding reaches
+    ],
+    ids=["attribute", "module", "config"],
+)
+def test_a_later_call_follows_a_changed_model(change):
+    model, settings = build("mistral"), {**text(1), "max_new_tokens": 40, "repetition_penalty": 3.0}
+    model.config.sliding_window = 100
+    with on(model) as parallel:
+        first = parallel.generate(**settings)
+        change(model)
+        assert torch.equal(second := parallel.generate(**settings), model.generate(**settings))
+    assert not torch.equal(first, second)
 
 
 @pytest.mark.parametrize(
@@ -143,6 +179,9 @@ def test_a_seed_gives_one_sequence_under_every_plan(llama):
         {"top_k": 0, "top_p": 0.3},
         {"top_k": 20, "top_p": 0.6, "temperature": 0.7, "repetition_penalty": 1.5},
         {"min_p": 0.4},
+        {"top_k": 0, "typical_p": 0.2, "temperature": 0.3},
+        {"top_k": 30, "typical_p": 0.7, "epsilon_cutoff": 0.04, "temperature": 0.3},
+        {"top_k": 0, "eta_cutoff": 0.3, "temperature": 0.3},
     ],
     ids=str,
 )

@@ -29,7 +29,7 @@ from shardwise.control.binding import Bound
 from shardwise.control.buffer_store import SMALL_BYTES
 from shardwise.control.families import Recorded
 from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS
-from shardwise.control.narrow import as_held, narrow_key
+from shardwise.control.narrow import Forms, as_held, forms_of, in_forms
 from shardwise.control.outcomes import Outcome
 from shardwise.ir.sizes import Sizes, resolved
 
@@ -47,7 +47,7 @@ class Usual:
     recorded: Recorded
     sizes: Sizes
     arguments: list[int | View | Lazy]
-    weights: Mapping[str, tuple[Meta, Hashable]]  # with the key of a narrow form
+    weights: Forms
     outputs: list[Meta]
     stays: Sequence[int]
     streak: int = 1  # how often it has followed in a row
@@ -144,18 +144,9 @@ class Repeats:
 
     def _bound(self, usual: Usual, given: Sequence[Lazy]) -> Bound | None:
         """The pass on today's values, if they are of the same kinds."""
-        controller, weights = self.controller, dict[str, Lazy]()
-        for name, (meta, key) in usual.weights.items():
-            storage = controller.store.weights[name].storage()
-            if (
-                storage is None
-                or storage.value.record
-                or storage.value.failure
-                or storage.value.meta is not meta
-                or (key and narrow_key(storage.value) != key)
-            ):
-                return None
-            weights[name] = storage.value
+        controller = self.controller
+        if (weights := in_forms(controller.store.weights, usual.weights)) is None:
+            return None
         arguments = self._arguments(usual, given)
         is_ready = passes.is_current(controller, usual.function) and all(
             isinstance(value.host, Tensor) for value in arguments
@@ -278,16 +269,12 @@ class Repeats:
         arguments = [sources.get(value, value) for value in bound.arguments]
         if any(isinstance(item, Lazy) and item.meta.nbytes > SMALL_BYTES for item in arguments):
             return
-        weights = {
-            name: (value.meta, name not in function.graph.state_inputs and narrow_key(value))
-            for name, value in bound.weights.items()
-        }
         usual = Usual(
             function,
             bound.recorded,
             bound.sizes,
             arguments,
-            weights,
+            forms_of(bound.weights, function.graph),
             [value.meta for value in outputs],
             stays,
         )

@@ -3,13 +3,15 @@
 import contextlib
 import itertools
 import math
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from cachetools import LRUCache
+from torch import Tensor, nn
 
 from shardwise.capture.autocast import Autocast
 from shardwise.capture.lazy import Lazy
@@ -19,7 +21,11 @@ from shardwise.capture.scope import AllAsHandles
 from shardwise.capture.signature import CPU
 from shardwise.compiler.compiled_function import CompiledFunction
 from shardwise.control import passes, placing, ranks, schedule
+from shardwise.control.families import Recorded
+from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS
 from shardwise.control.models import Attached
+from shardwise.control.narrow import Forms, forms_of, in_forms
+from shardwise.ir.graph import Value
 from shardwise.runtime.buffer import Binding
 from shardwise.runtime.executor import Launched
 from shardwise.serve.functions import Step, decoding_task, prefill_task, restoring_task, saving_task, state_of
@@ -31,12 +37,18 @@ Numbers = Callable[[], Sequence[State]]
 
 
 class _Recorded(NamedTuple):
-    """The programs of one decoder. That of the `prefill` serves one width of prompt, and that of `decoding` any."""
+    """The programs of one decoder. That of the `prefill` serves one width of prompt, and that of `decoding` any.
 
-    first: Step
-    later: Step
+    `trace` is the prefill's. It has no values of weights, so it may be kept while those are trained.
+    """
+
+    trace: Recorded
     prefill: CompiledFunction
     decoding: CompiledFunction
+    weights: Forms  # of both
+
+
+_RECORDED = weakref.WeakKeyDictionary[Attached, LRUCache[Hashable, _Recorded]]()
 
 
 class Programs:
@@ -52,30 +64,54 @@ class Programs:
         numbers: Numbers,
     ) -> None:
         self.attached, self.controller, self.autocast = attached, attached.controller, autocast
-        self.twin, self.decoders, self.numbers = stand_in(model), decoders, numbers
+        self.model, self.decoders, self.numbers = model, decoders, numbers
         self.parts, self.is_steered = list(zip(prompts, numbers(), strict=True)), decoders[0].is_steered
         self.tensors = [[*own.values(), *others.values()] for own, others in self.parts]
+        self.weights = dict[str, Lazy]()
         self.recorded = self._record(decoders[0])
         for tensors in self.tensors:
-            self.recorded.first.recorded.checks(tensors, reads_gpu=False)
+            self.recorded.trace.checks(tensors, reads_gpu=False)
+
+    @cached_property
+    def twin(self) -> nn.Module:
+        return stand_in(self.model)
+
+    def _step(self, function: Callable[..., Any], *arguments: Mapping[str, Tensor | Value]) -> Step:
+        step = Step.of(function, self.attached, self.twin, self.autocast, *arguments)
+        self.weights |= step.weights
+        return step
 
     def _record(self, decoder: Decoder) -> _Recorded:
-        groups, (attached, autocast) = len(self.parts), (self.attached, self.autocast)
-        first = Step.of(decoder.prefill, attached, self.twin, autocast, *self.parts[0])
-        numbers = self.parts[0][1] if self.is_steered else {}
-        later = Step.of(decoder.decode, attached, self.twin, autocast, first.state, numbers)
+        """A prefill runs every module. So if it and the config are as they were, decoding is not recorded again."""
+        model, groups = self.model, len(self.parts)
+        known = _RECORDED.setdefault(self.attached, LRUCache(MOST_LOADED_PROGRAMS))
+        shapes = [(name, own.shape, own.dtype) for part in self.parts[0] for name, own in part.items()]
+        key = decoder, groups, self.autocast, model.training, repr(model.config.to_dict()), *shapes
+        earlier = known.get(key)
+        if earlier and self.attached.is_static and self._takes_up(earlier):
+            return earlier
+        first = self._step(decoder.prefill, *self.parts[0])
+        if earlier and earlier.trace is first.recorded and self._takes_up(earlier):
+            return earlier
+        later = self._step(decoder.decode, first.state, self.parts[0][1] if self.is_steered else {})
         names = tuple(first.state)
         decoding = later.function((names, groups), lambda: decoding_task(later, list(names), groups))
-        return _Recorded(
-            first, later, first.function((names, decoding), lambda: prefill_task(first, decoding)), decoding
-        )
+        prefill = first.function((names, decoding), lambda: prefill_task(first, decoding))
+        forms = {**forms_of(first.weights, prefill.graph), **forms_of(later.weights, decoding.graph)}
+        known[key] = _Recorded(first.recorded, prefill, decoding, forms)
+        return known[key]
+
+    def _takes_up(self, earlier: _Recorded) -> bool:
+        weights = in_forms(self.controller.store.weights, earlier.weights)
+        self.weights |= weights or {}
+        return weights is not None
 
     def steps(self, length: int, count: int) -> Iterator[list[Any]]:
         """The outputs for each of at most `count` tokens, after a prompt of this length."""
         controller, current = self.controller, self.recorded
         if controller.compiler.mesh is None:
             controller.planned_flops = math.inf  # no later call may choose layouts that make decoding slow
-        first = self._run(current.prefill, current.first.weights, [*itertools.chain(*self.tensors)])
+        first = self._run(current.prefill, [*itertools.chain(*self.tensors)])
         yield [output.tolist() for output in first]
         made = 1
         for decoder in self.decoders:
@@ -86,20 +122,16 @@ class Programs:
             yield from self._decoded(current, steps, len(first))
             made += steps
 
-    def _prepare(
-        self, function: CompiledFunction, weights: Mapping[str, Lazy], shown: CompiledFunction | None = None
-    ) -> None:
+    def _prepare(self, function: CompiledFunction, shown: CompiledFunction | None = None) -> None:
         with self.controller.working():
             passes.compiled(self.controller, function)
-            placing.prepare(self.controller, function, weights)
+            placing.prepare(self.controller, function, self.weights)
             self.controller.plan = self.attached.plan = passes.compiled(
                 self.controller, shown or function
             ).plan
 
-    def _run(
-        self, function: CompiledFunction, weights: Mapping[str, Lazy], arguments: Sequence[Tensor]
-    ) -> list[Tensor]:
-        self._prepare(function, weights)
+    def _run(self, function: CompiledFunction, arguments: Sequence[Tensor]) -> list[Tensor]:
+        self._prepare(function)
         controller, executable = self.controller, passes.compiled(self.controller, function)
         binding = Binding(freed=ranks.agree_on_work(controller, "generates", len(arguments)))
         given = executable.arguments(arguments)
@@ -113,7 +145,7 @@ class Programs:
         bursts = count // burst.copies.steps if burst.copies.groups > 1 and not self.is_steered else 0
         for function, times in ((burst, bursts), (decoding, count - bursts * burst.copies.steps)):
             if times:
-                self._prepare(function, recorded.later.weights, decoding)
+                self._prepare(function, decoding)
                 for outputs in self._repeated(function, times):
                     yield from (outputs[at : at + width] for at in range(0, len(outputs), width))
 
@@ -138,16 +170,12 @@ class Programs:
         It passes through the host's memory, since the new layouts may differ and no device need have room for both.
         """
         old, new = smaller.decoding, larger.decoding
-        saved = self._run(smaller.later.function(("saving", old), lambda: saving_task(old)), {}, [])
+        functions = smaller.trace.functions
+        saving = functions.get(("saving", old)) or functions.setdefault(("saving", old), saving_task(old))
+        saved = self._run(saving, [])
         shapes = {name: value.shape for name, value in state_of(new).items()}
-        step = Step.of(
-            lambda _, state: decoder.grown(state, shapes),
-            self.attached,
-            self.twin,
-            self.autocast,
-            state_of(old),
-        )
-        self._run(step.function(new, lambda: restoring_task(step, new)), {}, saved)
+        step = self._step(lambda _, state: decoder.grown(state, shapes), state_of(old))
+        self._run(step.function(new, lambda: restoring_task(step, new)), saved)
 
 
 def step_by_step(
