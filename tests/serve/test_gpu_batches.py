@@ -69,6 +69,7 @@ def test_each_replay_of_a_padded_batch_gets_its_own_restrictions(is_fused, monke
 def test_fused_steps_draw_the_same_tokens(devices, monkeypatch):
     model, prompts, found = model_named("llama").cuda(), prompts_of(30, 4, 19), []
     settings = {"do_sample": True, "seed": [1, 2, 3], "top_p": [0.9, 1, 1], "min_new_tokens": 9, **VARIED}
+    settings |= {"typical_p": 0.8, "eta_cutoff": 0.01}
     for is_fused in (False, True):
         monkeypatch.setattr(passes, "fuses", lambda *_, is_fused=is_fused: is_fused)
         with sw.parallelize(model, ranks(2) if devices == "nccl" else devices, strategy="tp") as parallel:
