@@ -221,13 +221,13 @@ def global_forward_hooks() -> list[Callable[..., Any]]:
     ]
 
 
-_REGISTRIES = [name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set)]
+REGISTRIES = {name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set)}
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
     """A module whose attributes, weights, children and hooks can be replaced without changing the original."""
     twin = object.__new__(type(module))
-    own = {name: vars(module)[name].copy() for name in _REGISTRIES}
+    own = {name: vars(module)[name].copy() for name in REGISTRIES}
     vars(twin).update(vars(module), **own)
     return twin
 

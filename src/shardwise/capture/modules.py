@@ -1,7 +1,6 @@
 """A module tree's tensors, and a stand-in for the tree to trace."""
 
 import contextlib
-import copy
 import os
 import types
 from collections.abc import Callable, Iterator
@@ -48,7 +47,7 @@ def stand_in(model: nn.Module, convert: Callable[[Tensor], Tensor] | None = None
         if type(item) in (list, tuple, set):
             return type(item)(map(copied, item))
         if isinstance(item, dict) and type(item).__module__ in ("builtins", "collections"):
-            twin = copy.copy(item)
+            twin = item.copy()
             dict.update(twin, {key: copied(part) for key, part in item.items()})
             return twin
         return copies.get(id(item), item)
@@ -56,7 +55,9 @@ def stand_in(model: nn.Module, convert: Callable[[Tensor], Tensor] | None = None
     for twin in copies.values():
         torch_compat.set_module_call(twin, None)
         attributes = vars(twin) if convert else torch_compat.children(twin)
-        attributes.update({name: copied(item) for name, item in attributes.items()})
+        # Most attributes are empty registries of hooks, which are copies already.
+        own = [name for name, item in attributes.items() if name not in torch_compat.REGISTRIES or item]
+        attributes.update({name: copied(attributes[name]) for name in own})
     return copies[id(model)]
 
 

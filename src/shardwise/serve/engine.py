@@ -11,6 +11,7 @@ from typing import Any
 
 from shardwise.base import debug
 from shardwise.base.errors import Error, Unsupported
+from shardwise.base.garbage import collecting_rarely
 from shardwise.capture.autocast import Autocast
 from shardwise.control.batches import device_of
 from shardwise.control.models import Attached
@@ -64,7 +65,8 @@ def open_engine(
 
         for kind in _kinds(model, attached, given, may_be_serial):
             try:
-                engine = opened(kind)
+                with collecting_rarely():
+                    engine = opened(kind)
                 break
             except Unsupported as reason:
                 debug.show("plan", f"the {kind} engine is not used, since {reason}".__str__)
