@@ -21,7 +21,7 @@ from user_scripts import SCRIPTS
 def guesses(monkeypatch):
     """Whether each guess was right."""
     outcomes, take, discard = [], repeats.Repeats.take_guess, passes.discard
-    monkeypatch.setattr(repeats.Repeats, "_has_time", lambda _: True)
+    monkeypatch.setattr(repeats.Repeats, "has_time", lambda _: True)
     monkeypatch.setattr(passes, "discard", lambda *given: outcomes.append(False) or discard(*given))
 
     def taking(*given):
@@ -74,7 +74,7 @@ def test_a_length_never_seen_starts_early_too(guesses):
 @pytest.mark.parametrize("strategy", ["dp,zero=1", "pp,microbatches=2"])
 def test_a_loss_that_is_read_before_backward_costs_no_pass(monkeypatch, strategy, starts_early):
     runs, run = [], LocalExecutor.run
-    monkeypatch.setattr(repeats.Repeats, "_has_time", lambda _: starts_early)
+    monkeypatch.setattr(repeats.Repeats, "has_time", lambda _: starts_early)
     monkeypatch.setattr(LocalExecutor, "run", lambda *given: runs.append(0) or run(*given))
 
     def training(put):
@@ -100,7 +100,7 @@ def test_a_loss_that_is_read_before_backward_costs_no_pass(monkeypatch, strategy
 @pytest.mark.parametrize("starts_early", [False, True])
 def test_a_loss_of_a_new_length_that_is_read_before_backward_costs_no_pass(monkeypatch, starts_early):
     runs, run, counts = [], LocalExecutor.run, []
-    monkeypatch.setattr(repeats.Repeats, "_has_time", lambda _: starts_early)
+    monkeypatch.setattr(repeats.Repeats, "has_time", lambda _: starts_early)
     monkeypatch.setattr(LocalExecutor, "run", lambda *given: runs.append(0) or run(*given))
 
     def training(put):

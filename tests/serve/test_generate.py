@@ -9,7 +9,9 @@ import shardwise as sw
 from completions import gpt_neo, model_named
 from models import VOCABULARY, build, text
 from parity import assert_same
+from shardwise.control.repeats import Repeats
 from shardwise.serve import padded
+from shardwise.serve.decoding import Programs
 from shardwise.serve.functions import Step
 from tests.api.test_architectures import Logits
 
@@ -103,14 +105,29 @@ def test_a_later_call_records_at_most_the_prefill(monkeypatch, static):
     ],
     ids=["attribute", "module", "config"],
 )
-def test_a_later_call_follows_a_changed_model(change):
-    model, settings = build("mistral"), {**text(1), "max_new_tokens": 40, "repetition_penalty": 3.0}
-    model.config.sliding_window = 100
-    with on(model) as parallel:
-        first = parallel.generate(**settings)
+@pytest.mark.parametrize(
+    ("devices", "inline"),
+    [
+        ("cpu/2", True),
+        ("cpu/2", False),
+        pytest.param("cuda:0", True, marks=pytest.mark.gpu),
+        pytest.param("cuda:0,cuda:0", False, marks=pytest.mark.gpu),
+    ],
+)
+def test_steps_that_start_early_count_only_for_an_unchanged_model(change, devices, inline, monkeypatch):
+    model, settings = build("mistral"), {"max_new_tokens": 40, "repetition_penalty": 3.0}
+    model.config.sliding_window, early, guess = 100, [], Programs._guess
+    monkeypatch.setattr(Repeats, "has_time", lambda _: True)
+    monkeypatch.setattr(
+        Programs, "_guess", lambda own, earlier: early.append(guess(own, earlier) or len(own._under_way))
+    )
+    with sw.parallelize(model, devices, strategy="tp", inline=inline) as parallel:
+        for length, ends in ((5, None), (6, None), (7, list(range(50))), (7, None)):
+            given = {**text(1, length), **settings, "eos_token_id": ends}
+            assert torch.equal(first := parallel.generate(**given), model.generate(**given))
         change(model)
-        assert torch.equal(second := parallel.generate(**settings), model.generate(**settings))
-    assert not torch.equal(first, second)
+        assert torch.equal(second := parallel.generate(**given), model.generate(**given))
+    assert max(early) > 2 and not torch.equal(first, second)
 
 
 @pytest.mark.parametrize(

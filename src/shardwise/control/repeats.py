@@ -104,7 +104,7 @@ class Repeats:
             with self.controller.working():
                 if sequel := self._sequel(usual.function, usual.sizes, arguments):
                     usual, given = sequel, arguments
-        if is_awaited and usual and usual.is_trusted and self._has_time():
+        if is_awaited and usual and usual.is_trusted and self.has_time():
             self._start_guess(usual, given)
 
     def _sequel(self, read: CompiledFunction, sizes: Sizes, arguments: Sequence[Lazy]) -> Usual | None:
@@ -153,7 +153,7 @@ class Repeats:
         )
         return Bound(usual.recorded, arguments, weights, {}, usual.sizes) if is_ready else None
 
-    def _has_time(self) -> bool:
+    def has_time(self) -> bool:
         """CPU workers would lose more than they gain from a caller that runs on their cores."""
         cluster = self.controller.options.cluster
         threads = sum(device.threads for device in cluster.devices)

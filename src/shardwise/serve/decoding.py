@@ -3,16 +3,19 @@
 import contextlib
 import itertools
 import math
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
 
+from shardwise.base.errors import Error
 from shardwise.capture.autocast import Autocast
 from shardwise.capture.lazy import Lazy
 from shardwise.capture.modes import naming_the_line
@@ -32,11 +35,13 @@ from shardwise.serve.functions import Step, decoding_task, prefill_task, restori
 from shardwise.serve.sampling import State
 from shardwise.serve.steps import Decoder
 
+MOST_GUESSED = 64  # steps
 # For each group of rows, the sampler's arrays as its requests now stand.
 Numbers = Callable[[], Sequence[State]]
 
 
-class _Recorded(NamedTuple):
+@dataclass
+class _Recorded:
     """The programs of one decoder. That of the `prefill` serves one width of prompt, and that of `decoding` any.
 
     `trace` is the prefill's. It has no values of weights, so it may be kept while those are trained.
@@ -46,13 +51,17 @@ class _Recorded(NamedTuple):
     prefill: CompiledFunction
     decoding: CompiledFunction
     weights: Forms  # of both
+    seconds: float = 0.0  # that recording the prefill has taken, the last time it turned out the same
 
 
 _RECORDED = weakref.WeakKeyDictionary[Attached, LRUCache[Hashable, _Recorded]]()
 
 
 class Programs:
-    """`decoders` have ever larger caches. `prompts` has one for each group of rows."""
+    """At most `count` tokens follow prompts of this `length`, of which there is one for each group of rows.
+
+    `decoders` have ever larger caches.
+    """
 
     def __init__(
         self,
@@ -62,15 +71,22 @@ class Programs:
         decoders: Sequence[Decoder],
         prompts: Sequence[State],
         numbers: Numbers,
+        length: int,
+        count: int,
     ) -> None:
+        self.length, self.count = length, count
         self.attached, self.controller, self.autocast = attached, attached.controller, autocast
         self.model, self.decoders, self.numbers = model, decoders, numbers
         self.parts, self.is_steered = list(zip(prompts, numbers(), strict=True)), decoders[0].is_steered
         self.tensors = [[*own.values(), *others.values()] for own, others in self.parts]
-        self.weights = dict[str, Lazy]()
+        self.weights, self._under_way = dict[str, Lazy](), deque[Launched]()
+        self._guessed: tuple[_Recorded, list[Tensor]] | None = None  # with the outputs of its prefill
         self.recorded = self._record(decoders[0])
+        self._check(self.recorded)
+
+    def _check(self, recorded: _Recorded) -> None:
         for tensors in self.tensors:
-            self.recorded.trace.checks(tensors, reads_gpu=False)
+            recorded.trace.checks(tensors, reads_gpu=False)
 
     @cached_property
     def twin(self) -> nn.Module:
@@ -87,11 +103,16 @@ class Programs:
         known = _RECORDED.setdefault(self.attached, LRUCache(MOST_LOADED_PROGRAMS))
         shapes = [(name, own.shape, own.dtype) for part in self.parts[0] for name, own in part.items()]
         key = decoder, groups, self.autocast, model.training, repr(model.config.to_dict()), *shapes
-        earlier = known.get(key)
-        if earlier and self.attached.is_static and self._takes_up(earlier):
+        if (earlier := known.get(key)) and not self._takes_up(earlier):
+            earlier = None
+        if earlier and self.attached.is_static:
             return earlier
+        if earlier and decoder is self.decoders[0]:
+            self._guess(earlier)
+        began = time.perf_counter()
         first = self._step(decoder.prefill, *self.parts[0])
-        if earlier and earlier.trace is first.recorded and self._takes_up(earlier):
+        if earlier and earlier.trace is first.recorded:
+            earlier.seconds = time.perf_counter() - began
             return earlier
         later = self._step(decoder.decode, first.state, self.parts[0][1] if self.is_steered else {})
         names = tuple(first.state)
@@ -106,19 +127,44 @@ class Programs:
         self.weights |= weights or {}
         return weights is not None
 
-    def steps(self, length: int, count: int) -> Iterator[list[Any]]:
-        """The outputs for each of at most `count` tokens, after a prompt of this length."""
+    def _guess(self, earlier: _Recorded) -> None:
+        """Give the devices as many of the earlier steps as they can do while the prefill is recorded."""
+        controller, decoding = self.controller, earlier.decoding
+        is_simple = len(self.parts) == 1 and not (self.is_steered or controller.coordinator.control_group)
+        is_loaded = all(own in controller.programs.functions for own in (earlier.prefill, decoding))
+        if not (is_simple and is_loaded and controller.repeats.has_time()):
+            return
+        try:
+            self._check(earlier)
+        except Error:  # the new trace may allow these arguments
+            return
+        self._guessed = earlier, self._prefill(earlier)
+        self._prepare(decoding)
+        fitting = int(earlier.seconds / passes.compiled(controller, decoding).plan.predicted_seconds)
+        count = min(fitting, MOST_GUESSED, self._last(self.decoders[0]) - 1)
+        controller.do_safely(partial(self._launch, decoding, count, []))
+
+    def _last(self, decoder: Decoder) -> int:
+        """The count of new tokens after the decoder's last step."""
+        return min(self.count, decoder.capacity - self.length)
+
+    def _prefill(self, recorded: _Recorded) -> list[Tensor]:
+        self._under_way.clear()
+        return self._run(recorded.prefill, [*itertools.chain(*self.tensors)])
+
+    def steps(self) -> Iterator[list[Any]]:
+        """The outputs for each token."""
         controller, current = self.controller, self.recorded
         if controller.compiler.mesh is None:
             controller.planned_flops = math.inf  # no later call may choose layouts that make decoding slow
-        first = self._run(current.prefill, [*itertools.chain(*self.tensors)])
+        first = self._guessed[1] if self._guessed and self._guessed[0] is current else self._prefill(current)
         yield [output.tolist() for output in first]
         made = 1
         for decoder in self.decoders:
             if decoder is not self.decoders[0]:
                 smaller, current = current, self._record(decoder)
                 self._grow(decoder, smaller, current)
-            steps = min(count, decoder.capacity - length) - made
+            steps = self._last(decoder) - made
             yield from self._decoded(current, steps, len(first))
             made += steps
 
@@ -151,18 +197,22 @@ class Programs:
 
     def _repeated(self, function: CompiledFunction, count: int) -> Iterator[list[Any]]:
         """Unless they are steered, the devices are kept a run ahead, so they may run once more than is asked for."""
-        executor, under_way = self.controller.executor, deque[Launched]()
-        outputs = passes.compiled(self.controller, function).outputs
-        most = 1 if self.is_steered else 1 + executor.is_asynchronous
+        most = 1 if self.is_steered else 1 + self.controller.executor.is_asynchronous
 
         def advance(left: int, given: Sequence[Tensor]) -> list[Any]:
-            while len(under_way) < min(left, most):
-                under_way.append(executor.launch(function.key, given, outputs, Binding(recur=True)))
-            return [output.tolist() for output in under_way.popleft()()]
+            self._launch(function, min(left, most), given)
+            return [output.tolist() for output in self._under_way.popleft()()]
 
         for left in range(count, 0, -1):
             given = [own for part in self.numbers() for own in part.values()] if self.is_steered else []
             yield self.controller.do_safely(partial(advance, left, given))
+
+    def _launch(self, function: CompiledFunction, count: int, given: Sequence[Tensor]) -> None:
+        """Until so many runs are under way."""
+        assert function.executable
+        launch, outputs = self.controller.executor.launch, function.executable.outputs
+        while len(self._under_way) < count:
+            self._under_way.append(launch(function.key, given, outputs, Binding(recur=True)))
 
     def _grow(self, decoder: Decoder, smaller: _Recorded, larger: _Recorded) -> None:
         """Move the state of the `smaller` decoder into that of the `larger` one, which is `decoder`.

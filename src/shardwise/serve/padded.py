@@ -174,8 +174,10 @@ class PaddedEngine(Engine):
             depth = 1 if media else attached.controller.compiler.depth  # a row may have any count of images
             prompts = [part | media for part in _grouped(prompt, rows, depth)]
             with contextlib.suppress(NotRepeatable, NeedsContents):
-                programs = Programs(model, attached, autocast, decoders, prompts, partial(numbers, depth))
-                return _delivered(batch, programs.steps(length, batch.most))
+                programs = Programs(
+                    model, attached, autocast, decoders, prompts, partial(numbers, depth), length, batch.most
+                )
+                return _delivered(batch, programs.steps())
         if not batch.may_step:
             raise Unsupported("the model's Python must run for each token")
         given = decoders[-1], self._prompt(batch, width) | media, partial(numbers, 1), batch.most
