@@ -16,7 +16,7 @@ import torch
 import shardwise as sw
 from common import llama, peak_of_workers, print_machine, print_times, seconds, tokens
 
-STEPS, FEW, MANY = 8, 16, 144
+STEPS, FEW, MANY = 8, 72, 144
 
 
 def training(form):

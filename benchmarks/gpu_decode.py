@@ -9,7 +9,7 @@ import torch
 import shardwise as sw
 from common import llama, medians, print_machine, print_times, seconds, tokens
 
-FEW, MANY = 16, 144
+FEW, MANY = 72, 144  # up to 64 tokens are made while the model is recorded, and arrive together
 
 
 def worst_shortfall(model, sequence, prompt_length):
@@ -60,14 +60,15 @@ def main():
             shortfall = worst_shortfall(model, run(MANY), length)
             print(f"{name}: first call {first:.0f} s, worst shortfall {shortfall:.2f}", flush=True)
             assert shortfall < 0.5
-        cases = {(name, n): lambda run=run, n=n: run(n) for name, run in runs.items() for n in (FEW, MANY)}
-        times = medians(cases, repeats=1, warm_up=1)
+        cases = {(name, n): lambda run=run, n=n: run(n) for name, run in runs.items() for n in (1, FEW, MANY)}
+        times = medians(cases, repeats=2, rounds=2, warm_up=1)
     steps = {name: (times[name, MANY] - times[name, FEW]) / (MANY - FEW) for name in runs}
     print_times(f"One token, after a prompt of {length}", steps, "Shardwise")
     limit = seconds_at_the_limit(model)
     print(
         f"Reading the weights takes {limit * 1e3:.2f} ms, which is {limit / steps['Shardwise']:.0%} of our time"
     )
+    print_times("A call of one token", {name: times[name, 1] for name in runs}, "Shardwise")
     print_times(f"The whole call, {MANY} tokens", {name: times[name, MANY] for name in runs}, "Shardwise")
 
 
