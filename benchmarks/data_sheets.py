@@ -97,7 +97,7 @@ OURS = {
     "H100: mixture, a token": (partial(decoding, mixture(12), "h100", 1, 180), 0.955e-3),
     "H100: mixture, prefill": (partial(prefill, mixture(12), "h100"), 18.6e-3),
     "H100: mixture, a step": (partial(training, mixture(4), "h100", 4, 2048, master_weights=False), 0.085),
-    "H200: 8B, a token of one row": (partial(decoding, USUAL, "h200", 1, 180), 3.62e-3),
+    "H200: 8B, a token of one row": (partial(decoding, USUAL, "h200", 1, 180), 4.07e-3),
     "H200: the same in FP8": (partial(decoding, USUAL, "h200", 1, 180, "fp8"), 2.98e-3),
     "H200: the same in int4": (partial(decoding, USUAL, "h200", 1, 180, "int4"), 2.56e-3),
     "H200: 70B in int4, a token": (partial(decoding, LARGE_LLAMA, "h200", 1, 180, "int4"), 1 / 66),

@@ -1,16 +1,20 @@
 """Train all weights of the 8B shape on one GPU, with float32 master weights and AdamW, which takes 128 GB."""
 
 import argparse
-import statistics
-import subprocess
 
 import torch
 
 import shardwise as sw
 from common import llama, medians, print_machine, seconds, tokens
 
-# The driver's percentage of the time in which a kernel runs, ten times a second.
-SAMPLER = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-lms", "100"]
+
+def seconds_in_kernels(step):
+    """The driver's utilization would count the copies too. All kernels run on one stream, so their times add up."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return sum(event.device_time for event in events if not event.name.startswith("Memcpy")) / 1e6
 
 
 def main():
@@ -29,18 +33,10 @@ def main():
 
         print(f"The first step takes {seconds(step):.0f} s\n{trainer.plan}", flush=True)
         step(), step()
-        with subprocess.Popen(
-            [*SAMPLER, f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}"],
-            stdout=subprocess.PIPE,
-            text=True,
-        ) as sampler:
-            try:
-                taken = medians({"step": step}, 3, rounds=1, warm_up=0)["step"]
-            finally:
-                sampler.terminate()
-            share = statistics.mean(map(int, sampler.stdout))
+        taken = medians({"step": step}, 3, rounds=1, warm_up=0)["step"]
         print(f"A step takes {taken:.2f} s: {ids.numel() / taken:,.0f} tokens/s", flush=True)
-        print(f"The GPU computes for {share:.0f}% of it", flush=True)
+        computing = seconds_in_kernels(lambda: (step(), step())) / 2
+        print(f"Its kernels take {computing:.2f} s, which is {computing / taken:.0%} of it", flush=True)
         trainer.close(discard=True)  # or all the state would go to temporary files
     print(f"At most {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB were in use on the GPU")
     assert losses[-1] < losses[0]

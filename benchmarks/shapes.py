@@ -75,7 +75,9 @@ def main():
             mock.patch.dict(os.environ, dict.fromkeys(CACHES, folder), SHARDWISE_FUSE="later"),
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh,
         ):
-            runs[contender] = fresh.submit(train, contender, given).result()
+            runs[contender] = times, _, _ = fresh.submit(train, contender, given).result()
+        late = statistics.mean(times[-given.steps // 2 :])
+        print(f"{contender}: {sum(times):.1f} s in all, and {late * 1e3:.0f} ms for a late step", flush=True)
     for _, losses, _ in runs.values():
         torch.testing.assert_close(losses[:20], runs["Shardwise"][1][:20], rtol=0.02, atol=0)
     lengths = f"{given.rows} rows of {given.shortest} to {given.longest} tokens"
