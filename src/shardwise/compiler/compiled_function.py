@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from shardwise.compiler.compiler import Compiler, Executable, OptimizerNeeds
+from shardwise.compiler.compiler import Compiler, OptimizerNeeds
+from shardwise.compiler.executable import Executable
 from shardwise.compiler.options import Options
 from shardwise.ir.graph import Graph, Op, Value
 from shardwise.ir.work import flops

@@ -6,14 +6,13 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.backends.background import HELPER_BYTES, MOST_HELPERS
 from shardwise.base import debug
 from shardwise.base.errors import Error
 from shardwise.base.garbage import collecting_rarely
@@ -22,27 +21,23 @@ from shardwise.cluster.presets import emulates_bfloat16
 from shardwise.compiler import program_cache
 from shardwise.compiler.captions import basis_of, job_of
 from shardwise.compiler.compile import SEARCH_PASSES, apply_numerics
+from shardwise.compiler.executable import Executable, executable_of, within_memory
 from shardwise.compiler.options import Options
 from shardwise.exact.weights import pinned_dims
-from shardwise.ir.graph import IN_FIXED_ORDER, STATE, SUM, Graph, Value
+from shardwise.ir.graph import IN_FIXED_ORDER, STATE, SUM, Graph
 from shardwise.ir.narrow import PARTS, owner_of, pinned_codes
-from shardwise.ir.sizes import Sizes, typical
+from shardwise.ir.sizes import typical
 from shardwise.ir.text import format_graph
 from shardwise.ir.work import FLOPS
-from shardwise.lowering.check import check_transfers
-from shardwise.lowering.count import communicator_bytes, peak_bytes
-from shardwise.lowering.program import Program, Window, format_program
 from shardwise.planner.assign import ONCE, Copies, Problem
 from shardwise.planner.candidates import Freedom
 from shardwise.planner.constraints import batch_size
 from shardwise.planner.device_assignment import in_order
 from shardwise.planner.evaluation import Evaluation, ParallelConfig, evaluate
-from shardwise.planner.microbatches import Microbatches
 from shardwise.planner.pins import Pins, read_pins
-from shardwise.planner.plan import NO_OFFLOAD, Plan, Weight
+from shardwise.planner.plan import NO_OFFLOAD, Weight
 from shardwise.planner.plan_cache import cached_search, choice_of, followed, search_with_offload
 from shardwise.planner.plan_file import plan_from_dict
-from shardwise.planner.programs import forecast
 from shardwise.planner.search import TooLittleMemory
 from shardwise.planner.stages import where_operands_lie
 from shardwise.profiling.hosts import HostsProfiler
@@ -50,39 +45,6 @@ from shardwise.profiling.profile import Profiler
 from shardwise.runtime.quantizer import Quantizer
 from shardwise.sharding.layout import Layout
 from shardwise.sharding.rule import OpStrategy
-
-ROOMY = 1.25  # a CPU worker with this multiple of its peak keeps freed memory
-
-
-@dataclass(frozen=True)
-class Executable:
-    """`graph` is the one that was planned, which may have more state inputs than the one that was given."""
-
-    graph: Graph
-    plan: Plan
-    programs: Sequence[Program]
-    outputs: Sequence[Value]
-    layouts: Mapping[str, Layout]  # of the state inputs
-    optimized: Mapping[str, Layout]  # of the weights as the optimizer gets them
-    microbatches: Microbatches | None
-    kept: Sequence[
-        tuple[Window, Value, Layout]
-    ]  # how each part of the outputs lies if it stays on the devices
-    headroom: float  # the multiple of its working memory for which the devices have room
-    fits_unfused: bool  # beside the processes that fuse it
-
-    @property
-    def is_short(self) -> bool:
-        """Whether the gaps that an allocator leaves could take a CPU worker past its memory."""
-        devices = self.plan.forecast.cluster.devices if self.plan.forecast else None
-        pairs = zip(self.plan.in_mesh_order, devices, strict=True) if devices else ()
-        return any(
-            has.torch_device.type == "cpu" and has.memory and ROOMY * needs.peak_bytes > has.memory
-            for needs, has in pairs
-        )
-
-    def arguments(self, given: Sequence[Tensor], sizes: Sizes = ()) -> Sequence[Tensor]:
-        return self.microbatches.arguments(given, sizes) if self.microbatches else given
 
 
 class OptimizerNeeds(NamedTuple):
@@ -97,51 +59,6 @@ class OptimizerNeeds(NamedTuple):
             name: 2 * size + 2 if weights[name].itemsize == 2 else size for name, size in self.state.items()
         }
         return OptimizerNeeds(state, master_weights=True)
-
-
-def _executable(evaluation: Evaluation, cluster: Cluster, plan_only: bool, is_fused: bool) -> Executable:
-    plan, schedule = evaluation.plan, evaluation.schedule
-    plan = replace(
-        plan, forecast=forecast(schedule, plan.mesh, evaluation.twins, in_order(cluster, plan.order))
-    )
-    debug.show("plan", lambda: _format_plan(plan))
-    programs = [] if plan_only else schedule.programs(range(plan.mesh.size))
-    if evaluation.graph.decodes:
-        programs = [replace(program, decodes=True) for program in programs]
-    firsts = range(0, plan.mesh.size, plan.mesh.inner.size)
-    debug.show("programs", lambda: "\n".join(map(format_program, programs or schedule.programs(firsts))))
-    if programs:
-        check_transfers(programs)
-    pairs = zip(plan.in_mesh_order, evaluation.limits(in_order(cluster, plan.order)), strict=True)
-    spare = [limit - needs.peak_bytes if limit else math.inf for needs, limit in pairs]
-    return Executable(
-        evaluation.graph,
-        plan,
-        programs,
-        evaluation.outputs,
-        evaluation.layouts,
-        evaluation.optimized,
-        evaluation.microbatches,
-        [
-            (
-                microbatch.windows[position],
-                Value.like(value),
-                plan.mesh.on_stages((steps.stage,), steps.layouts[value]),
-            )
-            for microbatch in schedule.orders[0].microbatches
-            for steps in schedule.lowered[microbatch.computation]
-            for position, value in steps.outputs.items()
-        ],
-        1 + min(spare, default=math.inf) / max(1, evaluation.working_bytes),
-        not is_fused or all(map(_fits_unfused, programs, in_order(cluster, plan.order).devices, spare)),
-    )
-
-
-def _fits_unfused(program: Program, device: Device, spare: float) -> bool:
-    if spare == math.inf:
-        return True
-    unfused, fused = (peak_bytes(program, device.torch_device, is_fused, False) for is_fused in (False, True))
-    return unfused - fused + MOST_HELPERS * HELPER_BYTES * (device.torch_device.type == "cuda") <= spare
 
 
 def _check_types(graph: Graph, cluster: Cluster) -> None:
@@ -160,27 +77,6 @@ def _usable(cluster: Cluster, trains: bool, only_free: bool) -> Cluster:
         return replace(device, memory=min(filter(None, [device.memory, room]), default=None), room=room)
 
     return cluster.with_devices(map(usable, cluster.devices))
-
-
-def _within(executable: Executable, cluster: Cluster) -> Executable | None:
-    """The executable for the memory that the cluster has now, if that is enough."""
-    plan, cluster = executable.plan, in_order(cluster, executable.plan.order)
-    limits = (
-        (needs.peak_bytes, device.limit(communicator_bytes(program, cluster)))
-        for needs, device, program in zip(
-            plan.in_mesh_order, cluster.devices, executable.programs, strict=False
-        )
-    )
-    if not plan.forecast or any(limit and peak > limit for peak, limit in limits):
-        return None
-    return replace(executable, plan=replace(plan, forecast=replace(plan.forecast, cluster=cluster)))
-
-
-def _format_plan(plan: Plan) -> str:
-    layouts = (
-        f"{name}: {', '.join(map(str, weight.layout)) or 'whole'}" for name, weight in plan.weights.items()
-    )
-    return "\n".join([str(plan), *layouts])
 
 
 def _profiler(options: Options, executor: Callable[[], Any] | None) -> Profiler | HostsProfiler:
@@ -256,7 +152,7 @@ class Compiler:
         problem = Problem(graph, cluster, nothing, nothing, SEARCH_PASSES, layouts, follows=True)
         evaluation = evaluate(problem, self.mesh, ParallelConfig())
         assert evaluation
-        return _executable(evaluation, cluster, False, False)
+        return executable_of(evaluation, cluster, False, False)
 
     @collecting_rarely()
     def compile(
@@ -372,13 +268,13 @@ class Compiler:
             self.history = entry.name if entry else os.urandom(16).hex()
         if entry and (known := program_cache.recall(entry)):
             executable, parallel_config, precedents, guards = known
-            if fitting := _within(executable, cluster):
+            if fitting := within_memory(executable, cluster):
                 self.precedents.update(precedents)
                 if symbols:
                     symbols.guards |= guards
                 return fitting, parallel_config
         evaluation, cluster = self._searched(problem)
-        executable = _executable(evaluation, cluster, plan_only, problem.is_fused)
+        executable = executable_of(evaluation, cluster, plan_only, problem.is_fused)
         if entry:
             program_cache.remember(
                 entry,

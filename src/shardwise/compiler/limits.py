@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from shardwise.compiler.compiler import Executable
+from shardwise.compiler.executable import Executable
 from shardwise.ir.sizes import Size, Sizes, resolved, typical
 
 

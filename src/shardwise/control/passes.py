@@ -12,7 +12,8 @@ from shardwise.base.progress import waiting_for
 from shardwise.capture.lazy import AT_REST, Awaited, Lazy, Record, Trace
 from shardwise.capture.signature import dense_meta
 from shardwise.compiler.compiled_function import CompiledFunction, fuses
-from shardwise.compiler.compiler import Compiler, Executable
+from shardwise.compiler.compiler import Compiler
+from shardwise.compiler.executable import Executable
 from shardwise.compiler.limits import limits_of
 from shardwise.control import offload, placing, ranks, recompiles, schedule
 from shardwise.control.argument_checks import ArgumentChecks

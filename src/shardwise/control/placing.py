@@ -16,7 +16,7 @@ from shardwise.capture.handle import view_of
 from shardwise.capture.lazy import Lazy, Trace
 from shardwise.capture.narrow import narrow_form
 from shardwise.compiler.compiled_function import CompiledFunction
-from shardwise.compiler.compiler import Executable
+from shardwise.compiler.executable import Executable
 from shardwise.control import passes, ranks, schedule
 from shardwise.control.buffer_store import SMALL_BYTES, BufferRecord
 from shardwise.control.contents import await_values, fetched, has_room_for, in_a_file, read

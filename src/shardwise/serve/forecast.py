@@ -14,7 +14,8 @@ from shardwise.capture.structure import flatten
 from shardwise.capture.trace import following_modules
 from shardwise.compiler.compile import capture
 from shardwise.compiler.compiled_function import fuses
-from shardwise.compiler.compiler import Compiler, Executable
+from shardwise.compiler.compiler import Compiler
+from shardwise.compiler.executable import Executable
 from shardwise.compiler.options import Options
 from shardwise.ir.builder import prune
 from shardwise.ir.graph import PAGED, Graph, Value
