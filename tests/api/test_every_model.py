@@ -58,12 +58,14 @@ OWN = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48},
     },
+    "deepseek_v32": {"index_n_heads": 16},
     "dots1": {"n_shared_experts": 1},
     "gemma3n_text": {
         "num_kv_shared_layers": 0,
         "intermediate_size": 48,
         "activation_sparsity_pattern": [0.5, 0.0],
     },
+    "glm_moe_dsa": {"index_n_heads": 16},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": HYBRID},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -207,6 +209,22 @@ def test_batches_of_a_causal_language_model(kind):
     with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
         assert_completes_alike(parallel, model, prompts, [4, 3], do_sample=False)
         print("paged" if parallel._controller.store.paged else "not paged")
+
+
+@pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+@pytest.mark.quick_cases()
+def test_short_prompts_of_a_causal_language_model(kind):
+    """They are filled up, and later calls reuse the first one's steps. The penalty makes the tokens vary."""
+    settings = {"max_new_tokens": 5, "do_sample": False, "pad_token_id": 0, "repetition_penalty": 2.0}
+    prompts = some_ids(6).split(1)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            model = randomized(working_model(kind, some_ids(8))[0])
+            expected = [copy.deepcopy(model).generate(ids, **settings).tolist() for ids in prompts]
+        except Exception:
+            pytest.skip("no tiny form of it generates in eager")
+    with sw.parallelize(model, "cpu") as parallel:
+        assert [parallel.generate(ids, **settings).tolist() for ids in prompts] == expected
 
 
 @pytest.mark.parametrize("kind", MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)

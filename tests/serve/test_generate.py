@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from completions import gpt_neo, model_named
+from completions import expected_for, gpt_neo, model_named
 from models import VOCABULARY, build, text
 from parity import assert_same
 from shardwise.control.repeats import Repeats
@@ -56,6 +56,21 @@ def test_a_model_that_takes_positions_from_the_length_of_its_cache():
     model, inputs = model_named(gpt_neo), {**text(side="left"), "max_new_tokens": 12}
     with on(model) as parallel:
         assert torch.equal(parallel.generate(**inputs), model.generate(**inputs))
+
+
+def test_a_model_that_attends_to_later_tokens_sees_no_filling():
+    model, inputs = build("llama"), {**text(1), "max_new_tokens": 8, "repetition_penalty": 3.0}
+    model.config.is_causal = False
+    with on(model) as parallel:
+        assert torch.equal(parallel.generate(**inputs), model.generate(**inputs))
+        assert torch.equal(parallel.generate(**inputs, seed=0), model.generate(**inputs))
+        (completion,) = parallel.generate_batch(
+            inputs.pop("input_ids"), max_new_tokens=8, repetition_penalty=3.0
+        )
+    assert (
+        completion.tokens
+        == expected_for(model, text(1)["input_ids"][0].tolist(), max_new_tokens=8, repetition_penalty=3.0)[0]
+    )
 
 
 def test_a_padded_row_gives_what_it_gives_alone(llama):

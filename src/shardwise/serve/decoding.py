@@ -16,6 +16,7 @@ from cachetools import LRUCache
 from torch import Tensor, nn
 
 from shardwise.base.errors import Error
+from shardwise.capture.assertions import NeedsContents
 from shardwise.capture.autocast import Autocast
 from shardwise.capture.lazy import Lazy
 from shardwise.capture.modes import naming_the_line
@@ -31,7 +32,16 @@ from shardwise.control.narrow import Forms, forms_of, in_forms
 from shardwise.ir.graph import Value
 from shardwise.runtime.buffer import Binding
 from shardwise.runtime.executor import Launched
-from shardwise.serve.functions import Step, decoding_task, prefill_task, restoring_task, saving_task, state_of
+from shardwise.serve.functions import (
+    NotRepeatable,
+    Step,
+    decoding_task,
+    prefill_task,
+    refusing_failures,
+    restoring_task,
+    saving_task,
+    state_of,
+)
 from shardwise.serve.sampling import State
 from shardwise.serve.steps import Decoder
 
@@ -93,7 +103,8 @@ class Programs:
         return stand_in(self.model)
 
     def _step(self, function: Callable[..., Any], *arguments: Mapping[str, Tensor | Value]) -> Step:
-        step = Step.of(function, self.attached, self.twin, self.autocast, *arguments)
+        with refusing_failures("a fixed cache", NotRepeatable, NeedsContents):
+            step = Step.of(function, self.attached, self.twin, self.autocast, *arguments)
         self.weights |= step.weights
         return step
 

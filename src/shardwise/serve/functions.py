@@ -97,11 +97,11 @@ class Step:
 
 
 @contextmanager
-def refusing_failures(cache: str) -> Iterator[None]:
+def refusing_failures(cache: str, *passed_on: type[Exception]) -> Iterator[None]:
     """A model that fails with one kind of cache may well work with another."""
     try:
         yield
-    except (DeviceLost, Unsupported):
+    except (DeviceLost, Unsupported, *passed_on):
         raise
     except Exception as error:
         raise Unsupported(f"it cannot be recorded with {cache} ({describe(error)})") from error

@@ -200,12 +200,11 @@ def decoder_kind(model: Any) -> type[Decoder]:
         )
     if model.config.model_type == "git":
         raise Unsupported("GIT moves its mask by the tokens of an image, which a padded batch cannot follow")
-    flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
-    if flags and not (
-        any(flags) or model.config.is_encoder_decoder or getattr(model.config, "is_decoder", True)
-    ):
+    if model.config.model_type == "xlm":
+        raise Unsupported("XLM reads a mask token after its prompt, which a padded batch cannot follow")
+    if _sees_later_tokens(model):
         raise Unsupported(
-            f"{type(model).__name__} attends to later tokens, so `generate` needs `is_decoder=True`"
+            f"{type(model).__name__} attends to later tokens, so it would see a padded batch's filling"
         )
     if recurs and not has_keys(model.config):
         return Decoder
@@ -214,6 +213,19 @@ def decoder_kind(model: Any) -> type[Decoder]:
     if "position_ids" in taken and not model.config.is_encoder_decoder:
         return ShiftingDecoder
     raise Unsupported(f"{type(model).__name__} needs a cache that grows, so `generate` does not support it")
+
+
+def _sees_later_tokens(model: Any) -> bool:
+    """A few causal models say that they are no decoder. Their attention, or their fixed cache, tells them apart."""
+    config = model.config.get_text_config(decoder=True)
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", 0) in (
+        True,
+        "all",
+    ):
+        return True
+    flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
+    is_causal = any(flags) if flags else model._can_compile_fullgraph
+    return not (is_causal or model.config.is_encoder_decoder or getattr(model.config, "is_decoder", True))
 
 
 def base_model(model: Any) -> Any:
