@@ -1,6 +1,7 @@
 """`generate` against `transformers`."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -71,6 +72,40 @@ def test_a_model_that_attends_to_later_tokens_sees_no_filling():
         completion.tokens
         == expected_for(model, text(1)["input_ids"][0].tolist(), max_new_tokens=8, repetition_penalty=3.0)[0]
     )
+
+
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_a_model_that_prepares_its_own_inputs(is_subclass):
+    def prepare(own, input_ids, **kwargs):
+        return usual(own, (input_ids + 1) % VOCABULARY, **kwargs)
+
+    model, ids, settings = build("llama"), text(1)["input_ids"], {"max_new_tokens": 5}
+    usual, plain = type(model).prepare_inputs_for_generation, model.generate(ids, **settings)
+    if is_subclass:
+        model.__class__ = type("Own", (type(model),), {"prepare_inputs_for_generation": prepare})
+    else:
+        model.prepare_inputs_for_generation = types.MethodType(prepare, model)
+    assert not torch.equal(expected := model.generate(ids, **settings), plain)
+    with on(model) as parallel:
+        assert torch.equal(parallel.generate(ids, **settings), expected)
+        assert parallel.generate_batch(ids, **settings)[0].tokens == expected[0, -5:].tolist()
+    with sw.controller(sw.distribute(model, "cpu")):
+        assert torch.equal(model.generate(ids, **settings), expected)
+
+
+def test_a_patched_class_runs_for_each_token(monkeypatch):
+    model, settings, steps = build("llama"), {**text(1), "max_new_tokens": 8}, []
+    usual = type(model.model.norm).forward
+
+    def forward(own, hidden):
+        steps.append(own)
+        return usual(own, hidden).roll(len(steps), 2)
+
+    monkeypatch.setattr(type(model.model.norm), "forward", forward)
+    expected = model.generate(**settings)
+    steps.clear()
+    with on(model) as parallel:
+        assert torch.equal(parallel.generate(**settings), expected)
 
 
 def test_a_padded_row_gives_what_it_gives_alone(llama):

@@ -77,10 +77,12 @@ def has_only_library_code(model: nn.Module, hooks: Callable[[nn.Module], list[An
     """Whether neither a module nor one of these kinds of hook is the user's own."""
     code: list[Any] = torch_compat.global_forward_hooks()
     for module in model.modules():
-        code += type(module), vars(module).get("forward"), vars(module).get("_loss_function"), *hooks(module)
-    return all(
-        str(getattr(item, "__module__", "")).startswith(_LIBRARIES) for item in code if item is not None
-    )
+        code += type(module), module.forward, vars(module).get("_loss_function"), *hooks(module)
+    return all(is_library_code(item) for item in code if item is not None)
+
+
+def is_library_code(item: Any) -> bool:
+    return str(getattr(item, "__module__", "")).startswith(_LIBRARIES)
 
 
 def plain_model(model: Any) -> nn.Module:

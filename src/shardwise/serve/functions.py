@@ -101,9 +101,9 @@ def refusing_failures(cache: str, *passed_on: type[Exception]) -> Iterator[None]
     """A model that fails with one kind of cache may well work with another."""
     try:
         yield
-    except (DeviceLost, Unsupported, *passed_on):
-        raise
     except Exception as error:
+        if isinstance(error, (DeviceLost, Unsupported, *passed_on)):
+            raise
         raise Unsupported(f"it cannot be recorded with {cache} ({describe(error)})") from error
 
 

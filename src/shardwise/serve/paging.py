@@ -30,7 +30,7 @@ from shardwise.kernels.paged import paged_attention, write_slots
 from shardwise.serve import slots
 from shardwise.serve.cache import empty_layers, has_keys, is_recurrent
 from shardwise.serve.sampling import State
-from shardwise.serve.steps import base_model, cache_name, parameters_of
+from shardwise.serve.steps import base_model, cache_name, parameters_of, require_usual_loop
 
 NAME = "shardwise_paged"
 # The lines of a step's `tokens`. Each window has a line of slots, and `STATES` has those of recurrent layers.
@@ -80,6 +80,7 @@ class Paged:
     def __init__(self, model: Any, numerics: str) -> None:
         if numerics == EXACT:
             raise Unsupported("exact arithmetic has no paged attention")
+        require_usual_loop(model)
         self.config, self.cache_name = base_model(model).config, cache_name(model)
         self.takes_positions, self.contents = "position_ids" in parameters_of(model), Contents()
         if (

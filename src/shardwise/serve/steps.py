@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import GenerationMixin
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from shardwise.base.errors import Error, Unsupported
+from shardwise.capture.modules import is_library_code
 from shardwise.serve.cache import (
     common_window,
     compressions,
@@ -31,6 +33,12 @@ from shardwise.serve.sampling import Sampler, State, unpacked
 
 Step = tuple[tuple[Tensor, ...], State]
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_LOOP = [name for name, item in vars(GenerationMixin).items() if inspect.isfunction(item)]
+_OWN_INPUTS = {
+    "git": "moves its mask by the tokens of an image",
+    "kosmos-2.5": "counts its positions in its own way",
+    "xlm": "reads a mask token after its prompt",
+}
 MEDIA = "media."  # starts the names of the prompt's tensors that go to the model as they are
 
 
@@ -185,6 +193,7 @@ class EncoderDecoder(Decoder):
 
 def decoder_kind(model: Any) -> type[Decoder]:
     recurs, taken = is_recurrent(model.config), parameters_of(model)
+    require_usual_loop(model)
     if not cache_name(model):
         raise Unsupported(
             f"{type(model).__name__} takes no key-value cache, so `generate` does not support it"
@@ -198,10 +207,6 @@ def decoder_kind(model: Any) -> type[Decoder]:
         raise Unsupported(
             "the model's rotary scaling depends on the position, which `generate` does not support"
         )
-    if model.config.model_type == "git":
-        raise Unsupported("GIT moves its mask by the tokens of an image, which a padded batch cannot follow")
-    if model.config.model_type == "xlm":
-        raise Unsupported("XLM reads a mask token after its prompt, which a padded batch cannot follow")
     if _sees_later_tokens(model):
         raise Unsupported(
             f"{type(model).__name__} attends to later tokens, so it would see a padded batch's filling"
@@ -215,13 +220,22 @@ def decoder_kind(model: Any) -> type[Decoder]:
     raise Unsupported(f"{type(model).__name__} needs a cache that grows, so `generate` does not support it")
 
 
+def require_usual_loop(model: Any) -> None:
+    """Our engines make the model's inputs themselves, as `GenerationMixin` would."""
+    base = base_model(model)
+    if base.config.model_type in _OWN_INPUTS:
+        raise Unsupported(f"{type(base).__name__} {_OWN_INPUTS[base.config.model_type]} when it generates")
+    for name in _LOOP:
+        # A distributed model's `generate` leads here, also through a wrapper of the user's.
+        if not is_library_code(getattr(type(base) if name == "generate" else base, name, GenerationMixin)):
+            raise Unsupported(f"{type(base).__name__} has its own `{name}`")
+
+
 def _sees_later_tokens(model: Any) -> bool:
     """A few causal models say that they are no decoder. Their attention, or their fixed cache, tells them apart."""
     config = model.config.get_text_config(decoder=True)
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", 0) in (
-        True,
-        "all",
-    ):
+    is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    if is_bidirectional or not getattr(config, "is_causal", True):
         return True
     flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
     is_causal = any(flags) if flags else model._can_compile_fullgraph
