@@ -3,6 +3,7 @@
 Tests that are marked `fresh_workers`, and the programs that tests start, have workers as users do.
 """
 
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ from types import SimpleNamespace
 
 from shardwise.runtime import shared_memory, worker
 
+STACKS = "FILE_FOR_STACKS"  # the variable that names it
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
@@ -33,6 +35,11 @@ CONTEXT.set_forkserver_preload(
         ),
     ]
 )
+
+
+def give_stacks_on_request():
+    if path := os.environ.get(STACKS):
+        faulthandler.register(signal.SIGUSR2, os.open(path, os.O_WRONLY | os.O_APPEND))
 
 
 def starting(kind):
@@ -57,6 +64,7 @@ def _work(command, env, descriptors):
         os.close(own)
     os.environ.clear()
     os.environ.update(env)
+    give_stacks_on_request()
     worker.main(pipe, str(os.getppid()), folder)
 
 

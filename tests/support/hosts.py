@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes
-import faulthandler
 import io
 import itertools
 import os
 import signal
 import sys
+import tempfile
 import time
 import traceback
 
@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 
-from forking import CONTEXT, ForkedWorker, starting
+from forking import CONTEXT, STACKS, ForkedWorker, give_stacks_on_request, starting
 from namespaces import end_tree, tree
 from shardwise.distributed.coordinator import leave
 from shardwise.runtime import processes
@@ -25,13 +25,14 @@ ON_HOSTS = [pytest.mark.hosts, pytest.mark.xdist_group("hosts")]
 PORTS = itertools.count(21000 + os.getpid() % 100 * 100)
 
 
-def _rank(namespace, variables, pipe, function, arguments):
+def _rank(namespace, variables, stacks, pipe, function, arguments):
     if namespace:
         assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), 0) == 0
     for name in [name for name in os.environ if name.startswith("SHARDWISE_")]:
         del os.environ[name]  # the fork server has those of the test that started it
     os.environ.update(variables)
-    faulthandler.register(signal.SIGUSR2, sys.__stderr__)  # forked workers inherit it
+    os.environ[STACKS] = stacks
+    give_stacks_on_request()
     torch.set_num_threads(1)
     if not torch.cuda.device_count():
         processes.subprocess = starting(ForkedWorker)
@@ -61,12 +62,14 @@ class Ranks:
             "MASTER_PORT": next(PORTS),
         }
         self.processes, self.pipes = [], []
+        self.stacks = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         for rank, (host, local) in enumerate(places):
             variables = shared | {"RANK": rank, "GROUP_RANK": host, "LOCAL_RANK": local}
             ours, theirs = CONTEXT.Pipe(False)
             setting = (
                 network and network.namespace(host),
                 {name: str(each) for name, each in variables.items()},
+                self.stacks.name,
             )
             self.processes.append(CONTEXT.Process(target=_rank, args=(*setting, theirs, function, arguments)))
             self.processes[-1].start()
@@ -83,20 +86,21 @@ class Ranks:
         return [result for result, _ in replies]
 
     def _whereabouts(self):
-        """The replies that are waiting. Ranks and workers that live write their stacks to stderr."""
+        """The stacks of the ranks and workers that live, and the replies that are waiting."""
+        lines = []
         for rank, own in enumerate(self.processes):
-            for each in tree(own.pid) if own.is_alive() else ():
+            for process in tree(own.pid) if own.is_alive() else ():
                 with contextlib.suppress(psutil.Error):
-                    print(f"rank {rank}, process {each.pid}, {each.status()}:", file=sys.stderr, flush=True)
-                    each.send_signal(signal.SIGUSR2)
+                    lines.append(
+                        f"rank {rank}, process {process.pid}, after {process.cpu_times().user} s of CPU:"
+                    )
+                    process.send_signal(signal.SIGUSR2)
                     time.sleep(0.2)
-        replies = {}
+                    lines.append(self.stacks.read())
         for rank, pipe in enumerate(self.pipes):
             with contextlib.suppress(EOFError):
-                replies |= {rank: pipe.recv()} if pipe.poll() else {}
-        return "\n".join(
-            f"rank {rank} has ended: {fault or result}" for rank, (result, fault) in replies.items()
-        )
+                lines += [f"rank {rank} has ended: {pipe.recv()}"] if pipe.poll() else []
+        return "\n".join(lines)
 
     def __enter__(self):
         return self
@@ -106,6 +110,7 @@ class Ranks:
             if each.is_alive():
                 end_tree(each.pid)
             each.join()
+        self.stacks.close()
 
 
 def on_ranks(network, layout, function, *arguments):
