@@ -1,6 +1,7 @@
 """What waits in host memory changes no result, and is chosen only where nothing else fits."""
 
 import copy
+import gc
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,9 @@ import transformers as tf
 import shardwise as sw
 from models import build, text
 from parity import assert_same, eager
+from shardwise.kernels import fetch as fetching
 from shardwise.kernels.fetch import arrived, fetch
+from shardwise.runtime import staging
 from steps import assert_same_weights, assert_trains_alike, batch_for, eager_step
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -124,8 +127,37 @@ def test_training_on_a_gpu(devices, options):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"offload": "optimizer"},
+        {"offload": "weights"},
+        {"offload": "optimizer", "strategy": "auto,microbatches=2"},
+    ],
+    ids=str,
+)
+def test_the_next_pass_starts_while_the_step_copies_and_waits_for_each_weight(monkeypatch, options):
+    """Each chunk's step is delayed on the GPU, so a pass that did not wait would read old weights."""
+    left, run_ops, wait_for = [], staging.run_shard_ops, staging.Staging.wait_for
+
+    def noted(self, tensors):
+        wait_for(self, tensors)
+        left.append(len(self._under_way))
+
+    monkeypatch.setattr(fetching, "CHUNK_ELEMENTS", 100_000)
+    monkeypatch.setattr(
+        staging, "run_shard_ops", lambda *given: torch.cuda._sleep(5_000_000) or run_ops(*given)
+    )
+    monkeypatch.setattr(staging.Staging, "wait_for", noted)
+    batches = [batch_for("", 4, length) for length in (8, 8, 8, 8, 8, 11)]
+    assert_trains_alike(wide_llama(), batches, "cuda:0", inline=False, clip_norm=1.0, **options)
+    assert len(set(left)) > 6 * 2
+
+
+@pytest.mark.gpu
 def test_master_weights_wait_on_the_host_and_are_saved_from_there(tmp_path):
     def trained(steps, resumes=False, **options):
+        gc.collect()
         model, before = wide_llama().bfloat16(), torch.cuda.memory_allocated()
         with sw.Trainer(
             model, torch.optim.AdamW(model.parameters(), 1e-3), "cuda:0", master_weights=True, **options

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from shardwise.capture.handle import Handle, Storage, view_of
 from shardwise.control import ranks
 from shardwise.control.contents import fetched
-from shardwise.runtime.shard_ops import ShardOps
 
 if TYPE_CHECKING:
     from shardwise.control.controller import Controller
@@ -25,14 +24,12 @@ def offloaded_state(controller: "Controller") -> list[Storage]:
 
 def make_way(controller: "Controller") -> None:
     """The new program needs the memory before any step or placing would have moved these."""
-    store, offload, mesh = controller.store, controller.compiler.offload, controller.compiler.mesh
-    assert mesh
+    store, offload = controller.store, controller.compiler.offload
     controller.do(lambda: controller.programs.unload(list(controller.programs.functions)))
     values = (value for storage in offloaded_state(controller) for value in (storage.value, storage.before))
     names = {value.buffer.name for value in values if value and value.buffer} & store.results.keys()
     if state := ranks.union(controller, "offloads state", sorted(names)):
-        groups = [ShardOps(dict.fromkeys(range(mesh.size), ()), [], (name,)) for name in state]
-        controller.do(lambda: controller.executor.update(groups, {}))
+        controller.do(lambda: controller.executor.move_to_host(state))
     weights = [
         name
         for name, record in store.records.items()

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -83,7 +84,10 @@ def prepare(
         def load() -> None:
             controller.programs.make_room_for(function)
             fuses = passes.fusing(controller, function)
-            controller.executor.load(function.key, executable.programs, fuses, executable.is_short)
+            programs = executable.programs
+            if function.needs and executable.plan.offload.state:
+                programs = [replace(program, overlaps_step=True) for program in programs]
+            controller.executor.load(function.key, programs, fuses, executable.is_short)
             controller.programs.mark_used(function)
 
         controller.do(load)
@@ -147,8 +151,10 @@ def _on_shards(
     controller: "Controller", like: Lazy, op: object, args: tuple[Named, ...], result: str = ""
 ) -> ShardOps:
     assert controller.compiler.mesh
-    devices = shards_on(controller.compiler.mesh, like.meta.shape, like.buffer.layout)
-    return ShardOps(dict.fromkeys(devices, ()), [ShardOp(op, args, {}, result)])
+    shards = shards_on(controller.compiler.mesh, like.meta.shape, like.buffer.layout)
+    return ShardOps(
+        {device: shard.shape for device, shard in shards.items()}, [ShardOp(op, args, {}, result)]
+    )
 
 
 def _place(controller: "Controller", executable: Executable, values: Mapping[str, Lazy | None]) -> None:

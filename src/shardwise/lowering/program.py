@@ -246,7 +246,8 @@ class Program:
     `far_pairs` are the groups of the sends between stages that are not neighbours, which are few and mostly small.
     `ending` is the part from the optimizer's step on. `demands` has the bytes that each symbolic transfer of any device
     needs, with its span. A symbolic program is given the `sizes` of a call by `at`. One that `decodes` is
-    queued, so it may start on a device while others still run another such program.
+    queued, so it may start on a device while others still run another such program. One that `overlaps_step`
+    starts while the optimizer's previous step is still copying offloaded state (`runtime/staging.py`).
     """
 
     device: int
@@ -262,6 +263,7 @@ class Program:
     sizes: Sizes = ()
     stretch: int = 1
     decodes: bool = False
+    overlaps_step: bool = False
 
     def at(self, sizes: Sizes) -> "Program":
         """All spans are stretched alike, so that those which lay apart still do."""

@@ -10,7 +10,7 @@ from shardwise.cluster.speed import PINNED
 from shardwise.ir.builder import run_passes
 from shardwise.ir.graph import STATE, Graph, Node, Value
 from shardwise.ir.work import FLOPS, flops
-from shardwise.kernels.fetch import MOST_STAGED, fetch
+from shardwise.kernels.fetch import MOST_STAGED, fetch, rows_in_a_chunk
 from shardwise.lowering.count import (
     communicator_bytes,
     delivered_bytes,
@@ -41,6 +41,7 @@ from shardwise.sharding.table import has_rule
 Item = TypeVar("Item")
 # The first device of an axis also adds biases and returns results. In a mesh above this size, we count it for all.
 MOST_TOLD_APART = 16
+FORWARD_SHARE = 0.25  # of a training pass, at least: it is a third, or a quarter with recomputation
 GAPS = 0.2  # the gaps that glibc's heap leaves between a call's tensors, as a fraction of their size
 # A matmul library packs large operands into buffers that it keeps. They grow with the tensors, up to a limit.
 LEAST_PACKED, MOST_PACKED, SHORTEST_PACKED_SIDE = 2**20, 12 * 2**20, 16
@@ -125,9 +126,14 @@ def evaluate(problem: Problem, mesh: Mesh, parallel_config: ParallelConfig, **ho
         for index, device in enumerate(cluster.devices)
     )
     zero = 0 if data_axis(mesh) is None else problem.zero
+    # Under ZeRO 1 and 2, the weights are gathered between the step and the next pass, which so cannot overlap.
+    overlaps = problem.offload.state and graph.gradients is not None and zero not in (1, 2)
+    hidden = _hidden_seconds(programs, conditions, schedule.seconds, count) if overlaps else 0
+    copying = max(_copied_bytes(program, conditions) for program in programs) / PINNED.bandwidth
+    seconds = max(schedule.seconds - hidden, min(copying, schedule.seconds))
     plan = Plan(
         strategy=format_strategy(_degrees(problem, mesh, last).items(), zero, count),
-        predicted_seconds=schedule.seconds + call_seconds(cluster, len(problem.weights)),
+        predicted_seconds=seconds + call_seconds(cluster, len(problem.weights)),
         devices=tuple(
             device for _, device in sorted(zip((has.number for has in cluster.devices), devices, strict=True))
         ),
@@ -144,7 +150,7 @@ def evaluate(problem: Problem, mesh: Mesh, parallel_config: ParallelConfig, **ho
         schedule=parallel_config.schedule,
         device_assignment=assignment_of(cluster),
         offload=problem.offload,
-        offload_seconds=max(_copied_bytes(program, conditions) for program in programs) / PINNED.bandwidth,
+        offload_seconds=copying,
     )
     optimized = {
         name: mesh.on_stages(stages_of(layouts[name]), layout) for name, layout in last.optimized.items()
@@ -267,9 +273,30 @@ def _copied_bytes(program: Program, conditions: Conditions) -> int:
     return copied
 
 
+def _chunk_bytes(weight: Value, staged: int) -> int:
+    rows = weight.shape[0] if weight.numel and weight.ndim else 1
+    return staged * min(rows, rows_in_a_chunk(weight.shape)) // rows
+
+
+def _hidden_seconds(programs: Sequence[Program], conditions: Conditions, seconds: float, count: int) -> float:
+    """The optimizer's copies overlap with the next forward pass of one of the `count` microbatches."""
+    staged = max(
+        (
+            sum(staged_bytes(step, computation.offloaded, conditions))
+            for program in programs
+            for computation in program.parts[-1].computations
+            for step in computation.instructions
+            if isinstance(step, Optimize)
+        ),
+        default=0,
+    )
+    copying = staged / PINNED.bandwidth
+    return min(copying, FORWARD_SHARE * (seconds - copying) / count)
+
+
 def _count(program: Program, problem: Problem, conditions: Conditions) -> tuple[int, ...]:
     """The figures of a `DevicePlan`."""
-    work = sent = state = offloaded = in_step = 0
+    work = sent = state = offloaded = in_step = staged = 0
     all_reduces = has_all_reduce(problem.cluster, program.numerics)
     for part in program.parts:
         for index, computation in enumerate(part.computations):
@@ -287,8 +314,11 @@ def _count(program: Program, problem: Problem, conditions: Conditions) -> tuple[
                         problem.offload.has_state(name),
                     )
                     state, offloaded = state + size * (not is_offloaded), offloaded + size * is_offloaded
-                staged = sorted(staged_bytes(step, computation.offloaded, conditions))[-MOST_STAGED:]
-                in_step = _widened_bytes(step, problem) + sum(staged)
+                in_step = _widened_bytes(step, problem)
+                chunks = map(
+                    _chunk_bytes, step.weights, staged_bytes(step, computation.offloaded, conditions)
+                )
+                staged = MOST_STAGED * max(chunks, default=0)
     last = program.computations[-1]
     held = sum(value.nbytes for name, value in last.on_device.items() if name in problem.parameters)
     offloaded += total_bytes(last.state_inputs.values()) - total_bytes(last.on_device.values())
@@ -310,7 +340,7 @@ def _count(program: Program, problem: Problem, conditions: Conditions) -> tuple[
             delivered_bytes(program.computations[microbatch.computation])
             for microbatch in program.microbatches
         )
-    return work, held, peak + state, sent, state, offloaded
+    return work, held, peak + state + staged, sent, state, offloaded
 
 
 def _widened_bytes(step: Optimize, problem: Problem) -> int:

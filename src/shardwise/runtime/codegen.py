@@ -98,8 +98,12 @@ def generate(
     fuse: bool,
     native: bool = False,
     deferral: Deferral | None = None,
+    before_use: Callable[..., None] | None = None,
 ) -> Routine:
-    """The routine holds its `buffers` from now on, and looks up its `slots` at each run."""
+    """The routine holds its `buffers` from now on, and looks up its `slots` at each run.
+
+    It calls `before_use` with each of those buffers, or a view of it, just before the first step that needs it.
+    """
     known = {value: tensor.to(torch_device) for value, tensor in computation.constants.items()}
     instructions, known = fold_constants(computation.instructions, known, torch_device)
     late = {value: name for name, value in computation.state_inputs.items() if name.startswith(SLOT)}
@@ -127,7 +131,7 @@ def generate(
 
     writer = _Writer(torch_device, computation.numerics, runner)
     arguments = [argument.value for argument in computation.arguments]
-    return _routine(writer, steps, arguments, outputs, known, held, late, slots)
+    return _routine(writer, steps, arguments, outputs, known, held, late, slots, before_use)
 
 
 def _routine(
@@ -139,6 +143,7 @@ def _routine(
     held: Mapping[Value, Tensor],
     late: Mapping[Value, str],
     slots: Mapping[str, Tensor],
+    before_use: Callable[..., None] | None = None,
 ) -> Routine:
     used = [_values(step) for step in steps]
     last_use = {value: index for index, values in enumerate(used) for value in values}
@@ -148,9 +153,13 @@ def _routine(
     lines = [f"def run(mail, sizes, {writer.listed(arguments)}):"]
     lookups = (f"{writer.literal(slots)}[{writer.literal(name)}]," for name in late.values())
     lines.append(f" [{writer.listed(list(late))}] = [{''.join(lookups)}]")
+    unmet = set(held) if before_use else set()
     for index, (step, values) in enumerate(zip(steps, used, strict=True)):
+        met = [value for value in values if value in unmet]
+        unmet.difference_update(met)
+        line = f" {writer.literal(before_use)}({writer.listed(met)});" if met else ""
         dead = [value for value in dict.fromkeys(values) if last_use[value] == index and value not in fixed]
-        line = f" {writer.statement(step)}" + (f"; del {writer.listed(dead)}" if dead else "")
+        line += f" {writer.statement(step)}" + (f"; del {writer.listed(dead)}" if dead else "")
         launches = isinstance(step, Segment) or (isinstance(step, Node) and not step.is_view)
         pause = "; yield True" if launches and writer.torch_device.type == "cuda" else ""
         lines.append(line + ("; yield" if isinstance(step, Start) else pause))

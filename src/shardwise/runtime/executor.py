@@ -85,6 +85,10 @@ class Executor(Protocol):
         """Run element-wise ops on buffers. They may also read `numbers`, which are 0-d tensors."""
         self.collective_rpc("update", groups, numbers, freed)
 
+    def move_to_host(self, names: Sequence[str]) -> None:
+        """From now on these buffers wait in pinned host memory."""
+        self.collective_rpc("move_to_host", names)
+
     def clear_sums(self, names: Collection[str]) -> None:
         self.collective_rpc("clear_sums", names)
 

@@ -27,6 +27,7 @@ from shardwise.runtime.program_runner import DeviceProgram, ProgramRunner
 from shardwise.runtime.recorder import Label, Recorder, Span
 from shardwise.runtime.shard_files import file_hash, write_tensors
 from shardwise.runtime.shard_ops import ShardOps, run_shard_ops
+from shardwise.runtime.staging import Staging
 from shardwise.runtime.stored import Stored
 from shardwise.runtime.tensor_file import Block, read_blocks
 from shardwise.runtime.transport import Transport
@@ -61,10 +62,11 @@ class LocalExecutor(Executor):
         self.ending_inputs: Shards = ()  # what the latest run left for its commit
         # Gradients whose memory the next program may reuse, and the sums that it expects to be zero.
         self.lent: set[tuple[int, int]] = set()  # each as its device and its address
-        self.uncleared: list[Tensor] = []
+        self.uncleared: dict[int, Tensor] = {}  # by address
         self.is_protected, self._argument_addresses = False, set[int]()
         self.recorder: Recorder | None = None
         self.pinned = PinnedMemory()
+        self.staging, self.has_borrowed = Staging(self.pinned), False
 
     @property
     def is_asynchronous(self) -> bool:
@@ -99,6 +101,7 @@ class LocalExecutor(Executor):
         self.buffers[index].pop(buffer.name, None)
         may_borrow = buffer.borrow and isinstance(source, Tensor) and source.device == torch_device
         tensor = view_of(source.detach(), shard) if may_borrow else None  # type: ignore[union-attr]
+        self.has_borrowed |= tensor is not None
         if tensor is None:
             tensor = torch.empty(shard.shape, dtype=buffer.dtype, device=torch_device) if old is None else old
             tensor = (
@@ -126,8 +129,12 @@ class LocalExecutor(Executor):
                 if program.numerics == EXACT:
                     check_arithmetic(device.torch_device)
                 native = device.is_native and not program.ending
+                before_use = self._before_use if program.overlaps_step else None
                 routines.append(
-                    [generate(part, *where, bool(fuse), native, deferral) for part in program.computations]
+                    [
+                        generate(part, *where, bool(fuse), native, deferral, before_use)
+                        for part in program.computations
+                    ]
                 )
                 if program.ending:
                     computation, names, cleared = commit_of(program)
@@ -148,7 +155,7 @@ class LocalExecutor(Executor):
         names = [name for program in programs for part in program.computations for name in part.state_inputs]
         # A CUDA graph holds addresses, and a slot has another in each run.
         has_slots = any(name.startswith(SLOT) for name in names)
-        may_record = not (self.is_host_bound or has_slots)
+        may_record = not (self.is_host_bound or has_slots or programs[0].overlaps_step)
         replayer = self.streams.replayer(programs, self.transport.ballot(programs[0]), may_record)
         runner = ProgramRunner(loaded, self.transport, self.streams, replayer)
         runner.reuses_memory = (may_record and not programs[0].is_symbolic) or any(
@@ -160,6 +167,7 @@ class LocalExecutor(Executor):
         self.is_protected = True
 
     def free_bytes(self) -> dict[int, int | None]:
+        self.staging.finish()
         return {
             index: backend_for(device.torch_device).free_bytes() for index, device in self.devices.items()
         }
@@ -182,6 +190,7 @@ class LocalExecutor(Executor):
             self.runners.pop(key, None)
             self.commits.pop(key, None)
         self._await_copies()
+        self.staging.finish()
         self.pinned.release()
 
     def _free(self, names: Sequence[str]) -> None:
@@ -189,20 +198,26 @@ class LocalExecutor(Executor):
             for name in names:
                 tensors.pop(name, None)
 
-    def _reclaim(self) -> None:
+    def _before_use(self, *tensors: Tensor) -> None:
+        """What a program that `overlaps_step` does for each buffer, where any other does it for all at its start."""
+        self.staging.wait_for(tensors)
+        for address in self.uncleared.keys() & map(address_of, tensors):
+            self.uncleared.pop(address).zero_()
+
+    def _reclaim(self, clears_sums: bool = True) -> None:
         """Copy the gradients that are still wanted out of the programs' memory. Most are gone by now."""
         lent, self.lent = self.lent, set()
         for index, tensors in self.buffers.items() if lent else ():
             for name, tensor in tensors.items():
                 if not name.startswith(SUM) and (index, tensor.data_ptr()) in lent:
+                    self.staging.wait_for([tensor])
                     tensors[name] = copy_of(tensor)
-        while self.uncleared:
-            self.uncleared.pop().zero_()
+        while self.uncleared and clears_sums:
+            self.uncleared.popitem()[1].zero_()
 
     def clear_sums(self, names: Collection[str]) -> None:
-        self.uncleared += [
-            tensors[name] for tensors in self.buffers.values() for name in names if name in tensors
-        ]
+        sums = (tensors[name] for tensors in self.buffers.values() for name in names if name in tensors)
+        self.uncleared |= {address_of(tensor): tensor for tensor in sums}
 
     def run(
         self,
@@ -262,10 +277,11 @@ class LocalExecutor(Executor):
     ) -> None:
         """Run on whole arguments, and write this process's pieces of the whole outputs."""
         self._free(binding.freed)
-        with self._running():
-            runner, self.ending_inputs = self.runners[key], ()
+        runner, self.ending_inputs = self.runners[key], ()
+        overlaps_step = runner.programs[0].overlaps_step and not binding.slots
+        with self._running(awaits_step=not overlaps_step):
             if runner.reuses_memory or binding.recur:
-                self._reclaim()
+                self._reclaim(clears_sums=not overlaps_step)
             for index, tensors in self.buffers.items():
                 held = (pair for pair in binding.slots.items() if pair[1] in tensors)
                 self.slots[index].clear()
@@ -276,6 +292,9 @@ class LocalExecutor(Executor):
             runner.resize(binding.sizes, binding.recur)
             releases_peers = self.is_protected and not isinstance(self.transport, InProcess)
             results = runner.run(arguments, self.recorder, releases_peers)
+            if overlaps_step:  # for the buffers that no step has used
+                self.staging.finish()
+                self._reclaim(clears_sums=runner.reuses_memory)
             ending_inputs, kept = [list[Tensor]() for _ in results], dict[tuple[int, str], Tensor]()
             for program, shards, left in zip(runner.programs, results, ending_inputs, strict=True):
                 for (window, pieces), shard in zip(program.outputs, shards, strict=True):
@@ -319,7 +338,7 @@ class LocalExecutor(Executor):
             return
         runner, gradients = self.runners[key], dict[tuple[int, str], Tensor]()
         with self._running():
-            sums = set[int]()
+            sums = dict[int, Tensor]()
             for program, shards, (routine, names, cleared) in zip(
                 runner.programs, inputs, self.commits[key], strict=True
             ):
@@ -327,9 +346,10 @@ class LocalExecutor(Executor):
                     (program.index, name): shard
                     for name, shard in zip(names, routine.finish(program.sizes, *shards), strict=True)
                 }
-                self.uncleared += [self.buffers[program.index][name] for name in cleared]
-                sums.update(address_of(self.buffers[program.index][name]) for name in cleared)
-            foreign = (self._foreign(runner) | self._argument_addresses) - sums if prefix else set()
+                own = (self.buffers[program.index][name] for name in cleared)
+                sums |= {address_of(tensor): tensor for tensor in own}
+            self.uncleared |= sums
+            foreign = (self._foreign(runner) | self._argument_addresses).difference(sums) if prefix else set()
             for (index, name), shard in (
                 zip(gradients, unshared(list(gradients.values()), foreign), strict=True) if prefix else ()
             ):
@@ -348,21 +368,23 @@ class LocalExecutor(Executor):
                 buffers, backend = self.buffers[index], backend_for(device.torch_device)
                 began = self.recorder and self.recorder.timer.now(backend)
                 buffers |= {name: number.to(device.torch_device) for name, number in numbers.items()}
-                for group in (group for group in groups if index in group.shapes):
-                    with self._staged(group, device.torch_device, buffers):
-                        run_shard_ops(group, index, device.torch_device, buffers)
-                self.pinned.finish()
-                if self.recorder and any(index in group.shapes for group in groups):
+                own = [group for group in groups if index in group.shapes]
+                staged = self.staging.select(own, device.torch_device, buffers)
+                for group in (group for group in own if id(group) not in staged):
+                    run_shard_ops(group, index, device.torch_device, buffers)
+                for group in staged.values():
+                    self.staging.start(group, index, device.torch_device, buffers)
+                if self.recorder or self.has_borrowed:  # the caller may write to what is borrowed at any time
+                    self.staging.finish()
+                if self.recorder and own:
                     ended = self.recorder.timer.now(backend)
                     self.recorder.note(index, (COMPUTE, 0, 0), Label("optimizer"), began, ended)
         self._free(list(numbers))
 
-    def _staged(
-        self, group: ShardOps, torch_device: torch.device, buffers: dict[str, Tensor]
-    ) -> contextlib.AbstractContextManager[None]:
-        if torch_device.type == "cuda" and (self.pinned.is_used or group.leaving):
-            return self.pinned.staged(torch_device, buffers, group.used, group.written, group.leaving)
-        return contextlib.nullcontext()
+    def move_to_host(self, names: Sequence[str]) -> None:
+        with self._running():
+            for tensors in self.buffers.values():
+                tensors |= {name: self.pinned.moved(tensors[name]) for name in names if name in tensors}
 
     def read(self, buffers: Sequence[Buffer]) -> list[Tensor]:
         outputs = [torch.empty(buffer.value.shape, dtype=buffer.dtype, device="cpu") for buffer in buffers]
@@ -396,7 +418,7 @@ class LocalExecutor(Executor):
         self.pinned.release(is_closing=True)
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, awaits_step: bool = True) -> Iterator[None]:
         """Turn off the caller's autograd and autocast, order this work after the last, and explain GPU failures."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode())
@@ -405,6 +427,8 @@ class LocalExecutor(Executor):
                     stack.enter_context(torch.autocast(kind, enabled=False))
             stack.enter_context(self.streams.ordered())
             try:
+                if awaits_step:
+                    self.staging.finish()
                 yield
             except BaseException as error:
                 if isinstance(self.transport, InProcess):

@@ -199,7 +199,7 @@ class DeviceProgram:
             transport.channels(replace(program, order=()))  # all devices create the groups together
         else:
             self.arguments, self.outputs, self.events, self.sources = _sized(program, transport)
-        self.labels = labels_of(program)
+        self.labels, self.overlaps_step = labels_of(program), program.overlaps_step
         self.constants = {address for routine in routines for address in routine.constants}
 
     def resize(self, sizes: Sizes, transport: Transport, recur: bool) -> None:
