@@ -31,7 +31,8 @@ def _rank(namespace, variables, stacks, pipe, function, arguments):
     for name in [name for name in os.environ if name.startswith("SHARDWISE_")]:
         del os.environ[name]  # the fork server has those of the test that started it
     os.environ.update(variables)
-    os.environ[STACKS] = stacks
+    # Gloo's threads lock the flight recorder after each collective. A worker forked just then would wait for ever.
+    os.environ |= {STACKS: stacks, "TORCH_FR_BUFFER_SIZE": "0"}
     give_stacks_on_request()
     torch.set_num_threads(1)
     if not torch.cuda.device_count():
