@@ -41,7 +41,7 @@ FILLS: dict[Any, int | None] = {
 _ALSO_ELEMENT_WISE = (aten.clone.default, aten._to_copy.default, aten.masked_fill_.Scalar)
 _ALSO_SIZES = ("kernel_size", "stride", "steps", "window_length")  # although their type is `int`
 _INFERRING = threading.RLock()
-_SHORTCUTS: FIFOCache[Hashable, Any] = FIFOCache(2**13)
+_SHORTCUTS: FIFOCache[Hashable, Any] = FIFOCache(2**13)  # by pattern, a shortcut and a signature to resize
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,22 +134,22 @@ class Signature:
         return zlib.crc32(repr((name, self.args, self.kwargs, self.inputs)).encode())
 
     @functools.cached_property
-    def _parts(self) -> tuple[str, tuple[Any, ...]]:
-        sizes: list[Any] = []
-        blank = self._with(lambda size: sizes.append(size) or type(size).__name__)  # type: ignore[func-returns-value]
-        metas = [(meta.shape, meta.dtype) for meta in (*blank.inputs, *blank.results)]
-        form = id(self.op), blank.args, blank.kwargs, metas, len(self.inputs), self.returned, self.reads_first
-        return sys.intern(repr(form)), tuple(sizes)
-
-    @functools.cached_property
     def form(self) -> str:
         """Equal for signatures that differ only in their `sizes`."""
-        return self._parts[0]
+        blank = self._with(lambda size: type(size).__name__)
+        metas = [(meta.shape, meta.dtype) for meta in (*blank.inputs, *blank.results)]
+        form = id(self.op), blank.args, blank.kwargs, metas, len(self.inputs), self.returned, self.reads_first
+        return sys.intern(repr(form))
 
     @functools.cached_property
     def sizes(self) -> tuple[Any, ...]:
-        """Its shapes, and the numbers among its arguments that an op can take as symbols."""
-        return self._parts[1]
+        """Its shapes, and the numbers among its arguments that an op can take as symbols, as `_with` meets them."""
+        given: list[Any] = []
+        self._arguments_with(given.append)
+        sizes = [leaf for leaf in given if type(leaf) in (int, float)]
+        for meta in (*self.inputs, *self.results):
+            sizes += (*meta.shape, *meta.strides) if self.op is aten.as_strided.default else meta.shape
+        return tuple(sizes)
 
     @property
     def rounds_sizes(self) -> bool:
@@ -275,18 +275,7 @@ def _fake_mode() -> Any:
 
 def infer(op: Op, args: Any, kwargs: Any, inputs: tuple[Meta, ...], numbers: Sequence[Any]) -> Signature:
     """The signature of an op whose arguments have markers. It raises what eager would for shapes that do not fit."""
-    written = tuple(marker.index for marker in written_by(op, args, kwargs))
-    signature = Signature(op, args, kwargs, inputs, written=written)
-    node = Node(op, *signature.bind([meta.value for meta in inputs], numbers), ())
-    signature.is_random = node.is_random
-    signature.needs_host = (
-        torch.Tag.data_dependent_output in op.tags
-        or (node.is_custom and bool(written))
-        or (node.is_random and not is_hashed(node))
-        or node.arg("layout") not in (None, torch.strided)
-    )
-    if signature.needs_host:
-        return signature
+    signature = Signature(op, args, kwargs, inputs)
     with isolated():
         empties = [torch.empty_strided(m.shape, m.strides, dtype=m.dtype, device=META) for m in inputs]
         pattern = (
@@ -301,8 +290,23 @@ def infer(op: Op, args: Any, kwargs: Any, inputs: tuple[Meta, ...], numbers: Seq
             args, kwargs = signature.bind(empties, numbers)
             return _substituted(op, args, kwargs | {"device": META} if takes_device(op) else kwargs)
 
-        if shortcut := _SHORTCUTS.get(pattern):
+        shortcut, like = _SHORTCUTS.get(pattern) or (None, None)
+        if shortcut and like:
             with contextlib.suppress(Exception):  # fake tensors raise what eager would
+                return _resized(like, signature, shortcut(empties, on_meta))
+        written = signature.written = tuple(marker.index for marker in written_by(op, args, kwargs))
+        node = Node(op, *signature.bind([meta.value for meta in inputs], numbers), ())
+        signature.is_random = node.is_random
+        signature.needs_host = (
+            torch.Tag.data_dependent_output in op.tags
+            or (node.is_custom and bool(written))
+            or (node.is_random and not is_hashed(node))
+            or node.arg("layout") not in (None, torch.strided)
+        )
+        if signature.needs_host:
+            return signature
+        if shortcut:
+            with contextlib.suppress(Exception):
                 _describe(signature, node, shortcut(empties, on_meta), empties)
                 return signature
         log = logging.getLogger(torch_compat.FAKE_TENSOR_LOG)  # it prints each exception that it passes on
@@ -322,14 +326,30 @@ def infer(op: Op, args: Any, kwargs: Any, inputs: tuple[Meta, ...], numbers: Seq
                     raise
                 signature.needs_host = True
                 return signature
+            _describe(signature, node, returned, fakes)
             # Most patterns never meet other sizes, so the first time only notes them.
             if pattern not in _SHORTCUTS:
                 _SHORTCUTS[pattern] = False
             elif _SHORTCUTS[pattern] is False:
-                _SHORTCUTS[pattern] = shortcut_for(
-                    empties, on_meta, returned, is_element_wise(op) and not written
-                )
-            _describe(signature, node, returned, fakes)
+                shortcut = shortcut_for(empties, on_meta, returned, is_element_wise(op) and not written)
+                # A blank number, such as a rate of dropout, may decide whether an op is random.
+                is_plain = signature.is_simple and inputs and torch.Tag.nondeterministic_seeded not in op.tags
+                _SHORTCUTS[pattern] = shortcut, replace(signature) if shortcut and is_plain else None
+    return signature
+
+
+def _resized(like: Signature, given: Signature, result: Tensor) -> Signature:
+    """An op with one new result has the same traits and form at all sizes of a pattern."""
+    signature = replace(
+        like,
+        args=given.args,
+        kwargs=given.kwargs,
+        inputs=given.inputs,
+        results=(meta_of(result),),
+        offsets=(int(result.storage_offset()),),
+        expansions={},
+    )
+    vars(signature)["form"] = like.form
     return signature
 
 
