@@ -1,7 +1,9 @@
 """Decoding at batch 1 on one whole GPU, against `transformers` with a static cache and `torch.compile`."""
 
 import argparse
+import statistics
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -23,11 +25,11 @@ def worst_shortfall(model, sequence, prompt_length):
     return float(((logits.amax(1) - chosen) / logits.std(1)).max())
 
 
-def seconds_for_a_token(parallel, prompt):
+def seconds_for_a_token(generate, prompt):
     """Between the arrivals of tokens, which leaves out the work that a call does once."""
     arrivals = []
     streamer = SimpleNamespace(put=lambda _: arrivals.append(time.perf_counter()), end=lambda: None)
-    parallel.generate(prompt, max_new_tokens=MANY, streamer=streamer)
+    generate(prompt, max_new_tokens=MANY, streamer=streamer)
     return (arrivals[-1] - arrivals[FEW]) / (MANY - FEW)
 
 
@@ -49,20 +51,21 @@ def main():
     print_machine()
     model, ids = llama("llama-3-8b", torch.bfloat16, "cuda"), tokens(length).cuda()
     with sw.parallelize(model, "cuda:0") as parallel:
-        runs = {
-            "Shardwise": lambda count: parallel.generate(ids, max_new_tokens=count),
-            "transformers, static, compiled": lambda count: model.generate(
-                ids, max_new_tokens=count, cache_implementation="static", max_cache_len=length + MANY
-            ),
+        static = partial(model.generate, cache_implementation="static", max_cache_len=length + MANY)
+        runs = {"Shardwise": parallel.generate, "transformers, static, compiled": static}
+        cases = {
+            (name, n): partial(run, ids, max_new_tokens=n) for name, run in runs.items() for n in (1, MANY)
         }
-        for name, run in runs.items():
-            first = seconds(lambda run=run: run(MANY))
-            shortfall = worst_shortfall(model, run(MANY), length)
+        for name in runs:
+            first = seconds(cases[name, MANY])
+            shortfall = worst_shortfall(model, cases[name, MANY](), length)
             print(f"{name}: first call {first:.0f} s, worst shortfall {shortfall:.2f}", flush=True)
             assert shortfall < 0.5
-        cases = {(name, n): lambda run=run, n=n: run(n) for name, run in runs.items() for n in (1, FEW, MANY)}
         times = medians(cases, repeats=2, rounds=2, warm_up=1)
-    steps = {name: (times[name, MANY] - times[name, FEW]) / (MANY - FEW) for name in runs}
+        steps = {
+            name: statistics.median(seconds_for_a_token(run, ids) for _ in range(3))
+            for name, run in runs.items()
+        }
     print_times(f"One token, after a prompt of {length}", steps, "Shardwise")
     limit = seconds_at_the_limit(model)
     print(

@@ -104,7 +104,7 @@ def save_large(folder):
 def generation(folder):
     save_large(folder)
     with sw.from_pretrained(folder, "cuda:0") as parallel:
-        decode = partial(seconds_for_a_token, parallel, tokens(PROMPT).cuda())
+        decode = partial(seconds_for_a_token, parallel.generate, tokens(PROMPT).cuda())
         print(f"The first call takes {seconds(decode):.0f} s", flush=True)
         print(f"70B in int4, one row: {1 / decode():.1f} tokens/s", flush=True)
 
