@@ -51,6 +51,35 @@ def test_it_switches_between_calls_even_if_the_helper_fails(fused, monkeypatch, 
     assert fused and calls > 2
 
 
+def test_sizes_that_break_a_guard_run_unfused_until_a_helper_has_ended(fused, monkeypatch):
+    started, compiled, usual = [], [], fusion.FusedWithSymbols._compiled
+
+    class Helpers:
+        def __init__(self, jobs):
+            self.are_done = not started
+            started.append(self)
+
+    def guarded(self, count, numbers, orders):
+        compiled.append(numbers[0])
+        function = usual(self, count, numbers, orders)[1]
+        return (lambda inputs: (inputs[0] < 12) == (numbers[0] < 12)), function
+
+    monkeypatch.setattr(background, "Helpers", Helpers)
+    monkeypatch.setattr(background, "_AT_WORK", set())
+    monkeypatch.setattr(fusion.FusedWithSymbols, "_compiled", guarded)
+    with sw.parallelize(model := layers(), "cpu", inline=True) as parallel:
+
+        def call(*counts):
+            for given in (torch.randn(count, 20) for count in counts):
+                torch.testing.assert_close(parallel(given), model(given), atol=1e-4, rtol=1e-4)
+
+        call(8, 9, 10, 11, 13, 14, 15)
+        assert (compiled, len(started)) == ([10], 2)
+        started[-1].are_done = True
+        call(16, 17, 9)
+        assert (compiled, len(started)) == ([10, 13], 2)
+
+
 def test_a_single_call_starts_no_helper_and_closing_ends_them(fused):
     with sw.parallelize(layers(), "cpu", inline=True) as parallel:
         parallel(torch.ones(3, 20))

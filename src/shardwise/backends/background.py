@@ -26,7 +26,6 @@ from shardwise.kernels.portable import dumps
 MOST_HELPERS, CORES_FOR_A_HELPER = 2, 8
 HELPER_BYTES = 2**30  # of a GPU's memory, for a helper's context
 SECONDS_TO_HELP = 1800.0
-MOST_UNFUSED_SIZES = 100  # which lose about as much time as it takes to compile a segment once more
 _BOOT = "import shardwise.runtime.worker, shardwise.backends.background as background; background.main()"
 Job = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -80,11 +79,14 @@ _AT_WORK = weakref.WeakSet[Helpers]()
 
 
 class Deferral:
-    """The fusion of one program. Until it `is_over`, the segments run unfused, and note their `jobs`."""
+    """The fusion of one program. Until it `is_over`, the segments run unfused, and note their `jobs`.
+
+    If it `is_patient`, they also run unfused afterwards, while a helper compiles for sizes that break a guard.
+    """
 
     def __init__(self) -> None:
         self.jobs: dict[Hashable, Job] = {}
-        self.is_over, self._runs, self.patience = False, 0, MOST_UNFUSED_SIZES
+        self.is_over, self._runs, self.is_patient = False, 0, True
         self._helpers: Helpers | None = None
 
     def is_ready(self) -> bool:

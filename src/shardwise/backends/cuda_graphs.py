@@ -102,10 +102,11 @@ class CudaGraphReplayer:
 
 def hand_over(outputs: Shards) -> Shards:
     """Their memory belongs to the lanes, where another executor could reuse it before the caller has read it."""
+    caller = torch.cuda.current_stream()
     for shards in outputs:
         for shard in shards:
             if shard.is_cuda:
-                shard.record_stream(torch.cuda.current_stream())
+                shard.record_stream(caller)
     return outputs
 
 

@@ -3,15 +3,15 @@
 import re
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cachetools import FIFOCache
 from torch import Tensor
 
-from shardwise.backends.background import Job
+from shardwise.backends.background import Deferral, Job
 from shardwise.backends.segments import Segment
 from shardwise.base import torch_compat
 from shardwise.base.errors import describe
@@ -111,6 +111,29 @@ def _examples(
     return examples
 
 
+class _Call(NamedTuple):
+    """`numbers` are the sizes of those of the program's `symbols` that a segment uses, and then its operands' gaps."""
+
+    symbols: int
+    numbers: Sequence[int]
+    orders: tuple[MemoryOrder, ...]
+
+
+class _Variants:
+    """The functions of equal segments, each with its guards. A helper may be preparing one more, for one call."""
+
+    def __init__(self) -> None:
+        self.compiled: list[tuple[Callable[[list[int]], bool], Any]] = []
+        self.awaited: tuple[Deferral, _Call] | None = None
+        self._latest: tuple[Any, Any] = None, None
+
+    def serving(self, inputs: list[int]) -> Callable[..., Any] | None:
+        """Every layer asks for the same sizes in turn."""
+        if self._latest[0] != (asked := (inputs, len(self.compiled))):
+            self._latest = asked, next((function for holds, function in self.compiled if holds(inputs)), None)
+        return self._latest[1]
+
+
 class FusedWithSymbols:
     """Runs a segment of a symbolic program. It is compiled again only for sizes that break one of Inductor's guards."""
 
@@ -119,9 +142,13 @@ class FusedWithSymbols:
         structure = _structure(segment)
         self.used = sorted(set(map(int, re.findall(r"\bs(\d+)\b", repr(structure)))))
         self.key = repr(structure), torch_device, numerics
+        self.dims = [
+            tuple(dim for dim, size in enumerate(value.shape) if not is_exactly(size, 1))
+            for value in segment.operands
+        ]
         self.latest: tuple[Sizes, Callable[..., Any]] | None = None
-        self.patience = (
-            0  # how many more calls that break the guards run unfused, before one waits for Inductor
+        self.is_patient = (
+            False  # whether sizes that break the guards run unfused, until a helper has compiled
         )
 
     def __call__(self, sizes: Sizes, *operands: Tensor) -> Any:
@@ -129,46 +156,49 @@ class FusedWithSymbols:
             self.latest = sizes, self._function(sizes, operands)
         return self.latest[1](*operands)
 
-    def _call(
-        self, sizes: Sizes, operands: Sequence[Tensor]
-    ) -> tuple[int, list[int], tuple[MemoryOrder, ...]]:
-        """The arguments of `_compiled`."""
-        orders = list(map(_memory_order, self.segment.operands, operands))
+    def _call(self, sizes: Sizes, operands: Sequence[Tensor]) -> _Call:
+        pairs = zip(self.dims, operands, strict=True)
+        orders = [_memory_order(dims, tensor.shape, tensor.stride()) for dims, tensor in pairs]
         numbers = [*(sizes[index] for index in self.used), *(gap for _, gaps in orders for gap in gaps)]
-        return len(sizes), numbers, tuple(order for order, _ in orders)
+        return _Call(len(sizes), numbers, tuple(order for order, _ in orders))
+
+    def _job(self, call: _Call) -> Job:
+        return _prepare_with_symbols, (self.segment, self.torch_device, call, self.numerics)
 
     def jobs(self, sizes: Sizes, *operands: Tensor) -> dict[Hashable, Job]:
-        _, numbers, orders = call = self._call(sizes, operands)
-        job = _prepare_with_symbols, (self.segment, self.torch_device, call, self.numerics)
-        return {} if self._variants(numbers, orders) else {(self.key, orders): job}
+        call = self._call(sizes, operands)
+        return {} if self._variants(call).compiled else {(self.key, call.orders): self._job(call)}
 
-    def _variants(self, numbers: Sequence[int], orders: Sequence[MemoryOrder]) -> list[tuple[Any, Any]]:
-        constants = tuple(number if is_constant(number) else None for number in numbers)
-        return _COMPILED.setdefault((self.key, orders, constants, torch.get_num_threads()), [])
+    def _variants(self, call: _Call) -> _Variants:
+        constants = tuple(number if is_constant(number) else None for number in call.numbers)
+        key = self.key, call.orders, constants, torch.get_num_threads()
+        return _COMPILED.get(key) or _COMPILED.setdefault(key, _Variants())
 
     def _function(self, sizes: Sizes, operands: Sequence[Tensor]) -> Callable[..., Any]:
-        _, numbers, orders = self._call(sizes, operands)
-        inputs, variants = (
-            [number for number in numbers if not is_constant(number)],
-            self._variants(numbers, orders),
-        )
-        function = next((function for holds, function in variants if holds(inputs)), None)
-        if function is None and self.latest and self.patience:
-            self.patience -= 1
-        elif function is None and len(variants) < MOST_VARIANTS:
-            try:
-                variants.append(self._compiled(len(sizes), numbers, orders))
-                function = variants[-1][1]
-            except Exception as error:  # Inductor cannot do with symbols all that it can do with numbers
-                where = self.segment.nodes[0].module or "the model"
-                warnings.warn(
-                    f"cannot fuse the ops of {where} for all sizes ({describe(error)})", stacklevel=2
-                )
-                variants += [(lambda _: False, None)] * MOST_VARIANTS
-        if function is None:
+        variants = self._variants(call := self._call(sizes, operands))
+        inputs = [number for number in call.numbers if not is_constant(number)]
+        if variants.serving(inputs) is None and len(variants.compiled) < MOST_VARIANTS:
+            self._add_variant(variants, call)
+        if (function := variants.serving(inputs)) is None:
             unfused = partial(_unfused, self.segment, self.torch_device, sizes=sizes)
             return unfused if self.numerics == FAST else partial(deterministically, unfused)
         return partial(function, *inputs)
+
+    def _add_variant(self, variants: _Variants, call: _Call) -> None:
+        if self.latest and self.is_patient:
+            if variants.awaited is None:
+                variants.awaited = Deferral(), call
+                variants.awaited[0].jobs[self.key] = self._job(call)
+            deferral, call = variants.awaited
+            if not deferral.is_ready():
+                return
+        variants.awaited = None
+        try:
+            variants.compiled.append(self._compiled(*call))
+        except Exception as error:  # Inductor cannot do with symbols all that it can do with numbers
+            where = self.segment.nodes[0].module or "the model"
+            warnings.warn(f"cannot fuse the ops of {where} for all sizes ({describe(error)})", stacklevel=2)
+            variants.compiled += [(lambda _: False, None)] * MOST_VARIANTS
 
     def _compiled(self, count: int, numbers: Sequence[int], orders: Sequence[MemoryOrder]) -> tuple[Any, Any]:
         symints, sizes = SymInts(tuple(numbers)), [0] * count
@@ -193,14 +223,16 @@ def _prepare_with_symbols(segment: Segment, torch_device: torch.device, call: An
     FusedWithSymbols(segment, torch_device, numerics)._compiled(*call)
 
 
-def _memory_order(value: Value, tensor: Tensor) -> tuple[MemoryOrder, list[int]]:
-    """The order of a tensor's dimensions, and the strides that do not follow from its sizes."""
-    dims = [dim for dim, size in enumerate(value.shape) if not is_exactly(size, 1)]
-    strides, order, gaps, dense = tensor.stride(), [], [], 1
+@lru_cache(256)
+def _memory_order(
+    dims: tuple[int, ...], shape: torch.Size, strides: tuple[int, ...]
+) -> tuple[MemoryOrder, list[int]]:
+    """The order of these dimensions of a tensor, and the strides that do not follow from its sizes."""
+    order, gaps, dense = [], [], 1
     for dim in sorted(dims, key=lambda dim: (strides[dim], -dim)):
         order.append((dim, strides[dim] == dense))
         gaps += [strides[dim]] * (strides[dim] != dense)
-        dense = strides[dim] * tensor.shape[dim] or dense
+        dense = strides[dim] * shape[dim] or dense
     return tuple(order), gaps
 
 

@@ -27,6 +27,11 @@ def fuse(
 ) -> Callable[..., Any]:
     """The graph as a function of tensors that have the examples' shapes and strides."""
     is_early = options is None and len(examples) > 0 and all(map(_is_small_on_gpu, examples))
+    own = (
+        OPTIONS | SYMBOLIC_OPTIONS
+        if any(isinstance(example, torch.SymInt) for example in examples)
+        else OPTIONS
+    )
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -34,7 +39,7 @@ def fuse(
         torch_compat.early_starts() if is_early else nullcontext(options or {}) as chosen,
     ):
         warnings.simplefilter("ignore")
-        return torch_compat.inductor_compile(torch.fx.GraphModule({}, graph), examples, {**OPTIONS, **chosen})
+        return torch_compat.inductor_compile(torch.fx.GraphModule({}, graph), examples, {**own, **chosen})
 
 
 def _is_small_on_gpu(example: Any) -> bool:
@@ -48,6 +53,8 @@ LARGEST_EARLY = 2**18  # a row of logits
 OPTIONS: dict[str, Any] = {"compile_threads": 1}
 # A sum over a token's 8 experts is then element-wise, and three times as fast.
 OPTIONS |= {"unroll_reductions_threshold": 9}
+# To choose this kernel for a norm's gradients, Inductor guards on a count of rows that batches often cross.
+SYMBOLIC_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 # Without this, the order of a sum is that of whichever kernel was timed fastest.
 REPEATABLE_OPTIONS: dict[str, Any] = {"deterministic": True}
 EXACT_OPTIONS: dict[str, Any] = {

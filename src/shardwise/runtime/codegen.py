@@ -185,7 +185,7 @@ class _Deferred:
             self.has_run = True
             self.deferral.jobs |= self.later.jobs(*operands)
             if isinstance(self.later, FusedWithSymbols):
-                self.later.patience = self.deferral.patience
+                self.later.is_patient = self.deferral.is_patient
         return self.unfused.finish(*self.no_sizes, *operands)
 
 

@@ -68,7 +68,7 @@ class ProgramRunner:
         """Prepare a run at these sizes."""
         self._key, self._recurs = (sizes if recur else None) if self.programs[0].symbolic else (), recur
         if recur and self._deferred:
-            self._deferred[0].patience = 0  # a recording would keep the unfused ops for good
+            self._deferred[0].is_patient = False  # a recording would keep the unfused ops for good
         for program in self.programs:
             program.resize(sizes, self.transport, recur)
 
