@@ -174,7 +174,10 @@ def assert_same_passes(found, expected):
 @pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 @pytest.mark.quick_cases()
 def test_a_causal_language_model(kind):
-    """The second length is compiled with symbols, and the third is served by that program where it can be."""
+    """The second length is compiled with symbols, and that program serves the others where it can.
+
+    The last length's backward pass is copied from the earlier ones.
+    """
     ids = some_ids(8)
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -187,7 +190,7 @@ def test_a_causal_language_model(kind):
             assert_same_passes((logits_of(model, ids), expected[1]), expected)
         assert_same_passes(forward_and_backward(model, ids), expected)
         assert all(device.flops for device in controller.plan.devices)
-        for longer in (some_ids(11), some_ids(10)):
+        for longer in map(some_ids, (11, 10, 13, 9)):
             if expected := if_eager_can(forward_and_backward, twin, longer):
                 assert_same_passes(forward_and_backward(model, longer), expected)
         if (tokens := if_eager_can(generated, twin, ids)) is not None:

@@ -136,6 +136,7 @@ def attributes_of_objects():
         tensor.untyped_storage(),
         torch_compat.new_symbol(torch_compat.new_shape_env(), 2).node,
         model.lm_head.weight.sum().grad_fn,
+        torch.nn.modules._functions.BackwardHookFunction._backward_cls,
         torch.ops.aten.add.Tensor,
         pkgutil.resolve_name("torch._inductor.codegen.triton.TritonKernel"),
         pkgutil.resolve_name("torch._inductor.utils.IndentedBuffer")(),

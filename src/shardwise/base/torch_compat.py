@@ -56,6 +56,10 @@ without_python_dispatch = torch._C._DisableTorchDispatch
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 has_kernel, has_kernel_for = torch._C._dispatch_has_kernel, torch._C._dispatch_has_kernel_for_dispatch_key
 dispatch_dump, storage_at = torch._C._dispatch_dump, torch._C._construct_storage_from_data_pointer
+node_of: Callable[[Tensor], Any] = torch._C.TensorBase.grad_fn.__get__  # type: ignore[union-attr]
+AccumulateGrad, AliasBackward = torch._C._functions.AccumulateGrad, torch._C._functions.AliasBackward0  # type: ignore[attr-defined]
+saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 current_autograd_node, next_autograd_number = torch._C._current_autograd_node, torch.autograd._get_sequence_nr
 is_onednn_enabled, set_onednn_enabled = torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled
 has_vnni = torch.cpu._is_vnni_supported
@@ -75,6 +79,15 @@ def backend_functions(definition: CustomOpDef) -> Mapping[Any, Callable[..., Any
 
 def destroy(library: torch.library.Library) -> None:
     library._destroy()
+
+
+def function_of_node(kind: type) -> type | None:
+    """The `autograd.Function` whose nodes are of this kind."""
+    return getattr(kind, "_forward_cls", None)
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 def autograd_number(node: Any) -> int:

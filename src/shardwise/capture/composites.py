@@ -35,27 +35,33 @@ class Attention(torch.autograd.Function):
         result, sums = attention_forward(query, key, value, mask, *settings)
         context.save_for_backward(query, key, value, mask, result, sums)
         context.settings = settings
+        context.set_materialize_grads(False)
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
+    def backward(context: Any, gradient: Tensor | None) -> Any:
+        *operands, result, sums = context.saved_tensors
+        if gradient is None:
+            return (None,) * 6
         if torch.is_grad_enabled():
             raise Error("fused attention has no second derivative; spell it out with matmul and softmax")
-        *operands, result, sums = context.saved_tensors
         return *attention_backward(*operands, *context.settings, result, sums, gradient), None, None, None
 
 
-class _RowLosses(torch.autograd.Function):
+class RowLosses(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, scores: Tensor, labels: Tensor) -> Tensor:
         classes, peaks = _arange(scores.shape[1], scores), scores.amax(1, keepdim=True)
         sums = sum_of_exponentials(scores, peaks)
         context.save_for_backward(scores, classes, labels, peaks, sums)
+        context.set_materialize_grads(False)
         return sums.log().squeeze(1) + (peaks.squeeze(1) - labelled_score(scores, classes, labels))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
+    def backward(context: Any, gradient: Tensor | None) -> Any:
         scores, classes, labels, *_ = context.saved_tensors
+        if gradient is None:
+            return None, None
         if torch.is_grad_enabled():  # the loss itself takes a gradient, which is differentiated again
             errors = scores.softmax(1) - (classes == labels[:, None]).to(scores.dtype)
             return errors * gradient[:, None], None
@@ -92,7 +98,7 @@ def _cross_entropy(
         is_wrong = counted & ((labels < 0) | (labels >= count))
         # With the count in its text, the graph could not serve another count.
         aten._assert_async.msg(is_wrong.sum() == 0, "a label is out of range for the number of classes")
-        losses, weights = _RowLosses.apply(rows, labels), counted
+        losses, weights = RowLosses.apply(rows, labels), counted
         if weight is not None:
             weights = weight[torch.where(counted, labels, 0)] * counted
             losses = losses * weights

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_compat
-from shardwise.capture.lazy import Lazy
+from shardwise.capture.lazy import SERIALS, Lazy
 from shardwise.capture.modes import THREAD, isolated
 from shardwise.capture.signature import CPU, Meta, Signature
 from shardwise.ir.graph import leaves
@@ -85,7 +85,7 @@ def retarget(handle: Tensor, view: View) -> None:
     """Make the handle another view, as an assignment to `.data` does."""
     with isolated(), torch.inference_mode(handle.is_inference()):
         torch_compat.set_data(handle, wrap(view))
-    vars(handle)[VIEW] = view
+    vars(handle)[VIEW], view.storage.tape.latest_write = view, next(SERIALS)
     view.storage.tape.note(handle)
 
 
@@ -122,6 +122,17 @@ class Handle(Tensor):
     def device(self) -> torch.device:  # type: ignore[override]
         """Within a call it is the CPU, so that the model takes no path that only one kind of device has."""
         return CPU if THREAD.scope else view_of(self).device
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        """Every hook on a tensor that is no leaf, or on a node, is registered through this."""
+        node = torch_compat.node_of(self)
+        tape_of(self).is_watched |= node is not None
+        return node
+
+    def retain_grad(self) -> None:
+        tape_of(self).is_watched = True
+        Tensor.retain_grad(self)
 
     is_cpu = property(lambda self: self.device.type == "cpu")
     is_cuda = property(lambda self: self.device.type == "cuda")
@@ -178,7 +189,8 @@ class Handle(Tensor):
             return f"tensor(..., size={tuple(self.shape)})"
         contents, notes = _plain(self), [] if self.is_cpu else [f"device='{self.device}'"]
         if self.requires_grad:
-            notes.append(f"grad_fn=<{type(self.grad_fn).__name__}>" if self.grad_fn else "requires_grad=True")
+            node = torch_compat.node_of(self)
+            notes.append(f"grad_fn=<{type(node).__name__}>" if node else "requires_grad=True")
         with isolated():
             text = ", ".join([repr(contents)[:-1], *notes]) + ")"
         return f"Parameter containing:\n{text}" if isinstance(self, torch.nn.Parameter) else text

@@ -16,9 +16,23 @@ AT_REST = -1  # the `call` of a record that only says how the parts of a finishe
 
 
 class Record:
-    """An op on lazy values. `call` counts the model's calls up to it, and `is_inside` says whether it ran in one."""
+    """An op on lazy values. `call` counts the model's calls up to it, and `is_inside` says whether it ran in one.
 
-    __slots__ = ("call", "is_inside", "module", "numbers", "operands", "serial", "signature")
+    `node` is the number of the node that autograd has made for it, if that node has no hooks on what it saves.
+    `original` is the copy that autograd has saved of an operand which the op overwrites.
+    """
+
+    __slots__ = (
+        "call",
+        "is_inside",
+        "module",
+        "node",
+        "numbers",
+        "operands",
+        "original",
+        "serial",
+        "signature",
+    )
 
     def __init__(
         self,
@@ -30,6 +44,8 @@ class Record:
     ) -> None:
         self.signature, self.operands, self.numbers = signature, operands, numbers
         self.serial, self.call, self.module, self.is_inside = next(SERIALS), call, module, module is not None
+        self.node: int | None = None
+        self.original: Record | None = None
 
 
 class Awaited(NamedTuple):

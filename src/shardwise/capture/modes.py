@@ -19,6 +19,7 @@ _NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1
 class _Thread(threading.local):
     scope: Any = None  # the `Scope` of the model's call or backward pass that this thread is in
     is_bridged = False  # whether CUDA's autocast rules apply to handles
+    latest_node = -1  # autograd's number of the latest node whose op has been seen
 
 
 THREAD = _Thread()

@@ -49,6 +49,7 @@ def _is_only_a_shape(op: Op, args: Any, kwargs: Any, tensor: Tensor) -> bool:
 def run(tape: "Tape", op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors, scope = tensors_in((args, kwargs)), THREAD.scope
     tape.has_read |= scope is not None
+    THREAD.latest_node = torch_compat.next_autograd_number() - 1  # no record stands for it
     handles = {id(tensor): tensor for tensor in tensors if isinstance(tensor, Handle)}
     plain = [tensor for tensor in tensors if id(tensor) not in handles]
     for tensor in plain if scope else ():

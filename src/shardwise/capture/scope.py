@@ -18,6 +18,7 @@ from shardwise.base import torch_compat
 from shardwise.base.errors import Error
 from shardwise.base.garbage import collecting_rarely
 from shardwise.capture.autocast import Autocast, bridged
+from shardwise.capture.derivatives import differentiate
 from shardwise.capture.handle import Handle, Storage, tape_of, view_of
 from shardwise.capture.lazy import SERIALS, Lazy
 from shardwise.capture.links import memory_id
@@ -214,13 +215,25 @@ def follow_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         handle = next((root for root in roots if isinstance(root, Handle)), None)
         tape = tape_of(handle) if handle is not None else outer and outer.tape
         root = tape.current(view_of(handle)) if tape and handle is not None else None
+        is_plain = kwargs.get("accumulate_grad") and not (
+            keeps or any(args) or torch_compat.count_dispatch_modes()
+        )
+        is_plain = (
+            is_plain
+            and len(roots) == 1
+            and all(isinstance(tensor, Handle) and tape_of(tensor) is tape for tensor in (*roots, *seeds))
+        )
         with contextlib.ExitStack() as stack:
             if tape:
                 stack.enter_context(collecting_rarely())
                 device = view_of(handle).device if handle is not None else CPU
                 stack.enter_context(bridged(tape.is_bridged))
                 stack.enter_context(Scope(tape, device, True).entered())
-            returned = run_backward(roots, seeds, keeps, *args, **kwargs)
+            if tape and is_plain and not outer:
+                differentiate(tape, roots[0], seeds[0], first_serial, run_backward)
+                returned = ()
+            else:
+                returned = run_backward(roots, seeds, keeps, *args, **kwargs)
         if kwargs.get("accumulate_grad") and not (outer and outer.is_backward):
             for other in [other for other in TAPES if other.latest > first_serial]:
                 other.end_backward(root if other is tape else None, first_serial, bool(keeps))

@@ -129,9 +129,10 @@ class Signature:
 
     @functools.cached_property
     def digest(self) -> int:
-        """Equal in every process."""
+        """Equal in every process. Strides are left out, since a repeated backward pass may have others."""
         name = self.op.__name__ if self.is_update else str(self.op)
-        return zlib.crc32(repr((name, self.args, self.kwargs, self.inputs)).encode())
+        inputs = [(meta.shape, meta.dtype) for meta in self.inputs]
+        return zlib.crc32(repr((name, self.args, self.kwargs, inputs)).encode())
 
     @functools.cached_property
     def form(self) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from shardwise.capture import dispatch
 from shardwise.capture.assertions import NeedsContents, passing_value, require
 from shardwise.capture.handle import Handle, Storage, View, view_of
 from shardwise.capture.interpret import Interpreter
-from shardwise.capture.lazy import UNORDERED, Lazy, Record, Trace
+from shardwise.capture.lazy import SERIALS, UNORDERED, Lazy, Record, Trace
 from shardwise.capture.links import Loan, Mirror, memory_id
 from shardwise.capture.modes import THREAD, isolated
 from shardwise.capture.signature import CPU, Meta, Signature, meta_of
@@ -24,6 +24,7 @@ from shardwise.ir.graph import aten
 from shardwise.sharding.shards import shard_of
 
 MOST_DRAWS = 2**14  # that a backward pass may want to repeat
+MOST_DERIVATIVES = 16
 
 
 class Tape:
@@ -50,6 +51,10 @@ class Tape:
         self.is_bridged = False  # whether that call had CUDA's autocast
         self.parameters: set[Lazy] = set()  # those that no `weight` marks as such
         self.made: list[weakref.ref[Tensor]] | None = None  # a list gets the handles that leave `fresh`
+        self.derivatives = LRUCache[Hashable, Any](MOST_DERIVATIVES)  # of capture/derivatives.py
+        self.is_watched = False  # whether the script may have put hooks into autograd's graph
+        self.latest_write = -1  # a serial
+        self._original: Record | None = None
         self._most_settled = 1024
 
     def note(self, handle: Tensor) -> None:
@@ -63,6 +68,13 @@ class Tape:
         scope = THREAD.scope
         record = Record(signature, operands, numbers, self.call, scope and scope.module())
         self.latest = record.serial
+        if (node := torch_compat.next_autograd_number() - 1) != THREAD.latest_node:
+            # Between an in-place op's node and the op itself, autograd may copy the operand, with another node.
+            is_original = node == THREAD.latest_node + 2 and signature.op is aten.clone.default
+            record.node = None if torch_compat.saving_hooks(True) else node
+            THREAD.latest_node, self._original = node, record if is_original else None
+        elif self._original and signature.written and self._original.node == node:
+            record.node, record.original, self._original = node - 1, self._original, None
         return record
 
     def new_view(self, value: Lazy, device: torch.device = CPU, meta: Meta | None = None) -> View:
@@ -81,7 +93,12 @@ class Tape:
             value = storage.value
         else:
             if view.root is not storage.value:
+                node = THREAD.latest_node
                 record = storage.tape.record(view.signature, [storage.tape.current(view.parent)])
+                THREAD.latest_node, record.node = (
+                    node,
+                    None,
+                )  # it is that of the op which reads the view
                 view.root, view.value = storage.value, Lazy(view.meta, record, view.index)
             value = view.value
         if storage.tape is self:
@@ -91,7 +108,7 @@ class Tape:
         return self.imports[value]
 
     def write(self, view: View, new: Lazy) -> None:
-        storage = view.storage
+        storage, self.latest_write = view.storage, next(SERIALS)
         if storage.link is not None and storage.link.is_loan and not storage.link.is_in_use:
             storage.link.refresh(storage)
             storage.link = None

@@ -24,11 +24,12 @@ class Template:
     """
 
     def __init__(self, samples: Sequence[Rows], sources: int, rounding: Container[int]) -> None:
-        kinds = dict[tuple[Any, ...], int]()
-        self._kinds = [kinds.setdefault(column, len(kinds)) for column in zip(*samples, strict=True)]
+        kinds = dict[tuple[Any, ...], int]()  # by a row in each sample, and its types, since 2 equals 2.0
+        typed = ((column, *map(type, column[0])) for column in zip(*samples, strict=True))
+        self._kinds = [kinds.setdefault(column, len(kinds)) for column in typed]
         firsts = {kind: position for position, kind in reversed(list(enumerate(self._kinds)))}
         places: dict[History, tuple[int, int]] = {}
-        for column, kind in kinds.items():
+        for (column, *_), kind in kinds.items():
             for index, history in enumerate(zip(*column, strict=True)):
                 if history.count(history[0]) < len(history):
                     places.setdefault(_typed(history), (firsts[kind], index))
@@ -57,7 +58,7 @@ class Template:
         formulas = {history: resolved(formula, renamed) for history, formula in formulas.items()}
         self._distinct = [
             tuple(formulas.get(_typed(history), history[0]) for history in zip(*column, strict=True))
-            for column in kinds
+            for column, *_ in kinds
         ]
 
     @property
@@ -65,9 +66,11 @@ class Template:
         return tuple(map(self._distinct.__getitem__, self._kinds))
 
     def sizes_in(self, rows: Rows) -> Sizes | None:
-        """The numbers for which the template gives these rows, if there are any."""
+        """The numbers for which the template's rows begin with these, if those say what they are."""
+        if any(position >= len(rows) for position, _ in self._places):
+            return None
         sizes = tuple(rows[position][index] for position, index in self._places)
-        return sizes if self.rows_at(sizes) == rows else None
+        return sizes if self.rows_at(sizes)[: len(rows)] == rows else None
 
     def rows_at(self, sizes: Sizes) -> Rows:
         return tuple(map(resolved(self._distinct, sizes).__getitem__, self._kinds))
