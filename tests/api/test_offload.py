@@ -14,6 +14,7 @@ from parity import assert_same, eager
 from shardwise.kernels import fetch as fetching
 from shardwise.kernels.fetch import arrived, fetch
 from shardwise.runtime import staging
+from shardwise.runtime.shard_ops import Named, ShardOp, ShardOps
 from steps import assert_same_weights, assert_trains_alike, batch_for, eager_step
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -100,6 +101,11 @@ def test_version_4_of_plans_still_opens():
         assert_same(parallel(**text()), eager(model, **text()))
     assert parallel.plan.offload == plan.offload == (1, 1)
     assert parallel.plan.devices[0].offloaded_bytes == plan.devices[0].offloaded_bytes > 0
+
+
+def test_state_that_an_op_takes_as_its_out_goes_back_to_the_host():
+    step = ShardOp(torch.ops.aten.add.out, (Named("gradient"), Named("other")), {"out": Named("momentum")})
+    assert ShardOps({}, [step]).written == {"gradient", "momentum"}
 
 
 def wide_llama():

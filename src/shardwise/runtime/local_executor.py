@@ -199,7 +199,7 @@ class LocalExecutor(Executor):
                 tensors.pop(name, None)
 
     def _before_use(self, *tensors: Tensor) -> None:
-        """What a program that `overlaps_step` does for each buffer, where any other does it for all at its start."""
+        """Wait for these buffers' step, and zero those that are spent sums. Other programs do so at their start."""
         self.staging.wait_for(tensors)
         for address in self.uncleared.keys() & map(address_of, tensors):
             self.uncleared.pop(address).zero_()

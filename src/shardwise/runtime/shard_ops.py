@@ -51,8 +51,8 @@ class ShardOps(NamedTuple):
 
     @property
     def written(self) -> set[str]:
-        """An op without a result writes to its first argument."""
-        return set(_names([op.args[0] for op in self.ops if not op.result]))
+        """An op without a result writes to its first argument, or to one that it takes by name, such as `out`."""
+        return set(_names([(op.args[0], op.kwargs) for op in self.ops if not op.result]))
 
 
 def _names(arguments: Any) -> list[str]:

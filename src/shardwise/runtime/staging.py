@@ -35,7 +35,7 @@ class Staging:
         self._pinned, self._numbers, self._turns = pinned, itertools.count(), itertools.count()
         self._under_way = deque[_UnderWay]()
         self._latest: dict[int, int] = {}  # by a buffer's address, the number of the last group that uses it
-        self._first_uses: dict[int, int] = {}  # by a buffer's address, its place in the latest programs
+        self._first_uses: dict[int, int] = {}  # by a buffer's address, its place in the order of first uses
 
     def select(
         self, groups: Sequence[ShardOps], torch_device: torch.device, buffers: Mapping[str, Tensor]
