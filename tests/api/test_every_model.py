@@ -190,7 +190,7 @@ def test_a_causal_language_model(kind):
             assert_same_passes((logits_of(model, ids), expected[1]), expected)
         assert_same_passes(forward_and_backward(model, ids), expected)
         assert all(device.flops for device in controller.plan.devices)
-        for longer in map(some_ids, (11, 10, 13, 9)):
+        for longer in map(some_ids, (11, 10, 13, 9, 12)):
             if expected := if_eager_can(forward_and_backward, twin, longer):
                 assert_same_passes(forward_and_backward(model, longer), expected)
         if (tokens := if_eager_can(generated, twin, ids)) is not None:

@@ -33,7 +33,7 @@ def test_lengths_that_were_never_seen(repeated, monkeypatch, name, strategy):
     """A copy has the very ops and numbers of a recording, so it needs no graph of its own."""
     graphs, usual = [], binding.simplified
     monkeypatch.setattr(binding, "simplified", lambda graph: graphs.append(len(repeated)) or usual(graph))
-    batches = [batch_for(name, 4, length) for length in (16, 14, *random.Random(0).sample(range(17, 26), 7))]
+    batches = [batch_for(name, 4, length) for length in (16, 14, *random.Random(0).sample(range(17, 27), 8))]
     assert_trains_alike(trainable(name), batches, "cpu/2", strategy=strategy, loss=loss_for(name))
     assert len(repeated) >= 4 and not any(graphs)
 
@@ -183,6 +183,75 @@ def test_a_number_in_an_op_that_was_computed_before_the_call():
             scaled = model.second.weight * factor
             (model(rows()).mean() * scaled.square().mean()).backward()
             yield model.second.weight.grad
+
+    assert_runs_alike(script)
+
+
+@pytest.mark.parametrize("role", ["target", "second call"])
+def test_one_tensor_in_two_roles_that_later_differ(repeated, role):
+    def script(put):
+        model = put(Net(130))
+        for step in range(USUAL_STEPS + 2):
+            model.zero_grad()
+            clean = rows()
+            scores = model(clean if step < USUAL_STEPS else clean + rows())
+            (F.mse_loss(scores, clean) if role == "target" else (scores * model(clean)).sum()).backward()
+            yield model.first.weight.grad
+
+    assert_runs_alike(script)
+    assert len(repeated) == USUAL_STEPS
+
+
+def test_batches_with_one_count_of_tokens_and_then_a_short_one(repeated):
+    """Only the backward pass has the mean's divisor."""
+
+    def script(put):
+        model = put(nn.Conv1d(80, 80, 3, padding=1))
+        for count, length in (*((count, 240 // count) for count in (8, 4, 16, 6, 12, 10, 20, 5)), (5, 24)):
+            model.zero_grad()
+            model(torch.randn(count, 80, length)).square().mean().backward()
+            yield model.weight.grad
+
+    assert_runs_alike(script)
+    assert repeated
+
+
+def test_sizes_and_numbers_that_are_no_linear_function():
+    def script(put):
+        model = put(Net(24))
+        for step, count in enumerate((18, 20, 22, 19, 17, 21, 16, 31)):
+            for loss in (lambda scores: scores.T.trace(), lambda scores: scores.std() * max(0, step - 2.5)):  # noqa: B023
+                model.zero_grad()
+                loss(model(rows(count))).backward()
+                yield model.first.weight.grad
+
+    assert_runs_alike(script)
+
+
+def test_a_seed_that_has_a_graph_of_its_own():
+    def script(put):
+        model = put(Net())
+        for _ in range(USUAL_STEPS):
+            model.zero_grad()
+            one, other = model(rows()), model(rows())
+            one.backward(other)
+            other.sum().backward()
+            yield model.first.weight.grad
+
+    assert_runs_alike(script)
+
+
+def test_unversioned_writes_between_the_passes():
+    def script(put):
+        model = put(Net())
+        for step in range(2 * USUAL_STEPS):
+            model.zero_grad()
+            loss = (model(rows()) * (factors := torch.ones(6))).sum()
+            if step < USUAL_STEPS + 1:
+                (model.first if step < USUAL_STEPS else model.second).weight.data.mul_(0.5)
+            factors.numpy()[:4] = step < 2 * USUAL_STEPS - 1
+            loss.backward()
+            yield model.first.weight.grad
 
     assert_runs_alike(script)
 

@@ -9,6 +9,7 @@ import functools
 import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -16,32 +17,39 @@ from torch import Tensor
 
 from shardwise.base import torch_compat
 from shardwise.capture.composites import Attention, RowLosses
+from shardwise.capture.extrapolation import Extrapolation, Numbers
 from shardwise.capture.graphs import Outline
 from shardwise.capture.handle import Handle, tape_of, view_of, wrap
 from shardwise.capture.lazy import Lazy, Record, Trace
-from shardwise.capture.modes import THREAD, isolated
+from shardwise.capture.modes import THREAD
 from shardwise.capture.signature import Meta, Signature, dense_meta
-from shardwise.capture.templates import Rows, Template
 from shardwise.ir.graph import aten
 
 if TYPE_CHECKING:
     from shardwise.capture.tape import Tape
 
-MOST_SAMPLES = 8
-# Formulas for the backward pass's sizes are trusted once they have foretold those of so many other shapes.
-LEAST_FORETOLD = 2
-SPECIAL_SIZES = (0, 1, 2)  # at which, or at one less than which, autograd may take another formula
-_RESULT, _SOURCE, _COPY = range(3)
-
 
 class _Forward(NamedTuple):
-    """What autograd is about to differentiate. Those with equal `key`s differ only in their `rows` and contents."""
+    """What autograd is about to differentiate. Those with equal `key`s differ only in `numbers` and contents."""
 
     key: Hashable
-    rows: Rows
+    numbers: Numbers
     trace: Trace
     sources: Sequence[Lazy]
     leaves: Sequence[Tensor]
+
+
+class _Saved(NamedTuple):
+    """Result `result` of the forward pass's record at `position`, or if that is None, its source there.
+
+    A plain tensor may be several sources, its `twins`, and it is not known as which of them autograd has saved it. If
+    it `is_plain`, the backward pass takes it from the script's tensor again.
+    """
+
+    position: int
+    result: int | None = None
+    twins: tuple[int, ...] = ()
+    is_plain: bool = False
 
 
 class _Step(NamedTuple):
@@ -51,59 +59,36 @@ class _Step(NamedTuple):
     operands: tuple[int, ...]
     results: tuple[int, ...]
     module: str | None
+    number_types: tuple[type, ...]
 
 
 class _Backward(NamedTuple):
     """The first of its values are `saved` by the forward pass. `gradients` has the place of each leaf's, if any."""
 
-    saved: Sequence[tuple[int, int, int]]
+    saved: Sequence[_Saved]
     steps: Sequence[_Step]
     gradients: Sequence[int | None]
 
 
-class Derivative:
-    """One backward pass, with the sizes and numbers that it has had. `signatures` and `metas` are those of one run."""
+class _Derivative(NamedTuple):
+    """`numbers` gives the sizes and then the numbers of one step after another. The rest is from one run."""
 
-    def __init__(self, backward: _Backward, signatures: Sequence[Signature], metas: Sequence[Meta]) -> None:
-        self.backward, self.signatures, self.metas = backward, signatures, metas
-        self._samples: dict[Rows, Rows] = {}  # by those of the forward pass
-        self._template: Template | None = None
-        self._foretold = 0
-
-    def rows_after(self, forward: Rows) -> Rows | None:
-        """The sizes of each op, and then the numbers of each, if they are known."""
-        if (known := self._samples.get(forward)) is not None:
-            return known
-        return self._by_formulas(forward) if self._foretold >= LEAST_FORETOLD else None
-
-    def _by_formulas(self, forward: Rows) -> Rows | None:
-        sizes = self._template.sizes_in(forward) if self._template else None
-        if not (self._template and sizes) or any(size in SPECIAL_SIZES for size in sizes):
-            return None
-        return self._template.rows_at(sizes)[len(forward) :]
-
-    def note(self, forward: _Forward, rows: Rows) -> None:
-        if self._by_formulas(forward.rows) == rows:
-            self._foretold += 1
-        elif len(self._samples) < MOST_SAMPLES:
-            self._samples[forward.rows], self._foretold = rows, 0
-            records = enumerate(forward.trace.records, len(forward.sources))
-            rounding = {row for row, record in records if self._samples and record.signature.rounds_sizes}
-            samples = [given + found for given, found in self._samples.items()]
-            self._template = Template(samples, len(forward.sources), rounding) if samples[1:] else None
-        else:
-            self._foretold = 0
+    backward: _Backward
+    numbers: Extrapolation
+    signatures: Sequence[Signature]
+    gradients: Sequence[Meta]
 
 
 def differentiate(tape: "Tape", root: Tensor, seed: Tensor, first: int, engine: Callable[..., Any]) -> None:
     """Add to the leaves' gradients, as `root.backward(seed)` does. The pass's records have serials after `first`."""
-    forward = _forward(tape, root, seed, first)
+    forward = _forward(tape, root, seed)
     known = tape.derivatives.get(forward.key) if forward else None
-    if forward and known and (rows := known.rows_after(forward.rows)) is not None:
+    fits = forward and known and all(_has_twins(forward, saved) for saved in known.backward.saved)
+    if forward and known and fits and (numbers := known.numbers.predict(forward.numbers)) is not None:
         with torch.enable_grad():
             start = _NoGradient.apply(root, seed)
         engine((start,), (seed,), False, False, tuple(forward.leaves), True, False)
-        return _repeat(tape, forward, known, rows)
+        return _repeat(tape, forward, known, numbers)
     olds = [_gradient(tape, leaf) for leaf in forward.leaves] if forward else []
     had_read, tape.has_read, checks = tape.has_read, False, len(tape.checks)
     try:
@@ -125,7 +110,7 @@ class _NoGradient(torch.autograd.Function):
 
 
 @functools.cache
-def _is_formula(kind: Any) -> bool:
+def _is_built_in(kind: Any) -> bool:
     """Whether a kind of node depends on nothing but its op, and passes a missing gradient on."""
     if function := torch_compat.function_of_node(kind):
         return function in (Attention, RowLosses)
@@ -140,10 +125,16 @@ def _is_plain_leaf(tape: "Tape", leaf: Tensor) -> bool:
     return are_ours and leaf.requires_grad and not torch_compat.has_gradient_hooks(leaf)
 
 
-def _forward(tape: "Tape", root: Tensor, seed: Tensor, first: int) -> _Forward | None:
+def _forward(tape: "Tape", root: Tensor, seed: Tensor) -> _Forward | None:
     """None means that the pass may depend on more than the trace shows, or may run the script's Python."""
     nodes = [torch_compat.node_of(root)]
-    if tape.is_watched or tape.lent or nodes[0] is None or torch.is_anomaly_enabled():
+    if (
+        tape.may_have_hooks
+        or tape.lent
+        or seed.requires_grad
+        or nodes[0] is None
+        or torch.is_anomaly_enabled()
+    ):
         return None
     results = [tape.current(view_of(root)), tape.current(view_of(seed))]
     trace = Trace(results, recomputes=True)
@@ -160,7 +151,7 @@ def _forward(tape: "Tape", root: Tensor, seed: Tensor, first: int) -> _Forward |
             graph.append(leaf.grad is None)
             continue
         maker = makers.get(torch_compat.autograd_number(node))
-        if not _is_formula(kind) or (maker is None and kind is not torch_compat.AliasBackward):
+        if not _is_built_in(kind) or (maker is None and kind is not torch_compat.AliasBackward):
             return None
         graph += kind, maker
         for following, index in node.next_functions:
@@ -168,27 +159,17 @@ def _forward(tape: "Tape", root: Tensor, seed: Tensor, first: int) -> _Forward |
                 places[following] = len(nodes)
                 nodes.append(following)
             graph += places[following], index
-    if not trace.records:
+    if not trace.records or tape.unversioned_write > trace.records[0].serial:
         return None
-    # A write through `.data` changes what autograd has saved, and it need not be part of the trace.
-    start, outline = trace.records[0].serial, Outline(trace, results)
-    timing = first - start, max(-1, tape.latest_write - start)
+    outline = Outline(trace, results)
+    numbers = list(chain(*outline.numbers.values()))
     casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-    key = (
-        outline.key,
-        tuple(graph),
-        root.output_nr,
-        timing,
-        *casts,
-        THREAD.is_bridged,
-        torch.get_default_dtype(),
-    )
-    rows = (
-        *[source.meta.shape for source in outline.sources],
-        *[record.signature.sizes for record in trace.records],
-        *map(tuple, outline.numbers.values()),
-    )
-    return _Forward(key, rows, trace, outline.sources, leaves)
+    settings = *casts, THREAD.is_bridged, torch.get_default_dtype()
+    key = outline.key, tuple(graph), root.output_nr, tuple(map(type, numbers)), settings
+    for record in trace.records:  # formulas use the counts too, such as a mean's divisor
+        numbers += record.signature.sizes
+        numbers += record.signature.counts
+    return _Forward(key, tuple(numbers), trace, outline.sources, leaves)
 
 
 def _gradient(tape: "Tape", leaf: Tensor) -> Lazy | None:
@@ -209,16 +190,13 @@ def _learn(tape: "Tape", forward: _Forward, olds: Sequence[Lazy | None], first: 
         fresh.append(None if new is old else new)
     trace = Trace(filter(None, fresh), recomputes=True, beyond=forward.trace)
     records = trace.records
-    if any(
-        record.serial < first or record.signature.is_random or record.signature.op is aten.as_strided.default
-        for record in records
-    ):
+    if any(record.serial < first or _is_irregular(record.signature) for record in records):
         return
     used = dict.fromkeys(
         [*(operand for record in records for operand in record.operands), *filter(None, fresh)]
     )
     given = [value for value in used if value in trace.sources]
-    if (saved := _saved(forward, given)) is None:
+    if (saved := _saved(tape, forward, given)) is None:
         return
     made = {record: list[Lazy]() for record in records}
     for value in used:
@@ -232,64 +210,79 @@ def _learn(tape: "Tape", forward: _Forward, olds: Sequence[Lazy | None], first: 
             tuple(map(places.__getitem__, record.operands)),
             tuple(value.index for value in results),
             record.module,
+            tuple(map(type, record.numbers)),
         )
         for record, results in made.items()
     ]
     backward = _Backward(saved, steps, [places[value] if value else None for value in fresh])
-    if not ((known := tape.derivatives.get(forward.key)) and known.backward == backward):
-        metas = [view_of(leaf if leaf.grad is None else leaf.grad).meta for leaf in forward.leaves]
-        known = Derivative(backward, [record.signature for record in records], metas)
-        tape.derivatives[forward.key] = known
-    sizes = [record.signature.sizes for record in records]
-    known.note(forward, (*sizes, *(tuple(record.numbers) for record in records)))
+    numbers = tuple(number for record in records for number in (*record.signature.sizes, *record.numbers))
+    if (known := tape.derivatives.get(forward.key)) and known.backward == backward:
+        return known.numbers.note(forward.numbers, numbers)
+    metas = [view_of(leaf if leaf.grad is None else leaf.grad).meta for leaf in forward.leaves]
+    signatures = [record.signature for record in records]
+    tape.derivatives[forward.key] = _Derivative(
+        backward, Extrapolation(forward.numbers, numbers), signatures, metas
+    )
 
 
-def _saved(forward: _Forward, values: Sequence[Lazy]) -> list[tuple[int, int, int]] | None:
-    """Where the forward pass has each value. Outside a call, a plain tensor is copied anew for each op."""
+def _is_irregular(signature: Signature) -> bool:
+    """Whether an op depends on a seed or on strides, or works out a size that no op of the forward pass has."""
+    return (
+        signature.is_random
+        or signature.op is aten.as_strided.default
+        or not (signature.inputs or signature.is_fill)
+    )
+
+
+def _saved(tape: "Tape", forward: _Forward, values: Sequence[Lazy]) -> list[_Saved] | None:
+    """Where the forward pass has each value, if it has them all."""
     sources = {source: position for position, source in enumerate(forward.sources)}
     records = {record: position for position, record in enumerate(forward.trace.records)}
     saved = []
     for value in values:
+        twins = (
+            [] if value.origin is None else [sources[own] for own in sources if own.origin is value.origin]
+        )
         if value in sources:
-            saved.append((_SOURCE, sources[value], 0))
+            mirror = tape.mirrors.get(id(value.origin))
+            is_plain = mirror is not None and mirror.storage.value is value
+            saved.append(_Saved(sources[value], None, tuple(twins), is_plain))
+        elif twins:
+            saved.append(_Saved(twins[0], None, tuple(twins), True))
         elif (record := value.record or value.recipe) and record in records:
-            saved.append((_RESULT, records[record], value.index))
-        elif len(twins := [source for source in sources if _is_copy(value, source)]) == 1:
-            saved.append((_COPY, sources[twins[0]], 0))
+            saved.append(_Saved(records[record], value.index))
         else:
             return None
     return saved
 
 
-def _is_copy(value: Lazy, source: Lazy) -> bool:
-    if value.meta is not source.meta or value.literal is not None or value.weight or source.weight:
-        return False
-    with isolated():
-        are_here = isinstance(value.host, Tensor) and isinstance(source.host, Tensor)
-        return are_here and value.host.device == source.host.device and torch.equal(value.host, source.host)
+def _has_twins(forward: _Forward, saved: _Saved) -> bool:
+    """Whether the sources that were one plain tensor are one again."""
+    origins = [forward.sources[position].origin for position in saved.twins]
+    return all(origin is not None and origin is origins[0] for origin in origins)
 
 
-def _repeat(tape: "Tape", forward: _Forward, known: Derivative, rows: Rows) -> None:
+def _repeat(tape: "Tape", forward: _Forward, known: _Derivative, numbers: Numbers) -> None:
     (saved, steps, gradients), values = known.backward, list[Lazy]()
-    for kind, position, index in saved:
-        if kind == _RESULT:
+    for position, result, _, is_plain in saved:
+        if result is not None:
             record = forward.trace.records[position]
-            values.append(Lazy(record.signature.results[index], record, index))
+            values.append(Lazy(record.signature.results[result], record, result))
         else:
-            source = forward.sources[position]
-            is_copied = kind == _COPY and isinstance(source.host, Tensor)
-            values.append(tape.from_host(source.host) if is_copied else source)
-    resized, call = functools.cache(_at_sizes), tape.call
-    for (_, operands, results, module), signature, sizes, numbers in zip(
-        steps, known.signatures, rows, rows[len(steps) :], strict=False
-    ):
-        signature = resized(signature, sizes)
-        record = Record(signature, [values[place] for place in operands], list(numbers), call, module)
+            source: Any = forward.sources[position]
+            values.append(tape.current(tape.mirror(source.origin)) if is_plain else source)
+    resized, call, stop = functools.cache(_at_sizes), tape.call, 0
+    for (_, operands, results, module, types), signature in zip(steps, known.signatures, strict=True):
+        start, middle = stop, stop + len(signature.sizes)
+        signature, stop = resized(signature, numbers[start:middle]), middle + len(types)
+        record = Record(
+            signature, [values[place] for place in operands], list(numbers[middle:stop]), call, module
+        )
         for index in results:
             values.append(Lazy(signature.results[index], record, index))
         tape.latest = record.serial
     with torch.no_grad():
-        for leaf, place, meta in zip(forward.leaves, gradients, known.metas, strict=True):
+        for leaf, place, meta in zip(forward.leaves, gradients, known.gradients, strict=True):
             if place is not None:
                 value = values[place]
                 own = meta if meta.shape == value.meta.shape and leaf.grad is None else None

@@ -26,16 +26,17 @@ class Storage:
     """What a tensor shares with its views. A write gives it another value.
 
     `before` is the value that it had before the writes that are still pending. A `link` keeps it equal to a tensor
-    in the host's memory.
+    in the host's memory. If it `is_unversioned`, autograd may not notice a write, as it does not through `.data`.
     """
 
-    __slots__ = ("__weakref__", "before", "link", "tape", "value", "weight")
+    __slots__ = ("__weakref__", "before", "is_unversioned", "link", "tape", "value", "weight")
 
     def __init__(self, tape: "Tape", value: Lazy) -> None:
         self.tape, self.value = tape, value
         self.before: Lazy | None = None
         self.link: Any = None
         self.weight: Any = None
+        self.is_unversioned = False
 
 
 class View:
@@ -85,7 +86,8 @@ def retarget(handle: Tensor, view: View) -> None:
     """Make the handle another view, as an assignment to `.data` does."""
     with isolated(), torch.inference_mode(handle.is_inference()):
         torch_compat.set_data(handle, wrap(view))
-    vars(handle)[VIEW], view.storage.tape.latest_write = view, next(SERIALS)
+    vars(handle)[VIEW], view.storage.is_unversioned = view, True
+    view.storage.tape.unversioned_write = next(SERIALS)
     view.storage.tape.note(handle)
 
 
@@ -127,11 +129,11 @@ class Handle(Tensor):
     def grad_fn(self) -> Any:  # type: ignore[override]
         """Every hook on a tensor that is no leaf, or on a node, is registered through this."""
         node = torch_compat.node_of(self)
-        tape_of(self).is_watched |= node is not None
+        tape_of(self).may_have_hooks |= node is not None
         return node
 
     def retain_grad(self) -> None:
-        tape_of(self).is_watched = True
+        tape_of(self).may_have_hooks = True
         Tensor.retain_grad(self)
 
     is_cpu = property(lambda self: self.device.type == "cpu")

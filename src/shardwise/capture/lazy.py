@@ -72,6 +72,7 @@ class Lazy:
         "literal",
         "meta",
         "narrow",
+        "origin",
         "position",
         "recipe",
         "record",
@@ -86,6 +87,7 @@ class Lazy:
         self.recipe: Record | None = None  # what computed it, while a backward pass may want to do so again
         self.weight: Any = None  # the model's tensor that had these contents
         self.narrow: Any = None  # the codes and scales of a quantized weight
+        self.origin: Tensor | None = None  # the plain tensor that it is a copy of
         self.literal: tuple[Any, ...] | None = None  # the numbers that the model's Python made it from
 
 

@@ -101,7 +101,7 @@ class Mirror:
             self.version: int | None = _version(self.plain)
             self.memory = memory_id(self.plain)
             value = Lazy(meta_of(self.plain), None, host=self._contents())
-        value.position = self.position
+        value.position, value.origin = self.position, self.plain if type(self) is Mirror else None
         return value
 
     def _contents(self) -> Tensor:

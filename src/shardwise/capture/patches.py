@@ -25,7 +25,9 @@ _PLAIN_EXPERTS = ("eager", "auto", "batched_mm")
 
 def _get_data(tensor: Tensor) -> Tensor:
     alias = torch_compat.get_data(tensor)
-    if WATCHED and not isinstance(alias, Handle):
+    if isinstance(alias, Handle):
+        view_of(alias).storage.is_unversioned = True
+    elif WATCHED:
         note_unseen_write(alias, alias)
     return alias
 

@@ -152,6 +152,13 @@ class Signature:
             sizes += (*meta.shape, *meta.strides) if self.op is aten.as_strided.default else meta.shape
         return tuple(sizes)
 
+    @functools.cached_property
+    def counts(self) -> tuple[int, int]:
+        """The elements of its first operand, and for a reduction, those that make one of its result."""
+        given, made = (math.prod(metas[0].shape) if metas else 1 for metas in (self.inputs, self.results))
+        reduces = not self.is_update and Node(self.op, self.args, self.kwargs, ()).arg("keepdim") is not None
+        return given, given // max(1, made) if reduces else 0
+
     @property
     def rounds_sizes(self) -> bool:
         """Whether the op takes steps along a dimension."""

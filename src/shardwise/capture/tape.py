@@ -52,8 +52,8 @@ class Tape:
         self.parameters: set[Lazy] = set()  # those that no `weight` marks as such
         self.made: list[weakref.ref[Tensor]] | None = None  # a list gets the handles that leave `fresh`
         self.derivatives = LRUCache[Hashable, Any](MOST_DERIVATIVES)  # of capture/derivatives.py
-        self.is_watched = False  # whether the script may have put hooks into autograd's graph
-        self.latest_write = -1  # a serial
+        self.may_have_hooks = False  # whether the script has had a node of autograd's graph in its hands
+        self.unversioned_write = -1  # a serial from the time of the latest
         self._original: Record | None = None
         self._most_settled = 1024
 
@@ -93,12 +93,9 @@ class Tape:
             value = storage.value
         else:
             if view.root is not storage.value:
-                node = THREAD.latest_node
+                node = THREAD.latest_node  # a new node is that of the op which reads the view
                 record = storage.tape.record(view.signature, [storage.tape.current(view.parent)])
-                THREAD.latest_node, record.node = (
-                    node,
-                    None,
-                )  # it is that of the op which reads the view
+                THREAD.latest_node, record.node = node, None
                 view.root, view.value = storage.value, Lazy(view.meta, record, view.index)
             value = view.value
         if storage.tape is self:
@@ -108,7 +105,9 @@ class Tape:
         return self.imports[value]
 
     def write(self, view: View, new: Lazy) -> None:
-        storage, self.latest_write = view.storage, next(SERIALS)
+        storage = view.storage
+        if storage.is_unversioned:
+            self.unversioned_write = next(SERIALS)
         if storage.link is not None and storage.link.is_loan and not storage.link.is_in_use:
             storage.link.refresh(storage)
             storage.link = None

@@ -66,11 +66,9 @@ class Template:
         return tuple(map(self._distinct.__getitem__, self._kinds))
 
     def sizes_in(self, rows: Rows) -> Sizes | None:
-        """The numbers for which the template's rows begin with these, if those say what they are."""
-        if any(position >= len(rows) for position, _ in self._places):
-            return None
+        """The numbers for which the template gives these rows, if there are any."""
         sizes = tuple(rows[position][index] for position, index in self._places)
-        return sizes if self.rows_at(sizes)[: len(rows)] == rows else None
+        return sizes if self.rows_at(sizes) == rows else None
 
     def rows_at(self, sizes: Sizes) -> Rows:
         return tuple(map(resolved(self._distinct, sizes).__getitem__, self._kinds))
