@@ -91,12 +91,15 @@ def fsdp(config, devices, rows, length, **options):
 # Each case's prediction, and the seconds that were measured.
 OURS = {
     "H100: 1B, a step under autocast": (partial(training, SMALL, "h100", 4, 2048, "float32"), 0.1381),
-    "H100: 8B, a step with offload": (partial(training, USUAL, "h100", 8, 2048, master_weights=True), 4.73),
     "H100: 10 layers of 8B, a token": (partial(decoding, TEN_LAYERS, "h100", 1, 180), 1.89e-3),
     "H100: the same in int4": (partial(decoding, TEN_LAYERS, "h100", 1, 180, "int4"), 1.10e-3),
     "H100: mixture, a token": (partial(decoding, mixture(12), "h100", 1, 180), 0.955e-3),
     "H100: mixture, prefill": (partial(prefill, mixture(12), "h100"), 18.6e-3),
     "H100: mixture, a step": (partial(training, mixture(4), "h100", 4, 2048, master_weights=False), 0.085),
+    "H200: 8B, a step with offload": (
+        partial(training, USUAL, "h200", 8, 2048, master_weights=True, memory="71GiB"),
+        2.93,
+    ),
     "H200: 8B, a token of one row": (partial(decoding, USUAL, "h200", 1, 180), 4.07e-3),
     "H200: the same in FP8": (partial(decoding, USUAL, "h200", 1, 180, "fp8"), 2.98e-3),
     "H200: the same in int4": (partial(decoding, USUAL, "h200", 1, 180, "int4"), 2.56e-3),

@@ -62,7 +62,7 @@ def small(folder):
             )
             steps[name] = []
             cases[name, "decoding"] = lambda own=parallel, name=name: steps[name].append(
-                seconds_for_a_token(own, prompt)
+                seconds_for_a_token(own.generate, prompt)
             )
             cases[name, "prefill"] = partial(parallel, long, **options)
             loading, model = seconds(cases[name, "decoding"]), rounded(quantize)
