@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import torch
 
 import shardwise.kernels.attention_gradient
@@ -22,6 +21,7 @@ import shardwise.kernels.wide_matmul  # noqa: F401
 from shardwise.base import torch_compat
 from shardwise.base.errors import Error, describe
 from shardwise.base.torch_compat import OPDEFS, CustomOpDef, OpOverload, OpOverloadPacket
+from shardwise.kernels import by_value
 
 _LIBRARIES: dict[str, torch.library.Library] = {}
 _KERNELS: dict[tuple[OpOverload, str | None], Callable[..., Any]] = {}
@@ -29,25 +29,28 @@ _DISPATCH_KEYS = {None: "CompositeExplicitAutograd", "cpu": "CPU", "cuda": "CUDA
 
 
 def dumps(item: Any) -> bytes:
-    file = io.BytesIO()
-    try:
-        _Pickler(file).dump(item)
-    except Exception as error:
-        raise Error(
-            f"cannot send a custom op to the workers ({describe(error)}); "
-            "let it use only objects that can be pickled, or pass `inline=True`"
-        ) from error
-    return file.getvalue()
+    needs = by_value.Needs()
+    while True:
+        file, before = io.BytesIO(), (len(needs.names), needs.has_imports)
+        try:
+            _Pickler(file, needs).dump(item)
+        except Exception as error:
+            raise Error(
+                f"cannot send a custom op to the workers ({describe(error)}); "
+                "let it use only objects that can be pickled, or pass `inline=True`"
+            ) from error
+        if not (needs.has_modules or needs.has_imports) or before == (len(needs.names), needs.has_imports):
+            return file.getvalue()
 
 
 def dumps_by_name(item: Any) -> bytes:
     """For a process that has defined the ops itself, and must use its own kernels."""
     file = io.BytesIO()
-    _NamingPickler(file).dump(item)
+    _NamingPickler(file, by_value.Needs()).dump(item)
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(by_value.Pickler):
     def reducer_override(self, item: Any) -> Any:
         # `pickle` would look for it in any module that has imported torch, such as the user's script.
         if isinstance(item, torch.memory_format):
@@ -60,8 +63,10 @@ class _Pickler(cloudpickle.Pickler):
             return super().reducer_override(item)
         if definition := OPDEFS.get(item.name()):
             # The kernels follow as state, because they may refer to the op.
-            arguments = str(item), str(torch_compat.schema(item))
-            return _define, arguments, kernels_of(definition), None, None, _implement
+            kernels, self.follows = kernels_of(definition), True
+            homes = [kernel.__module__ for kernel in kernels.values() if self.needs.has_imports]
+            arguments = str(item), str(torch_compat.schema(item)), list(filter(by_value.users_module, homes))
+            return _define, arguments, kernels, None, None, _implement
         is_builtin = item.namespace in ("aten", "prims", "shardwise")
         return _find, (str(item), *(((), ()) if is_builtin else _origins(item)))
 
@@ -119,7 +124,10 @@ def _find(path: str, modules: list[str], libraries: list[str]) -> OpOverload:
     return _lookup(path)
 
 
-def _define(path: str, schema: str) -> OpOverload:
+def _define(path: str, schema: str, modules: list[str]) -> OpOverload:
+    """The `modules` may define the op, and cannot be imported once it exists."""
+    for name in modules:
+        importlib.import_module(name)
     if path in _LIBRARIES and str(torch_compat.schema(_lookup(path))) != schema:
         torch_compat.destroy(_LIBRARIES.pop(path))
     if _lookup(path) is None:
@@ -135,6 +143,9 @@ def _implement(op: OpOverload, kernels: dict[str | None, Callable[..., Any]]) ->
             if kind in kernels and (op, kind) not in _KERNELS:
                 library.impl(op, functools.partial(_run_latest, (op, kind)), key)
         _KERNELS.update({(op, kind): kernel for kind, kernel in kernels.items()})
+    elif definition := OPDEFS.get(op.name()):
+        for kind, kernel in kernels.items():
+            definition.register_kernel(kind, kernel)
 
 
 def _run_latest(key: tuple[OpOverload, str | None], /, *args: Any, **kwargs: Any) -> Any:
