@@ -1,5 +1,9 @@
 """What a model's own Python does beside computing: checks, globals, and cells that run again."""
 
+import contextlib
+import importlib
+import math
+import re
 import signal
 import sys
 
@@ -47,6 +51,91 @@ def test_a_check_runs_in_every_call(check):
             with pytest.raises(sw.Error, match=r"the check at .*test_own_code.py:\d+ .* failed"):
                 parallel(x.index_fill(0, torch.tensor(row), -1))
         assert_same(parallel(x), eager(model, x))
+
+
+def caught_by_name(call):
+    try:
+        return call()
+    except KeyboardInterrupt:
+        raise
+    except (KeyError, IndexError, torch.OutOfMemoryError, OSError, TypeError, EOFError, ValueError):
+        return None
+
+
+def caught_by_base(call):
+    try:
+        with torch.no_grad():
+            return call()
+    except Exception:
+        return None
+
+
+def suppressed(call):
+    with contextlib.suppress(ValueError):
+        return call()
+
+
+def not_caught(call):
+    try:
+        return call()
+    except (KeyboardInterrupt, RuntimeError):
+        return None
+    finally:
+        del call
+
+
+@pytest.mark.parametrize("around", [caught_by_name, caught_by_base, suppressed, not_caught])
+def test_a_script_catches_a_failed_check_as_in_eager(around):
+    model, x = Apply(lambda x, layer: (raising(y := layer(x)), y)[1], layer=nn.PReLU()), torch.rand(4, 3) + 1
+    expected = eager(model, x)
+    with sw.controller(sw.distribute(model, "cpu/2", strategy="dp", inline=True)):
+        assert_same(torch.tensor(around(lambda: model(x)).tolist()), expected)
+        if around is not_caught:
+            with pytest.raises(sw.Error, match="the check at"):
+                around(lambda: model(-x)).tolist()
+        else:
+            assert around(lambda: model(-x)) is None
+
+
+@pytest.mark.parametrize(
+    ("draw", "bad"),
+    [
+        *((lambda x: torch.multinomial(x, 1), bad) for bad in (math.nan, math.inf, 0)),
+        (lambda x: torch.multinomial(x, 5, replacement=True), -1),
+        *((torch.bernoulli, bad) for bad in (math.nan, 7, -1)),
+        (lambda x: torch.empty_like(x).bernoulli_(x), 7),
+        (lambda x: torch.normal(x, x), -1),
+        (lambda x: torch.normal(0.0, x), math.nan),
+    ],
+)
+def test_a_draw_refuses_the_tensors_that_eager_refuses(draw, bad):
+    model = Apply(lambda x, layer: draw(layer(x)), layer=nn.PReLU().requires_grad_(False))
+    wrong = (x := torch.rand(4, 3)).index_fill(0, torch.tensor(3), bad)
+    with pytest.raises(RuntimeError):
+        model(wrong)
+    with on(model) as parallel:
+        with pytest.raises(sw.Error, match=r"the check at .*test_own_code.py:\d+ .* failed: \w+ needs"):
+            parallel(wrong)
+        assert parallel(x).shape == model(x).shape
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: torch.multinomial(x, 0),
+        lambda x: torch.multinomial(x.long() + 1, 1),
+        lambda x: torch.empty_like(x).bernoulli_(7.0),
+        lambda x: torch.empty_like(x).uniform_(2, 1),
+        lambda x: torch.randint_like(x, 5, 3),
+        lambda x: torch.native_dropout(x, 2.0, True),
+    ],
+)
+def test_a_draw_refuses_the_settings_that_eager_refuses(draw):
+    model, x = Apply(lambda x, layer: draw(layer(x)), layer=nn.PReLU()), torch.rand(4, 3)
+    with pytest.raises(RuntimeError) as expected:
+        model(x)
+    with on(model) as parallel, pytest.raises(sw.Error, match=re.escape(str(expected.value))):
+        parallel(x)
 
 
 def test_a_failed_check_changes_no_weight():
@@ -122,6 +211,65 @@ def test_cells_that_run_again_are_noticed_by_the_workers():
             OP.replace("Tensor)", "Tensor, by: int = 7)").replace("GAIN", "by"),
         ]:
             exec(cell, notebook)
+            assert_same(parallel(x), eager(model, x))
+
+
+MODULES = {
+    "own_package/settings.py": """
+GAIN, SHIFT, UNREAD = 1.0, 0.0, (line for line in ())
+class Limits:
+    most = 9.0
+""",
+    "own_helpers.py": """
+import own_package.settings
+def shifted(x):
+    return x + own_package.settings.SHIFT
+""",
+    "own_ops.py": """
+import functools, threading, torch
+import own_helpers
+from own_package import settings
+POWER, LOCK = 1, threading.Lock()
+@functools.cache
+def half():
+    return 0.5
+def raised(x):
+    return x.clamp(max=settings.Limits.most) ** POWER
+@torch.library.custom_op("own_ops::plain", mutates_args=())
+def plain(x: torch.Tensor) -> torch.Tensor:
+    return own_helpers.shifted(raised(x) * settings.GAIN)
+@torch.library.custom_op("own_ops::locked", mutates_args=())
+def locked(x: torch.Tensor) -> torch.Tensor:
+    with LOCK:
+        return own_helpers.shifted(raised(x) * settings.GAIN) * half()
+plain.register_fake(torch.empty_like)
+locked.register_fake(torch.empty_like)
+""",
+}
+
+
+@pytest.fixture(scope="module")
+def own_ops(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("modules")).joinpath("own_package").mkdir()
+    for name, text in MODULES.items():
+        (folder / name).write_text(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        yield importlib.import_module("own_ops")
+
+
+@pytest.mark.parametrize("name", ["plain", "locked"])
+def test_workers_see_what_the_script_sets_in_an_ops_modules(own_ops, name, monkeypatch):
+    model, x, settings = Apply(getattr(own_ops, name)), torch.randn(4, 3), own_ops.settings
+    changes = (
+        (settings, "GAIN", 3.0),
+        (settings, "SHIFT", 2.0),
+        (settings.Limits, "most", 0.1),
+        (own_ops, "POWER", 2),
+    )
+    with on(model, inline=False) as parallel:
+        for change in changes:
+            monkeypatch.setattr(*change)
             assert_same(parallel(x), eager(model, x))
 
 

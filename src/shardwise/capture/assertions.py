@@ -4,12 +4,14 @@ import dis
 import functools
 import traceback
 from collections.abc import Callable
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
 
 from shardwise.base.errors import Error
+from shardwise.base.users_code import is_users_code
 from shardwise.capture.modes import THREAD, is_own_code, model_line
 from shardwise.ir.graph import aten
 
@@ -48,22 +50,35 @@ def require(condition: Tensor, message: str) -> None:
 def passing_value(frame: FrameType) -> bool | None:
     """If the frame is about to branch, and one side does nothing but raise, the value that leads to the other.
 
-    It is None if the model could catch that exception and go on.
+    It is None if the model, or the script around an eager call, could catch that exception and go on.
     """
-    passing = _passing_value(frame.f_code, frame.f_lasti)
+    passing, scope = _passing_value(frame.f_code, frame.f_lasti), THREAD.scope
+    is_outside = False
     for caller, _ in traceback.walk_stack(frame) if passing is not None else ():
-        if id(caller) in THREAD.scope.callers:
-            break
-        if not is_own_code(caller.f_code.co_filename) and _may_catch(caller.f_code, caller.f_lasti):
+        code = caller.f_code
+        if is_outside := is_outside or id(caller) in scope.callers:
+            if not scope.raises_in_caller:
+                break
+            if is_users_code(code.co_filename) and _caught(code, caller.f_lasti) & _raised(frame):
+                return None
+        elif not is_own_code(code.co_filename) and _caught(code, caller.f_lasti):
             return None
     return passing
 
 
+def _raised(frame: FrameType) -> set[str]:
+    """The names that may match an exception of the frame's own code."""
+    names = frame.f_code.co_names
+    items = [AssertionError, *(frame.f_globals.get(name, frame.f_builtins.get(name)) for name in names)]
+    kinds = [item for item in items if isinstance(item, type) and issubclass(item, Exception)]
+    return {*names, *(base.__name__ for kind in kinds for base in kind.__mro__)}
+
+
 @functools.lru_cache(4096)
-def _may_catch(code: CodeType, offset: int) -> bool:
-    """Whether an `except` or a `contextlib.suppress` surrounds the instruction."""
+def _caught(code: CodeType, offset: int) -> frozenset[str]:
+    """The names in the `except` clauses around the instruction. A `contextlib.suppress` counts as a bare one."""
     bytecode: Any = dis.Bytecode(code)
-    names = {step.offset: step.opname for step in bytecode}
+    steps, names = [step for step in bytecode if step.opname not in ("EXTENDED_ARG", "NOT_TAKEN")], set[str]()
     for _ in bytecode.exception_entries:
         entry = next(
             (entry for entry in bytecode.exception_entries if entry.start <= offset < entry.end), None
@@ -71,12 +86,17 @@ def _may_catch(code: CodeType, offset: int) -> bool:
         if entry is None:
             break
         offset = entry.target
-        handler = [name for start, name in names.items() if start >= offset][:8]
-        if "CHECK_EXC_MATCH" in handler or handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"]:
-            return True
-        if handler[1] == "WITH_EXCEPT_START" and "suppress" in code.co_names:
-            return True
-    return False
+        first, *clause = (step for step in steps if step.offset >= offset)
+        while first.opname == "PUSH_EXC_INFO":
+            kinds = list(takewhile(lambda step: step.opname.startswith(("LOAD", "BUILD_TUPLE")), clause))
+            test, *rest = clause[len(kinds) :]
+            if test.opname != "CHECK_EXC_MATCH":
+                is_suppressed = test.opname == "WITH_EXCEPT_START" and "suppress" in code.co_names
+                names.update(["Exception"] * (is_suppressed or clause[0].opname == "POP_TOP"))
+                break
+            names.update(str(step.argval) for step in kinds)
+            clause = [step for step in steps if step.offset >= rest[0].argval]
+    return frozenset(names)
 
 
 @functools.lru_cache(4096)

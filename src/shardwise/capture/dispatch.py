@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwise.capture import on_host, special
 from shardwise.capture.handle import VIEW, Handle, Storage, View, wrap
 from shardwise.capture.lazy import Lazy, Record
+from shardwise.capture.randomness import has_valid_settings, require_valid_tensors
 from shardwise.capture.signature import (
     CPU,
     FILLS,
@@ -21,7 +22,7 @@ from shardwise.capture.signature import (
     is_element_wise,
     is_fill,
 )
-from shardwise.ir.graph import Op, aten, map_leaves, tensors_in
+from shardwise.ir.graph import Node, Op, aten, map_leaves, tensors_in
 
 if TYPE_CHECKING:
     from shardwise.capture.scope import Scope
@@ -200,7 +201,9 @@ def _recorded(
     call: tuple[Op, Any, Any],
 ) -> Any:
     """Any op that writes, draws, fills, or returns other than one tensor."""
-    draw = scope.draw(signature) if scope and signature.is_random and not signature.needs_host else None
+    draw = (
+        _draw(scope, signature, call) if scope and signature.is_random and not signature.needs_host else None
+    )
     tensors = tensors_in(call[1:])
     writes_plain = any(not isinstance(tensors[at], Handle) for at in signature.written) and not scope
     if signature.needs_host or writes_plain or (signature.is_random and not draw):
@@ -234,6 +237,15 @@ def _recorded(
         )
 
     return map_leaves(returned, signature.returned)
+
+
+def _draw(scope: "Scope", signature: Signature, call: tuple[Op, Any, Any]) -> tuple[Lazy, int] | None:
+    node = Node(*call, ())
+    draw = scope.draw(signature) if has_valid_settings(node) else None
+    if draw and not scope.is_backward:
+        with scope:
+            require_valid_tensors(node)
+    return draw
 
 
 def _fill(tape: "Tape", signature: Signature, number: Any) -> Record:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.capture.assertions import require
 from shardwise.ir.graph import Node, Op
 from shardwise.kernels.hashing import hash_bits, uniform
 
@@ -77,6 +78,31 @@ def _name(op: Op) -> str:
 def is_hashed(node: Node) -> bool:
     """Any other random op runs on the host, with PyTorch's generator or the one that it was given."""
     return _name(node.op) in _FORMS and node.arg("generator") is None and node.arg("out") is None
+
+
+def has_valid_settings(node: Node) -> bool:
+    """Otherwise the op runs on the host, where PyTorch raises its own error."""
+    name, arg = _name(node.op), node.arg
+    if name == "multinomial":
+        return arg("num_samples") > 0 and arg("self").is_floating_point()
+    if name == "uniform":
+        return arg("from") <= arg("to")
+    if name == "randint":
+        return isinstance(arg("high"), Tensor) or (arg("low") or 0) < arg("high")
+    return not isinstance(arg("p"), (int, float)) or 0 <= arg("p") <= 1
+
+
+def require_valid_tensors(node: Node) -> None:
+    """The hashes would turn any weights into a draw, also those of a model that has diverged."""
+    name, arg = _name(node.op), node.arg
+    if name == "multinomial":
+        weights = arg("self")
+        are_valid = ((weights >= 0) & (weights < math.inf)).all(-1) & (weights > 0).any(-1)
+        require(are_valid.all(), "multinomial needs finite weights, none negative and not all 0")
+    elif name == "bernoulli" and isinstance(chances := arg("self" if arg("p") is None else "p"), Tensor):
+        require(((chances >= 0) & (chances <= 1)).all(), "bernoulli needs probabilities from 0 to 1")
+    elif name == "normal" and isinstance(arg("std"), Tensor):
+        require((arg("std") >= 0).all(), "normal needs a std of at least 0")
 
 
 def streams_of(op: Op) -> int:

@@ -42,6 +42,7 @@ class Scope(torch_compat.TorchDispatchMode):
         super().__init__()
         self.tape, self.device, self.is_backward = tape, device, is_backward
         self.path, self.may_read = "", True
+        self.raises_in_caller = False  # whether the model's exceptions are to reach its caller as they are
         self.refusal: Error | None = None
         self.callers = {
             id(frame)

@@ -347,6 +347,7 @@ def call_model(
     if replayed := attached.replayed(key, module, path, (args, kwargs)):
         return as_bridged(replayed.result) if torch.is_autocast_enabled("cuda") else replayed.result
     with attached.calling(module, path, (args, kwargs)) as scope:
+        scope.raises_in_caller = key is None
         given_args, given_kwargs = with_handles((args, kwargs))
         result = (
             function(*given_args, **given_kwargs)

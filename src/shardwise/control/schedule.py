@@ -90,11 +90,13 @@ def targets_of_read(
 def compute_read(
     controller: "Controller", targets: Sequence[Lazy], wanted: Sequence[Lazy], is_backward: bool
 ) -> None:
-    if not is_pass(controller, found := Trace(targets)):
-        return compute(controller, targets, delivered=wanted)
+    found = Trace(targets)
+    checks = checks_within(controller, found) if _needs_devices(controller, found) else []
+    if not is_pass(controller, found):
+        return compute(controller, targets, delivered=wanted, checks=checks)
     may_train = not is_backward and Living(controller).differentiable
     recipes = {value: value.record for value in targets if may_train and value.meta.dtype.is_floating_point}
-    compute(controller, targets, delivered=wanted, checks=(checks := checks_within(controller, found)))
+    compute(controller, targets, delivered=wanted, checks=checks)
     _keep_recipes(controller, recipes)
     controller.rechecks = checks if recipes else []
 
@@ -118,8 +120,12 @@ def is_pass(controller: "Controller", found: Trace) -> bool:
     return (
         controller.is_open
         and any(record.signature.is_heavy and record.is_inside for record in found.records)
-        and any(source.host is None or controller.is_parameter(source) for source in found.sources)
+        and _needs_devices(controller, found)
     )
+
+
+def _needs_devices(controller: "Controller", found: Trace) -> bool:
+    return any(source.host is None or controller.is_parameter(source) for source in found.sources)
 
 
 def suits_host(found: Trace) -> bool:
