@@ -33,6 +33,7 @@ FILES = {
     "indented.jsonl": json.dumps(PAIRS, indent=2),
     "objects.json": "\n".join(json.dumps(pair, indent=2) for pair in PAIRS),
     "a.csv": TABLE,
+    "titled.csv": 'Pairs, of May\nprompt,completion\n2024-01-01,"Say ""é"",\ntwice; now"\n007,NA\n',
     "excel.csv": "\ufeffOur pairs;;\r\n;;\r\nID; Prompt ;COMPLETION\r\n"
     '1;2024-01-01;"Say ""é"",\r\ntwice; now"\r\n;;\r\n2;007;NA',
     "spaced.csv": 'prompt, completion\n2024-01-01, "Say ""é"",\ntwice; now"\n007, NA\n',
@@ -123,6 +124,11 @@ def test_plain_text_is_one_document_with_its_paragraph_breaks(model, tmp_path, m
         ("a.csv", b'id,text\n1,a\n2,"open\n3,c\n', "line 3: unexpected end of data"),
         ("a.csv", b"id,text\n1,a, b\n", "line 2: it has 3 cells"),
         ("a.csv", b"text,Text\na,b\n", "line 1: two columns have the same name"),
+        (
+            "a.csv",
+            b"Title,\n1,a\nid,text\n2,b\n",
+            "line 2: it looks like a record, but lies above the header",
+        ),
         ("a.csv", b"id,body\n1,a\n", "--column text=NAME"),
         ("a.txt", b"id\ttext\n1\ta\n", "looks like a table"),
         ("a.txt", b'{"text": "a"}\n', "looks like JSON"),

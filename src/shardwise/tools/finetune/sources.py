@@ -162,6 +162,18 @@ def _header(lines: Sequence[str], separators: str, settings: Settings) -> tuple[
     return None
 
 
+def _refuse_records_above(lines: Sequence[str], separator: str, is_spaced: bool, path: str) -> None:
+    """The last line is the header, which sorting may have moved down. A title has a space after its commas."""
+    *above, names = (next(csv.reader([line], delimiter=separator), []) for line in lines)
+    for number, cells in enumerate(above, 1):
+        is_full = 1 < len(cells) == len(names) and all(cell.strip(BLANK) for cell in cells)
+        if is_full and (is_spaced or not any(cell.startswith(" ") for cell in cells[1:])):
+            raise Error(
+                f"{path}, line {number}: it looks like a record, but lies above the header in line {len(lines)}; "
+                "move it below the header, or delete it"
+            )
+
+
 def _table(file: TextIO, path: str, settings: Settings, separators: str) -> Rows:
     lines = _lines(file, path)
     top = list(islice(lines, ROWS_ABOVE_HEADER))
@@ -174,6 +186,7 @@ def _table(file: TextIO, path: str, settings: Settings, separators: str) -> Rows
     skipped, separator = header
     csv.field_size_limit(LONGEST_RECORD)
     is_spaced = f"{separator} " in top[skipped] and not re.search(f"[{separator}][^ ]", top[skipped])
+    _refuse_records_above(top[: skipped + 1], separator, is_spaced, path)
     reader = csv.reader(
         chain(top[skipped:], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True
     )
