@@ -219,6 +219,45 @@ def test_a_checkpoint_keeps_extra_state(tmp_path):
     assert model.count == 7
 
 
+def test_a_checkpoint_keeps_what_an_optimizer_adds_to_its_state_dict(tmp_path):
+    class Slowing(torch.optim.SGD):
+        def __init__(self, parameters):
+            super().__init__(parameters, 0.1, momentum=0.9)
+            self._history = {"steps": 0, "rates": torch.zeros(0)}
+
+        def step(self):
+            self._history = {"steps": self._history["steps"] + 1, "rates": torch.rand(2)}
+            self.param_groups[0]["lr"] = 0.1 / self._history["steps"]
+            super().step()
+
+        def state_dict(self):
+            return super().state_dict() | {"history": self._history}
+
+        def load_state_dict(self, state):
+            self._history = state.pop("history")
+            super().load_state_dict(state)
+
+    def run(resumes):
+        torch.manual_seed(0)
+        with sw.Trainer(
+            model := Net(),
+            optimizer := Slowing(model.parameters()),
+            "cpu/2",
+            strategy="tp",
+            inline=True,
+            loss=lambda model, x: model(x).square().mean(),
+        ) as trainer:
+            if resumes:
+                trainer.load(tmp_path)
+            else:
+                trainer.step(rows())
+                trainer.save(tmp_path)
+            history = optimizer._history
+            return history, [trainer.step(torch.randn_like(rows())).loss for _ in range(3)]
+
+    torch.testing.assert_close(run(False), run(True))
+
+
 def test_a_pickled_model_is_an_ordinary_one():
     with sw.controller(model := on(trainable("llama"))):
         twin = pickle.loads(pickle.dumps(model))

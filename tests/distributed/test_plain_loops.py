@@ -106,6 +106,20 @@ def test_one_rank_logs(layout, logger, strategy):
     assert on_ranks(None, layout, log_on_one_rank, logger, strategy)[logger] == 16
 
 
+def resume_with_own_seeds(rank, folder):
+    seeded()
+    with sw.controller(sw.distribute(Net(), "cpu", strategy="tp")) as controller:
+        torch.manual_seed(rank)
+        controller.save(folder)
+        expected = torch.rand(3)
+        controller.load(folder)
+        assert torch.equal(torch.rand(3), expected)
+
+
+def test_each_rank_resumes_its_own_random_numbers(tmp_path):
+    on_ranks(None, (1, 1), resume_with_own_seeds, tmp_path)
+
+
 def go_separate_ways(rank, folder):
     seeded()
     with sw.controller(model := sw.distribute(Net(), "cpu", strategy="tp")) as controller:

@@ -208,8 +208,7 @@ class ModelController:
     def save(self, folder: Folder, optimizer: optim.Optimizer | None = None, extra: Any = None) -> None:
         """Write a checkpoint. `extra` may hold JSON values and tensors."""
         with self._calling("save"):
-            run = replace(resume.BLANK, extra=extra, generator=torch.get_rng_state())
-            resume.save(self._weights(), optimizer, run, folder)
+            resume.save(self._weights(), optimizer, replace(resume.BLANK, extra=extra), folder)
 
     def load(self, folder: Folder, optimizer: optim.Optimizer | None = None) -> Any:
         """Resume from a checkpoint of any devices and strategy, and return its `extra`."""
@@ -220,8 +219,6 @@ class ModelController:
                 state |= {
                     key: item.to(weight.dtype) for key, item in state.items() if getattr(item, "ndim", 0)
                 }
-        if saved.generator is not None:
-            torch.set_rng_state(saved.generator)
         return saved.extra
 
     def export(self, folder: Folder, merge: bool = False, tokenizer: Any = None) -> None:

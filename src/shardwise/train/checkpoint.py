@@ -60,10 +60,11 @@ class Checkpoint(Generic[Weight]):
     states: dict[str, InstanceOf[dict[Any, Any]]]
     precision: Precision
     extra: Any
-    # What `get_extra_state` gives, by its key in a state dict, and the optimizer's own attributes.
+    # What `get_extra_state` gives, by its key in a state dict, and the optimizer's own attributes and entries.
     module_states: dict[str, Any] = field(default_factory=dict)
     optimizer_attributes: dict[str, Any] = field(default_factory=dict)
-    generator: Any = None  # the state of PyTorch's generator, where dropout follows that and not `seed`
+    optimizer_entries: dict[str, Any] = field(default_factory=dict)
+    generator: Any = None  # the state of PyTorch's generator, or a list of each rank's if they differ
 
 
 _FIELDS = {entry.name for entry in fields(Checkpoint)}

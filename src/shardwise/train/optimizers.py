@@ -84,6 +84,11 @@ def needs_of(optimizer: optim.Optimizer, groups: Sequence[Group]) -> OptimizerNe
     return OptimizerNeeds({name: size(group) for group in groups for name in group["params"]})
 
 
+def own_entries(optimizer: optim.Optimizer) -> dict[str, Any]:
+    """What an optimizer of the user's adds to the usual `state_dict`."""
+    return {key: item for key, item in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+
+
 def own_attributes(optimizer: optim.Optimizer) -> dict[str, Any]:
     """The numbers that an optimizer of the user's keeps beside its groups and state, such as a count of steps."""
     items = vars(optimizer).items()

@@ -15,9 +15,10 @@ from shardwise.capture.lazy import Lazy
 from shardwise.capture.signature import dense_meta
 from shardwise.control.buffer_store import Elsewhere
 from shardwise.control.contents import computed, whole
+from shardwise.distributed.coordinator import GroupCoordinator
 from shardwise.train import checkpoint
 from shardwise.train.checkpoint import Checkpoint
-from shardwise.train.optimizers import named_groups, own_attributes
+from shardwise.train.optimizers import named_groups, own_attributes, own_entries
 from shardwise.train.precision import FIRST_SCALE, Precision
 from shardwise.train.weights import Weights
 
@@ -50,15 +51,35 @@ def save(weights: Weights, optimizer: optim.Optimizer | None, run: Checkpoint[An
             name: dict(state) for name, tensor in tensors.items() if (state := optimizer.state.get(tensor))
         }
         computed(controller, [leaf for leaf in tree_leaves(states) if isinstance(leaf, Handle)])
-        kind, attributes = type(optimizer).__name__, own_attributes(optimizer)
-        run = replace(run, optimizer=kind, groups=groups, states=states, optimizer_attributes=attributes)
+        run = replace(
+            run,
+            optimizer=type(optimizer).__name__,
+            groups=groups,
+            states=states,
+            optimizer_attributes=own_attributes(optimizer),
+            optimizer_entries=own_entries(optimizer),
+        )
     stored, frozen = weights.for_checkpoint(trained)
     module_states = {
         key: module.get_extra_state() for key, module in _with_extra_state(weights.model).items()
     }
-    checkpoint.save(
-        replace(run, weights=stored, frozen=frozen, module_states=module_states), folder, controller
-    )
+    generator = _generator_states(controller.coordinator)
+    run = replace(run, weights=stored, frozen=frozen, module_states=module_states, generator=generator)
+    checkpoint.save(run, folder, controller)
+
+
+def _generator_states(coordinator: GroupCoordinator) -> Tensor | list[Tensor]:
+    texts = coordinator.gather("saves its generator", torch.get_rng_state().numpy().tobytes().hex())
+    states = [torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8) for text in texts]
+    return states[0] if len(set(texts)) == 1 else states
+
+
+def _restore_generator(saved: Tensor | list[Tensor] | None, coordinator: GroupCoordinator) -> None:
+    """Ranks that were seeded apart go on drawing apart. Another count of them keeps the seeds that it has now."""
+    if isinstance(saved, list):
+        saved = saved[coordinator.rank] if len(saved) == coordinator.size else None
+    if saved is not None:
+        torch.set_rng_state(saved)
 
 
 def load(weights: Weights, optimizer: optim.Optimizer | None, folder: Folder) -> Checkpoint[Elsewhere]:
@@ -68,8 +89,8 @@ def load(weights: Weights, optimizer: optim.Optimizer | None, folder: Folder) ->
     weights.check_fit(saved.weights, saved.frozen, folder)
     if optimizer is not None:
         _check_optimizer(optimizer, saved, tensors, folder)
-    small = saved.groups, saved.extra, saved.module_states, saved.generator
-    groups, extra, module_states, generator = (tree_map_only(Elsewhere, whole, tree) for tree in small)
+    small = saved.groups, saved.extra, saved.module_states, saved.optimizer_entries, saved.generator
+    groups, extra, module_states, entries, generator = tree_map_only(Elsewhere, whole, small)
     states = {name: _state_of(tensors[name], state) for name, state in saved.states.items() if optimizer}
     coordinator.gather("can load")
     weights.restore(saved.weights)
@@ -78,6 +99,8 @@ def load(weights: Weights, optimizer: optim.Optimizer | None, folder: Folder) ->
             module.set_extra_state(module_states[key])
     if optimizer is not None:
         optimizer.state.clear()
+        if entries:  # without the state, which this would cast and copy
+            optimizer.load_state_dict(optimizer.state_dict() | entries)
         optimizer.state.update({tensors[name]: state for name, state in states.items()})
         vars(optimizer).update(
             {
@@ -88,7 +111,8 @@ def load(weights: Weights, optimizer: optim.Optimizer | None, folder: Folder) ->
         )
         for group, settings in zip(optimizer.param_groups, groups, strict=True):
             group.update({key: item for key, item in settings.items() if key not in _KERNEL_CHOICES})
-    return replace(saved, extra=extra, generator=generator)
+    _restore_generator(generator, coordinator)
+    return replace(saved, extra=extra)
 
 
 def _check_optimizer(
