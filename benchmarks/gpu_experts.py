@@ -51,7 +51,9 @@ def inference(layers):
         }
         steps, cases = [], {name: partial(runner, long, **options) for name, runner in runners.items()}
         assert difference(cases["Shardwise"]().logits, cases["transformers"]().logits) < 0.2
-        times = medians(cases | {"decoding": lambda: steps.append(seconds_for_a_token(static.generate, prompt))}, 3)
+        times = medians(
+            cases | {"decoding": lambda: steps.append(seconds_for_a_token(static.generate, prompt))}, 3
+        )
     del times["decoding"]
     step, limit = statistics.median(steps[-8:]), 2 * (used + model.lm_head.weight.numel()) / bandwidth
     print(
