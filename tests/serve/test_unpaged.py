@@ -1,6 +1,8 @@
 """Generation for the models and settings that the paged engine leaves to another way."""
 
 import copy
+import functools
+import sys
 
 import peft
 import pytest
@@ -13,6 +15,7 @@ from completions import (
     VARIED,
     assert_completes_alike,
     dynamic_rope,
+    mixed_windows,
     model_named,
     on,
     prompts_of,
@@ -89,6 +92,26 @@ def test_generate_has_the_settings_of_openai_for_any_model(has_own_code, owns):
         assert torch.equal(generate(ids, max_new_tokens=4, logit_bias={7: 3.0}), expected)
         with pytest.raises(sw.Error, match="num_beams"):
             generate(ids, max_new_tokens=4, presence_penalty=1.0, num_beams=2)
+
+
+@pytest.mark.parametrize("name", ["rotate_half", "forward", "_norm"])
+def test_a_patched_function_runs_for_each_token(name, monkeypatch):
+    model, ids, calls = model_named(mixed_windows), torch.tensor(prompts_of(5, 5)), []
+    norm = type(model.model.norm)
+    owner = sys.modules[norm.__module__] if name == "rotate_half" else norm
+    usual = getattr(owner, name)
+
+    @functools.wraps(usual)
+    def drifting(*args):
+        calls.append(None)
+        return usual(*args) * (-1) ** (len(calls) // 7) * (1 + len(calls) % 5)
+
+    monkeypatch.setattr(owner, name, drifting)
+    expected, count = model.generate(ids, max_new_tokens=8, **VARIED), len(calls)
+    calls.clear()
+    with on(model) as parallel:
+        assert torch.equal(parallel.generate(ids, max_new_tokens=8, **VARIED), expected)
+    assert len(calls) == count
 
 
 def test_a_model_that_keeps_a_state_in_its_modules_is_not_paged(engines):

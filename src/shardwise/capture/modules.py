@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import types
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from shardwise.base import torch_compat
 from shardwise.base.errors import Error
+from shardwise.base.users_code import is_users_code
 
 _LIBRARIES = ("torch.", "transformers.", "peft.", "shardwise.")
 
@@ -74,15 +76,28 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 def has_only_library_code(model: nn.Module, hooks: Callable[[nn.Module], list[Any]]) -> bool:
-    """Whether neither a module nor one of these kinds of hook is the user's own."""
-    code: list[Any] = torch_compat.global_forward_hooks()
-    for module in model.modules():
+    """Whether no module, no function of one, and none of these kinds of hook is the user's own."""
+    code, modules = list[Any](torch_compat.global_forward_hooks()), list(model.modules())
+    for module in modules:
         code += type(module), module.forward, vars(module).get("_loss_function"), *hooks(module)
-    return all(is_library_code(item) for item in code if item is not None)
+    kinds = [kind for kind in set(map(type, modules)) if kind.__module__.startswith("transformers.models.")]
+    owners = *modules, *kinds, *{sys.modules[kind.__module__] for kind in kinds}
+    is_patched = any(_is_patch(item) for owner in owners for item in vars(owner).values())
+    return not is_patched and all(is_library_code(item) for item in code if item is not None)
 
 
 def is_library_code(item: Any) -> bool:
-    return str(getattr(item, "__module__", "")).startswith(_LIBRARIES)
+    return str(getattr(item, "__module__", "")).startswith(_LIBRARIES) and not _is_patch(item)
+
+
+def _is_patch(item: Any) -> bool:
+    """Whether it is a function of the user's. `functools.wraps` gives one the module's name, but not its globals."""
+    function = item.__func__ if type(item) is types.MethodType else item
+    return (
+        type(function) is types.FunctionType
+        and not str(function.__globals__.get("__name__")).startswith(_LIBRARIES)
+        and is_users_code(function.__code__.co_filename)
+    )
 
 
 def plain_model(model: Any) -> nn.Module:

@@ -35,6 +35,9 @@ class Recorded:
     family: "Family | None" = None  # if it has a template
     is_shared: bool = False  # whether it has served other sizes than the typical ones
 
+    def function(self, variant: Hashable, make: Callable[[], CompiledFunction]) -> CompiledFunction:
+        return self.functions.get(variant) or self.functions.setdefault(variant, make())
+
 
 class Family:
     """`numbers` are those of the first trace, with its literals. Those at the `varying` places are tensors now.

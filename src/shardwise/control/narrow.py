@@ -22,7 +22,7 @@ def forms_of(weights: Mapping[str, Lazy], graph: Graph) -> Forms:
     }
 
 
-def in_forms(weights: Mapping[str, Weight], forms: Forms) -> dict[str, Lazy] | None:
+def values_with_forms(weights: Mapping[str, Weight], forms: Forms) -> dict[str, Lazy] | None:
     """Today's values of the weights, if they are computed and still have these forms."""
     values = dict[str, Lazy]()
     for name, (meta, key) in forms.items():

@@ -29,7 +29,7 @@ from shardwise.control.binding import Bound
 from shardwise.control.buffer_store import SMALL_BYTES
 from shardwise.control.families import Recorded
 from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS
-from shardwise.control.narrow import Forms, as_held, forms_of, in_forms
+from shardwise.control.narrow import Forms, as_held, forms_of, values_with_forms
 from shardwise.control.outcomes import Outcome
 from shardwise.ir.sizes import Sizes, resolved
 
@@ -145,7 +145,7 @@ class Repeats:
     def _bound(self, usual: Usual, given: Sequence[Lazy]) -> Bound | None:
         """The pass on today's values, if they are of the same kinds."""
         controller = self.controller
-        if (weights := in_forms(controller.store.weights, usual.weights)) is None:
+        if (weights := values_with_forms(controller.store.weights, usual.weights)) is None:
             return None
         arguments = self._arguments(usual, given)
         is_ready = passes.is_current(controller, usual.function) and all(

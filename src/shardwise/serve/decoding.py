@@ -28,7 +28,7 @@ from shardwise.control import passes, placing, ranks, schedule
 from shardwise.control.families import Recorded
 from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS
 from shardwise.control.models import Attached
-from shardwise.control.narrow import Forms, forms_of, in_forms
+from shardwise.control.narrow import Forms, forms_of, values_with_forms
 from shardwise.ir.graph import Value
 from shardwise.runtime.buffer import Binding
 from shardwise.runtime.executor import Launched
@@ -114,7 +114,7 @@ class Programs:
         known = _RECORDED.setdefault(self.attached, LRUCache(MOST_LOADED_PROGRAMS))
         shapes = [(name, own.shape, own.dtype) for part in self.parts[0] for name, own in part.items()]
         key = decoder, groups, self.autocast, model.training, repr(model.config.to_dict()), *shapes
-        if (earlier := known.get(key)) and not self._takes_up(earlier):
+        if (earlier := known.get(key)) and not self._rebinds_weights(earlier):
             earlier = None
         if earlier and self.attached.is_static:
             return earlier
@@ -127,14 +127,15 @@ class Programs:
             return earlier
         later = self._step(decoder.decode, first.state, self.parts[0][1] if self.is_steered else {})
         names = tuple(first.state)
-        decoding = later.function((names, groups), lambda: decoding_task(later, list(names), groups))
-        prefill = first.function((names, decoding), lambda: prefill_task(first, decoding))
+        decoding = later.recorded.function((names, groups), lambda: decoding_task(later, list(names), groups))
+        prefill = first.recorded.function((names, decoding), lambda: prefill_task(first, decoding))
         forms = {**forms_of(first.weights, prefill.graph), **forms_of(later.weights, decoding.graph)}
         known[key] = _Recorded(first.recorded, prefill, decoding, forms)
         return known[key]
 
-    def _takes_up(self, earlier: _Recorded) -> bool:
-        weights = in_forms(self.controller.store.weights, earlier.weights)
+    def _rebinds_weights(self, earlier: _Recorded) -> bool:
+        """Give the earlier programs today's weights. False means that those have another form now."""
+        weights = values_with_forms(self.controller.store.weights, earlier.weights)
         self.weights |= weights or {}
         return weights is not None
 
@@ -152,10 +153,10 @@ class Programs:
         self._guessed = earlier, self._prefill(earlier)
         self._prepare(decoding)
         fitting = int(earlier.seconds / passes.compiled(controller, decoding).plan.predicted_seconds)
-        count = min(fitting, MOST_GUESSED, self._last(self.decoders[0]) - 1)
+        count = min(fitting, MOST_GUESSED, self._tokens_after(self.decoders[0]) - 1)
         controller.do_safely(partial(self._launch, decoding, count, []))
 
-    def _last(self, decoder: Decoder) -> int:
+    def _tokens_after(self, decoder: Decoder) -> int:
         """The count of new tokens after the decoder's last step."""
         return min(self.count, decoder.capacity - self.length)
 
@@ -175,7 +176,7 @@ class Programs:
             if decoder is not self.decoders[0]:
                 smaller, current = current, self._record(decoder)
                 self._grow(decoder, smaller, current)
-            steps = self._last(decoder) - made
+            steps = self._tokens_after(decoder) - made
             yield from self._decoded(current, steps, len(first))
             made += steps
 
@@ -231,12 +232,10 @@ class Programs:
         It passes through the host's memory, since the new layouts may differ and no device need have room for both.
         """
         old, new = smaller.decoding, larger.decoding
-        functions = smaller.trace.functions
-        saving = functions.get(("saving", old)) or functions.setdefault(("saving", old), saving_task(old))
-        saved = self._run(saving, [])
+        saved = self._run(smaller.trace.function(("saving", old), lambda: saving_task(old)), [])
         shapes = {name: value.shape for name, value in state_of(new).items()}
         step = self._step(lambda _, state: decoder.grown(state, shapes), state_of(old))
-        self._run(step.function(new, lambda: restoring_task(step, new)), saved)
+        self._run(step.recorded.function(new, lambda: restoring_task(step, new)), saved)
 
 
 def step_by_step(

@@ -90,11 +90,6 @@ class Step:
             bound.sizes,
         )
 
-    def function(self, key: Any, make: Callable[[], CompiledFunction]) -> CompiledFunction:
-        """Equal steps share their compiled functions."""
-        functions = self.recorded.functions
-        return functions.get(key) or functions.setdefault(key, make())
-
 
 @contextmanager
 def refusing_failures(cache: str, *passed_on: type[Exception]) -> Iterator[None]:

@@ -205,7 +205,7 @@ class Programs:
             step = record()
             recorded, function = (
                 step.recorded,
-                step.function(self.cache.leader, partial(self._function, step)),
+                step.recorded.function(self.cache.leader, partial(self._function, step)),
             )
             with self.controller.working():
                 if not (recorded.template and recorded.family):
