@@ -228,6 +228,26 @@ def test_sizes_and_numbers_that_are_no_linear_function():
     assert_runs_alike(script)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda scores, step: (scores * (torch.arange(6) < 4)).norm(p=3.0625 - step / 8, dim=1),
+        lambda scores, step: (
+            torch.linalg.qr(scores.repeat(1, 3)[: 23 - step].add(torch.eye(23 - step, 18))).R
+        ),
+    ],
+)
+def test_a_number_that_drifts_into_another_formula(function):
+    def script(put):
+        model = put(Net())
+        for step in range(12):
+            model.zero_grad()
+            function(model(rows(24)), step).sum().backward()
+            yield model.first.weight.grad
+
+    assert_runs_alike(script)
+
+
 def test_a_seed_that_has_a_graph_of_its_own():
     def script(put):
         model = put(Net())

@@ -23,10 +23,12 @@ from shardwise.capture.handle import Handle, tape_of, view_of, wrap
 from shardwise.capture.lazy import Lazy, Record, Trace
 from shardwise.capture.modes import THREAD
 from shardwise.capture.signature import Meta, Signature, dense_meta
-from shardwise.ir.graph import aten
+from shardwise.ir.graph import Node, Op, aten
 
 if TYPE_CHECKING:
     from shardwise.capture.tape import Tape
+
+_LINEAR = ("add", "sub", "rsub", "mul", "div", "masked_fill")  # with one formula for all numbers but 0 and 1
 
 
 class _Forward(NamedTuple):
@@ -119,6 +121,24 @@ def _is_built_in(kind: Any) -> bool:
     )
 
 
+def _choosing_numbers(record: Record) -> Hashable:
+    """Those by which autograd may choose among formulas, such as a norm's order, or the sides of a factored matrix."""
+    signature = record.signature
+    names, has_sizes = _choosing_parameters(signature.op)
+    if not (names or has_sizes):
+        return None
+    settings = map(Node(signature.op, signature.args, signature.kwargs, ()).arg, names)
+    return *record.numbers, *settings, has_sizes and signature.sizes
+
+
+@functools.cache
+def _choosing_parameters(op: Op) -> tuple[list[str], bool]:
+    name = op.overloadpacket.__name__.strip("_")
+    parameters = () if name in _LINEAR else torch_compat.schema(op).arguments
+    names = [own.name for own in parameters if re.fullmatch(r"(Optional\[)?(number|float)]?", str(own.type))]
+    return names, bool(re.match("fft_|linalg_(?!vector_norm)|ormqr|lu_", name))
+
+
 def _is_plain_leaf(tape: "Tape", leaf: Tensor) -> bool:
     handles = (leaf,) if leaf.grad is None else (leaf, leaf.grad)
     are_ours = all(isinstance(handle, Handle) and tape_of(handle) is tape for handle in handles)
@@ -153,7 +173,7 @@ def _forward(tape: "Tape", root: Tensor, seed: Tensor) -> _Forward | None:
         maker = makers.get(torch_compat.autograd_number(node))
         if not _is_built_in(kind) or (maker is None and kind is not torch_compat.AliasBackward):
             return None
-        graph += kind, maker
+        graph += kind, maker, maker is not None and _choosing_numbers(trace.records[maker])
         for following, index in node.next_functions:
             if following not in places:
                 places[following] = len(nodes)
