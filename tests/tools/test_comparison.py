@@ -92,6 +92,17 @@ def test_serving_is_compared(run, config):
     assert two["cost_of_a_million_tokens"] == pytest.approx(2 * 3 / 3600 / two["tokens_per_second"] * 1e6)
 
 
+@pytest.mark.quick_cases()
+def test_replicas_are_suggested_where_they_make_more_tokens(run, config):
+    flags = ["plan", config, "--devices", "h100:1,4", "--generate", "--length", "128", "--price", "2"]
+    (advice,) = re.findall(
+        r"--devices (.*) would make ([\d,]+) tokens/s, for", run(*flags, "--batch", "1024")[1]
+    )
+    named = json.loads(run(*flags, "--batch", "1024", "--strategy", "dp", "--json")[1])[1]
+    assert advice == ("h100:4 --strategy dp=4", f"{named['tokens_per_second']:,.0f}")
+    assert "would make" not in run(*flags, "--batch", "1")[1]
+
+
 @pytest.mark.parametrize(
     ("family", "strategy"), [("deepseek_v3", "pp"), ("gpt_oss", "ep"), ("mixtral", "dp"), ("mamba", "auto")]
 )

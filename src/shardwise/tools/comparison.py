@@ -11,6 +11,7 @@ from shardwise.planner.search import TooLittleMemory
 from shardwise.serve.forecast import Serving
 
 MOST_SUGGESTED = 512  # GPUs
+LEAST_GAIN = 1.1  # of a suggested strategy
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ def table(rows: Sequence[Row]) -> str:
 
 def _cells(row: Row) -> dict[str, str]:
     plan, cost = row.plan, row.cost_of_a_million_tokens
-    used = f" on {plan.mesh.size}" if plan and plan.mesh.size < len(plan.devices) else ""
+    is_partial = plan and plan.mesh.size < len(plan.devices)
+    used = f" (uses {plan.mesh.size} of {len(plan.devices)})" if plan and is_partial else ""
     rest = plan and row.peak_bytes - row.weight_bytes - row.optimizer_bytes - row.cache_bytes
     sizes = {
         "weights": row.weight_bytes,
@@ -120,10 +122,23 @@ def captions(rows: Sequence[Row]) -> list[str]:
     bases = [basis.partition(" from ") for basis in dict.fromkeys(plan.basis for plan in plans)]
     texts = [*dict.fromkeys(plan.job for plan in plans)]
     texts += [f"{bases[0][0]} from {', '.join(source for *_, source in bases)}"] if bases else []
-    return [
-        *texts,
-        "memory is that of the fullest device; where nothing fits, under the smallest plan that was tried",
-    ]
+    unfit = "; where nothing fits, under the smallest plan that was tried" * (len(plans) < len(rows))
+    return [*texts, f"memory is that of the fullest device{unfit}"]
+
+
+def with_replicas(job: Job, row: Row, hourly: float | None) -> str | None:
+    """`auto` makes one request's step the shortest. Several replicas of the model may well make more tokens."""
+    count = len(row.plan.devices) if row.plan and row.fits == "yes" else 0
+    for size in (size for size in range(1, count) if count % size == 0):
+        strategy = f"dp={count // size}" + f",tp={size}" * (size > 1)
+        other = job.on(row.devices, strategy=strategy, offload="none").priced(hourly)
+        if other.fits == "yes" and (other.running_requests or 0) >= (row.running_requests or 0):
+            if other.tokens_per_second < LEAST_GAIN * row.tokens_per_second:
+                return None
+            cost = f", for {_cells(other)['cost/M tokens']} a million" if hourly else ""
+            flags = f"--devices {row.devices} --strategy {strategy}"
+            return f"{flags} would make {other.tokens_per_second:,.0f} tokens/s{cost}"
+    return None
 
 
 def what_would_fit(job: Job, rows: Sequence[Row]) -> Iterator[str]:

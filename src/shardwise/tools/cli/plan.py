@@ -82,7 +82,8 @@ def plan(
     _check(given, len(machines))
     machine = machines[0][0]
     if len(machines) > 1 or generate or price or (machines_in(machine) and not (as_json or out or html)):
-        return _compare(Job(partial(_predicted, given), _remedies(given)), machines, as_json)
+        tries_replicas = generate and given["strategy"] == "auto" and not given["plan"]
+        return _compare(Job(partial(_predicted, given), _remedies(given)), machines, as_json, tries_replicas)
     chosen, empty, inputs, options = _planned(given, machine)
     if out is not None and is_first():
         chosen.save(out)
@@ -176,9 +177,11 @@ def _remedies(given: Mapping[str, Any]) -> list[dict[str, Any]]:
     return remedies + [{"offload": "weights"}] * (given["offload"] in ("none", "optimizer"))
 
 
-def _compare(job: "Job", machines: Sequence[tuple[str, float | None]], as_json: bool) -> None:
+def _compare(
+    job: "Job", machines: Sequence[tuple[str, float | None]], as_json: bool, tries_replicas: bool
+) -> None:
     from shardwise.base.progress import waiting_for
-    from shardwise.tools.comparison import captions, table, what_would_fit
+    from shardwise.tools.comparison import captions, table, what_would_fit, with_replicas
 
     rows: list[Row] = []
     for machine, price in machines:
@@ -188,6 +191,11 @@ def _compare(job: "Job", machines: Sequence[tuple[str, float | None]], as_json: 
         print(json.dumps([row.to_dict() for row in rows]))
         return
     print(table(rows), *captions(rows), sep="\n", flush=True)
+    for row, (machine, price) in zip(rows, machines, strict=True) if tries_replicas else ():
+        with waiting_for(f"planning replicas for {machine}"):
+            advice = with_replicas(job, row, price)
+        if advice:
+            print(advice, flush=True)
     if not any(row.fits in ("yes", "unknown") for row in rows):
         print("The job does not fit in the memory of any of these.", flush=True)
         for remedy in what_would_fit(job, rows):
