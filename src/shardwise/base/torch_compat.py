@@ -69,6 +69,10 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def module_of(definition: CustomOpDef) -> str:
+    return definition._init_fn.__module__
+
+
 def overload_of(definition: CustomOpDef) -> OpOverload:
     return definition._opoverload
 

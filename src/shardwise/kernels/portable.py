@@ -6,9 +6,10 @@ import importlib
 import inspect
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import cloudpickle
 import torch
 
 import shardwise.kernels.attention_gradient
@@ -21,7 +22,7 @@ import shardwise.kernels.wide_matmul  # noqa: F401
 from shardwise.base import torch_compat
 from shardwise.base.errors import Error, describe
 from shardwise.base.torch_compat import OPDEFS, CustomOpDef, OpOverload, OpOverloadPacket
-from shardwise.kernels import by_value
+from shardwise.kernels import own_modules
 
 _LIBRARIES: dict[str, torch.library.Library] = {}
 _KERNELS: dict[tuple[OpOverload, str | None], Callable[..., Any]] = {}
@@ -29,29 +30,34 @@ _DISPATCH_KEYS = {None: "CompositeExplicitAutograd", "cpu": "CPU", "cuda": "CUDA
 
 
 def dumps(item: Any) -> bytes:
-    needs = by_value.Needs()
-    while True:
-        file, before = io.BytesIO(), (len(needs.names), needs.has_imports)
-        try:
-            _Pickler(file, needs).dump(item)
-        except Exception as error:
-            raise Error(
-                f"cannot send a custom op to the workers ({describe(error)}); "
-                "let it use only objects that can be pickled, or pass `inline=True`"
-            ) from error
-        if not (needs.has_modules or needs.has_imports) or before == (len(needs.names), needs.has_imports):
-            return file.getvalue()
+    file = io.BytesIO()
+    try:
+        _Pickler(file).dump(item)
+    except Exception as error:
+        raise Error(
+            f"cannot send a custom op to the workers ({describe(error)}); "
+            "let it use only objects that can be pickled, or pass `inline=True`"
+        ) from error
+    return file.getvalue()
 
 
 def dumps_by_name(item: Any) -> bytes:
     """For a process that has defined the ops itself, and must use its own kernels."""
     file = io.BytesIO()
-    _NamingPickler(file, by_value.Needs()).dump(item)
+    _NamingPickler(file).dump(item)
     return file.getvalue()
 
 
-class _Pickler(by_value.Pickler):
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._imported = dict[
+            int, own_modules.Place
+        ]()  # by their ids, globals that the workers have of their own
+
     def reducer_override(self, item: Any) -> Any:
+        if id(item) in self._imported:
+            return own_modules.at, (self._imported[id(item)],)
         # `pickle` would look for it in any module that has imported torch, such as the user's script.
         if isinstance(item, torch.memory_format):
             return getattr, (torch, str(item).removeprefix("torch."))
@@ -63,10 +69,17 @@ class _Pickler(by_value.Pickler):
             return super().reducer_override(item)
         if definition := OPDEFS.get(item.name()):
             # The kernels follow as state, because they may refer to the op.
-            kernels, self.follows = kernels_of(definition), True
-            homes = [kernel.__module__ for kernel in kernels.values() if self.needs.has_imports]
-            arguments = str(item), str(torch_compat.schema(item)), list(filter(by_value.users_module, homes))
-            return _define, arguments, kernels, None, None, _implement
+            kernels = kernels_of(definition)
+            homes = {torch_compat.module_of(definition), *(kernel.__module__ for kernel in kernels.values())}
+            reads = own_modules.Reads(_kernels_in(homes))
+            self._imported |= reads.unpicklable
+            arguments = (
+                str(item),
+                str(torch_compat.schema(item)),
+                sorted(reads.modules & homes),
+                reads.settings,
+            )
+            return _define, arguments, (kernels, list(reads.settings)), None, None, _implement
         is_builtin = item.namespace in ("aten", "prims", "shardwise")
         return _find, (str(item), *(((), ()) if is_builtin else _origins(item)))
 
@@ -81,6 +94,12 @@ class _NamingPickler(_Pickler):
 def kernels_of(definition: CustomOpDef) -> dict[str | None, Callable[..., Any]]:
     """The user's functions, by the kind of device."""
     return {kind: _unwrapped(kernel) for kind, kernel in torch_compat.backend_functions(definition).items()}
+
+
+def _kernels_in(modules: Collection[str]) -> list[Callable[..., Any]]:
+    """Whether the workers import a module must be decided for all its ops, since that defines them all."""
+    definitions = (own for own in list(OPDEFS.values()) if torch_compat.module_of(own) in modules)
+    return [kernel for definition in definitions for kernel in kernels_of(definition).values()]
 
 
 @functools.lru_cache(256)
@@ -124,10 +143,13 @@ def _find(path: str, modules: list[str], libraries: list[str]) -> OpOverload:
     return _lookup(path)
 
 
-def _define(path: str, schema: str, modules: list[str]) -> OpOverload:
-    """The `modules` may define the op, and cannot be imported once it exists."""
-    for name in modules:
+def _define(
+    path: str, schema: str, homes: list[str], settings: Mapping[own_modules.Place, bytes]
+) -> OpOverload:
+    """The modules in `homes` may define the op, and could not be imported once it exists."""
+    for name in homes:
         importlib.import_module(name)
+    own_modules.repeat(settings)
     if path in _LIBRARIES and str(torch_compat.schema(_lookup(path))) != schema:
         torch_compat.destroy(_LIBRARIES.pop(path))
     if _lookup(path) is None:
@@ -136,8 +158,11 @@ def _define(path: str, schema: str, modules: list[str]) -> OpOverload:
     return _lookup(path)
 
 
-def _implement(op: OpOverload, kernels: dict[str | None, Callable[..., Any]]) -> None:
+def _implement(op: OpOverload, state: tuple[Mapping[str | None, Any], list[own_modules.Place]]) -> None:
     """The op may have been defined again, as when a notebook's cell is run twice."""
+    kernels, places = state
+    for kernel in kernels.values():
+        own_modules.share_globals(kernel, places)
     if library := _LIBRARIES.get(str(op)):
         for kind, key in _DISPATCH_KEYS.items():
             if kind in kernels and (op, kind) not in _KERNELS:
