@@ -1,5 +1,6 @@
 """What `sw.distribute` leaves of a model: while it runs, at `close`, after Ctrl-C and under other wrappers."""
 
+import collections
 import copy
 import gc
 import itertools
@@ -256,6 +257,34 @@ def test_a_checkpoint_keeps_what_an_optimizer_adds_to_its_state_dict(tmp_path):
             return history, [trainer.step(torch.randn_like(rows())).loss for _ in range(3)]
 
     torch.testing.assert_close(run(False), run(True))
+
+
+def test_a_wrapper_shares_its_optimizers_state_after_a_load(tmp_path):
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, base):
+            super().__init__(base.param_groups, base.defaults)
+            self.base, self.state, self.param_groups = base, base.state, base.param_groups
+            self.recent = collections.deque([1.5], 4)
+
+        def state_dict(self):
+            return self.base.state_dict() | {"recent": self.recent, "schedule": abs}
+
+        def load_state_dict(self, state):
+            self.base.load_state_dict(state)
+            self.recent = state["recent"]
+
+    with sw.controller(model := on(Net())) as controller:
+        saved, loaded = (Wrapper(torch.optim.Adam(model.parameters())) for _ in range(2))
+        model(rows()).sum().backward()
+        saved.base.step()
+        saved.recent.append(2.5)
+        controller.save(tmp_path, saved)
+        controller.load(tmp_path, loaded)
+        assert (loaded.recent, loaded.recent.maxlen) == (
+            saved.recent,
+            4,
+        ) and loaded.base.state is loaded.state
+        torch.testing.assert_close(*(read(own.base.state_dict()["state"]) for own in (saved, loaded)))
 
 
 def test_a_pickled_model_is_an_ordinary_one():

@@ -1,7 +1,7 @@
 """Encode Python values as JSON that decodes to the same values. Unlike a pickle, it can build no other objects."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +28,8 @@ def encode(item: Any, number_of: Callable[[Any], int | None]) -> Any:
     if isinstance(item, dict):
         pairs = [[encode(key, number_of), encode(part, number_of)] for key, part in item.items()]
         return {"counter" if isinstance(item, Counter) else "dict": pairs}
+    if isinstance(item, deque):
+        return {"deque": encode([list(item), item.maxlen], number_of)}
     if isinstance(item, (list, tuple, set)):
         parts = [encode(part, number_of) for part in item]
         return next(({name: parts} for name, kind in _SEQUENCES.items() if isinstance(item, kind)), parts)
@@ -47,4 +49,4 @@ def decode(item: Any, tensor: Callable[[int], Any]) -> Any:
     parts = decode(contents, tensor)
     if kind in ("dict", "counter"):
         return dict(parts) if kind == "dict" else Counter(dict(parts))
-    return _SEQUENCES[kind](parts)
+    return deque(*parts) if kind == "deque" else _SEQUENCES[kind](parts)

@@ -85,8 +85,19 @@ def needs_of(optimizer: optim.Optimizer, groups: Sequence[Group]) -> OptimizerNe
 
 
 def own_entries(optimizer: optim.Optimizer) -> dict[str, Any]:
-    """What an optimizer of the user's adds to the usual `state_dict`."""
-    return {key: item for key, item in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+    """What an optimizer of the user's adds to the usual `state_dict`. Its constructor gives it any functions again."""
+    entries = optimizer.state_dict().items()
+    return {key: item for key, item in entries if key not in ("state", "param_groups") and not callable(item)}
+
+
+def restore_entries(optimizer: optim.Optimizer, entries: Mapping[str, Any]) -> None:
+    """The `state` is empty, or it would be cast. A wrapper goes on sharing it, and the groups, with what it wraps."""
+    parts = [part for part in (optimizer, *vars(optimizer).values()) if isinstance(part, optim.Optimizer)]
+    shared = [(part.state, part.param_groups) for part in parts]
+    optimizer.load_state_dict({**optimizer.state_dict(), **entries})
+    for part, (state, groups) in zip(parts, shared, strict=True):
+        state.update(part.state)
+        part.state, part.param_groups = state, groups
 
 
 def own_attributes(optimizer: optim.Optimizer) -> dict[str, Any]:

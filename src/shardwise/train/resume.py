@@ -18,7 +18,7 @@ from shardwise.control.contents import computed, whole
 from shardwise.distributed.coordinator import GroupCoordinator
 from shardwise.train import checkpoint
 from shardwise.train.checkpoint import Checkpoint
-from shardwise.train.optimizers import named_groups, own_attributes, own_entries
+from shardwise.train.optimizers import named_groups, own_attributes, own_entries, restore_entries
 from shardwise.train.precision import FIRST_SCALE, Precision
 from shardwise.train.weights import Weights
 
@@ -99,8 +99,8 @@ def load(weights: Weights, optimizer: optim.Optimizer | None, folder: Folder) ->
             module.set_extra_state(module_states[key])
     if optimizer is not None:
         optimizer.state.clear()
-        if entries:  # without the state, which this would cast and copy
-            optimizer.load_state_dict(optimizer.state_dict() | entries)
+        if entries:
+            restore_entries(optimizer, entries)
         optimizer.state.update({tensors[name]: state for name, state in states.items()})
         vars(optimizer).update(
             {
