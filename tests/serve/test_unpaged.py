@@ -114,6 +114,21 @@ def test_a_patched_function_runs_for_each_token(name, monkeypatch):
     assert len(calls) == count
 
 
+@pytest.mark.parametrize("name", ["mine", "sdpa"])
+def test_an_attention_function_of_the_users_is_not_replaced(name, monkeypatch, engines):
+    model, usual = model_named("llama"), tf.AttentionInterface()["sdpa"]
+
+    def attention(module, query, key, value, *args, **kwargs):
+        return usual(module, 4 * query, key, -value, *args, **kwargs)
+
+    monkeypatch.setitem(tf.AttentionInterface._global_mapping, name, attention)
+    monkeypatch.setitem(tf.AttentionMaskInterface._global_mapping, name, tf.AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation(name)
+    with on(model) as parallel:
+        assert_completes_alike(parallel, model, prompts_of(9, 4), [3, 2], **VARIED)
+    assert not engines
+
+
 def test_a_model_that_keeps_a_state_in_its_modules_is_not_paged(engines):
     sizes = {**DECODER, **TOKENS, "num_attention_heads": 4, "block_types": ["recurrent", "attention"]}
     model = model_named(lambda: tf.RecurrentGemmaForCausalLM(tf.RecurrentGemmaConfig(**sizes)))

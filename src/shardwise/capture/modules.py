@@ -1,10 +1,11 @@
 """A module tree's tensors, and a stand-in for the tree to trace."""
 
 import contextlib
+import functools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -81,9 +82,22 @@ def has_only_library_code(model: nn.Module, hooks: Callable[[nn.Module], list[An
     for module in modules:
         code += type(module), module.forward, vars(module).get("_loss_function"), *hooks(module)
     kinds = [kind for kind in set(map(type, modules)) if kind.__module__.startswith("transformers.models.")]
-    owners = *modules, *kinds, *{sys.modules[kind.__module__] for kind in kinds}
+    layers = [module for module in modules if not hasattr(type(module), "from_pretrained")]
+    owners = *layers, *kinds, *{sys.modules[kind.__module__] for kind in kinds}
+    code += _attention_functions(modules) if kinds else ()
     is_patched = any(_is_patch(item) for owner in owners for item in vars(owner).values())
     return not is_patched and all(is_library_code(item) for item in code if item is not None)
+
+
+def _attention_functions(modules: Iterable[nn.Module]) -> list[Any]:
+    """Those of `transformers`' registries that the modules' configs choose."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    names = {getattr(vars(module).get("config"), "_attn_implementation", None) for module in modules}
+    return [
+        table.get(name) for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS) for name in names
+    ]
 
 
 def is_library_code(item: Any) -> bool:
@@ -93,6 +107,7 @@ def is_library_code(item: Any) -> bool:
 def _is_patch(item: Any) -> bool:
     """Whether it is a function of the user's. `functools.wraps` gives one the module's name, but not its globals."""
     function = item.__func__ if type(item) is types.MethodType else item
+    function = function.func if type(function) is functools.partial else function
     return (
         type(function) is types.FunctionType
         and not str(function.__globals__.get("__name__")).startswith(_LIBRARIES)
