@@ -70,6 +70,23 @@ def caught_by_base(call):
         return None
 
 
+RECOVERABLE = (KeyError, ValueError)
+
+
+def caught_by_alias(call):
+    try:
+        return call()
+    except RECOVERABLE:
+        return None
+
+
+def caught_by_expression(call):
+    try:
+        return call()
+    except RECOVERABLE[1]:
+        return None
+
+
 def suppressed(call):
     with contextlib.suppress(ValueError):
         return call()
@@ -78,13 +95,15 @@ def suppressed(call):
 def not_caught(call):
     try:
         return call()
-    except (KeyboardInterrupt, RuntimeError):
+    except (KeyboardInterrupt, torch.OutOfMemoryError):
         return None
     finally:
         del call
 
 
-@pytest.mark.parametrize("around", [caught_by_name, caught_by_base, suppressed, not_caught])
+@pytest.mark.parametrize(
+    "around", [caught_by_name, caught_by_base, caught_by_alias, caught_by_expression, suppressed, not_caught]
+)
 def test_a_script_catches_a_failed_check_as_in_eager(around):
     model, x = Apply(lambda x, layer: (raising(y := layer(x)), y)[1], layer=nn.PReLU()), torch.rand(4, 3) + 1
     expected = eager(model, x)
@@ -221,18 +240,21 @@ class Limits:
     most = 9.0
 """,
     "own_helpers.py": """
-import own_package.settings
 def shifted(x):
-    return x + own_package.settings.SHIFT
+    from own_package.settings import SHIFT
+    return x + SHIFT
 """,
     "own_ops.py": """
 import functools, threading, torch
 import own_helpers
 from own_package import settings
-POWER, LOCK = 1, threading.Lock()
+POWER, LOCK, USUAL, IS_READY = 1, threading.Lock(), object(), False
 @functools.cache
-def half():
-    return 0.5
+def half(given, usual=USUAL):
+    global IS_READY, HALF
+    if not IS_READY:
+        IS_READY, HALF = True, lambda: 0.5
+    return HALF() if given is usual else 0
 def raised(x):
     return x.clamp(max=settings.Limits.most) ** POWER
 @torch.library.custom_op("own_ops::plain", mutates_args=())
@@ -241,7 +263,7 @@ def plain(x: torch.Tensor) -> torch.Tensor:
 @torch.library.custom_op("own_ops::locked", mutates_args=())
 def locked(x: torch.Tensor) -> torch.Tensor:
     with LOCK:
-        return own_helpers.shifted(raised(x) * settings.GAIN) * half()
+        return own_helpers.shifted(raised(x) * settings.GAIN) * half(USUAL)
 plain.register_fake(torch.empty_like)
 locked.register_fake(torch.empty_like)
 """,

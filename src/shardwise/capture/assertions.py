@@ -3,19 +3,21 @@
 import dis
 import functools
 import traceback
-from collections.abc import Callable
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise, takewhile
 from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
 
 from shardwise.base.errors import Error
+from shardwise.base.torch_compat import tree_leaves
 from shardwise.base.users_code import is_users_code
 from shardwise.capture.modes import THREAD, is_own_code, model_line
 from shardwise.ir.graph import aten
 
 _ENDS = ("RETURN", "YIELD", "FOR_ITER", "SEND")
+_ENDS_OF_TEST = ("CHECK_EXC_MATCH", "POP_", "STORE_", "DELETE_", "RERAISE", "RAISE_", "RETURN_")
 
 
 class NeedsContents(Error):
@@ -59,26 +61,32 @@ def passing_value(frame: FrameType) -> bool | None:
         if is_outside := is_outside or id(caller) in scope.callers:
             if not scope.raises_in_caller:
                 break
-            if is_users_code(code.co_filename) and _caught(code, caller.f_lasti) & _raised(frame):
+            if is_users_code(code.co_filename) and _would_catch(caller, frame):
                 return None
         elif not is_own_code(code.co_filename) and _caught(code, caller.f_lasti):
             return None
     return passing
 
 
-def _raised(frame: FrameType) -> set[str]:
-    """The names that may match an exception of the frame's own code."""
-    names = frame.f_code.co_names
-    items = [AssertionError, *(frame.f_globals.get(name, frame.f_builtins.get(name)) for name in names)]
-    kinds = [item for item in items if isinstance(item, type) and issubclass(item, Exception)]
-    return {*names, *(base.__name__ for kind in kinds for base in kind.__mro__)}
+def _would_catch(caller: FrameType, frame: FrameType) -> bool:
+    """Whether the caller awaits one of the exceptions that the frame's own code names."""
+
+    def kinds_in(owner: FrameType, names: Iterable[str]) -> list[type]:
+        items = tree_leaves([owner.f_globals.get(name, owner.f_builtins.get(name)) for name in names])
+        return [item for item in items if isinstance(item, type) and issubclass(item, Exception)]
+
+    caught, names = _caught(caller.f_code, caller.f_lasti), frame.f_code.co_names
+    if not caught or not caught.isdisjoint(["BaseException", *names]):
+        return bool(caught)
+    awaited = tuple(kinds_in(caller, caught))
+    return any(issubclass(kind, awaited) for kind in (AssertionError, *kinds_in(frame, names)))
 
 
 @functools.lru_cache(4096)
 def _caught(code: CodeType, offset: int) -> frozenset[str]:
-    """The names in the `except` clauses around the instruction. A `contextlib.suppress` counts as a bare one."""
+    """The names of the exceptions that the `except` clauses and `contextlib.suppress` around the instruction take."""
     bytecode: Any = dis.Bytecode(code)
-    steps, names = [step for step in bytecode if step.opname not in ("EXTENDED_ARG", "NOT_TAKEN")], set[str]()
+    steps, names = [step for step in bytecode if step.opname != "EXTENDED_ARG"], set[str]()
     for _ in bytecode.exception_entries:
         entry = next(
             (entry for entry in bytecode.exception_entries if entry.start <= offset < entry.end), None
@@ -86,17 +94,27 @@ def _caught(code: CodeType, offset: int) -> frozenset[str]:
         if entry is None:
             break
         offset = entry.target
-        first, *clause = (step for step in steps if step.offset >= offset)
-        while first.opname == "PUSH_EXC_INFO":
-            kinds = list(takewhile(lambda step: step.opname.startswith(("LOAD", "BUILD_TUPLE")), clause))
-            test, *rest = clause[len(kinds) :]
-            if test.opname != "CHECK_EXC_MATCH":
-                is_suppressed = test.opname == "WITH_EXCEPT_START" and "suppress" in code.co_names
-                names.update(["Exception"] * (is_suppressed or clause[0].opname == "POP_TOP"))
-                break
-            names.update(str(step.argval) for step in kinds)
-            clause = [step for step in steps if step.offset >= rest[0].argval]
+        first, second = [step for step in steps if step.offset >= offset][:2]
+        if first.opname == "PUSH_EXC_INFO" and second.opname != "WITH_EXCEPT_START":
+            names.update(_clauses(steps, second.offset))
+        elif second.opname == "WITH_EXCEPT_START" and "suppress" in code.co_names:
+            names.add("Exception")
     return frozenset(names)
+
+
+def _clauses(steps: Sequence[dis.Instruction], start: int) -> Iterator[str]:
+    """The names in a chain of `except` clauses. A bare one, or one with an expression, may take any exception."""
+    following = [step for step in steps if step.offset >= start]
+    test = list(takewhile(lambda step: not step.opname.startswith(_ENDS_OF_TEST), following))
+    if following[0].opname == "POP_TOP":
+        yield "BaseException"
+    elif following[len(test)].opname == "CHECK_EXC_MATCH":
+        for step, after in pairwise(following[: len(test) + 1]):
+            if step.opname not in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "BUILD_TUPLE"):
+                yield "BaseException"
+            elif step.opname != "BUILD_TUPLE" and after.opname != "LOAD_ATTR":
+                yield step.argval
+        yield from _clauses(steps, following[len(test) + 1].argval)
 
 
 @functools.lru_cache(4096)

@@ -28,7 +28,8 @@ from shardwise.ir.graph import Node, Op, aten
 if TYPE_CHECKING:
     from shardwise.capture.tape import Tape
 
-_LINEAR = ("add", "sub", "rsub", "mul", "div", "masked_fill")  # with one formula for all numbers but 0 and 1
+# These have one formula for all numbers but 0 and 1.
+_OF_ONE_FORMULA = ("add", "sub", "rsub", "mul", "div", "masked_fill", "clamp", "clamp_min", "clamp_max")
 
 
 class _Forward(NamedTuple):
@@ -134,7 +135,7 @@ def _choosing_numbers(record: Record) -> Hashable:
 @functools.cache
 def _choosing_parameters(op: Op) -> tuple[list[str], bool]:
     name = op.overloadpacket.__name__.strip("_")
-    parameters = () if name in _LINEAR else torch_compat.schema(op).arguments
+    parameters = () if name in _OF_ONE_FORMULA else torch_compat.schema(op).arguments
     names = [own.name for own in parameters if re.fullmatch(r"(Optional\[)?(number|float)]?", str(own.type))]
     return names, bool(re.match("fft_|linalg_(?!vector_norm)|ormqr|lu_", name))
 
