@@ -148,6 +148,16 @@ def test_an_adapter_that_is_switched_off(engines):
     assert len(engines) == 2 and model.training
 
 
+def test_a_model_that_is_edited_between_the_calls(engines):
+    with on(model := build("llama")) as parallel:
+        for scaling in (0.3, 0.1, 0.7, 0.9):
+            model.model.layers[0].self_attn.scaling = scaling
+            assert_completes_alike(parallel, model, prompts_of(40, 5), [3, 3], **VARIED)
+        model.resize_token_embeddings(VOCABULARY + 9, mean_resizing=False)
+        assert_completes_alike(parallel, model, prompts_of(40, 5), [3, 3], **VARIED)
+    assert len(engines) == 5
+
+
 def test_infinities_that_a_request_left_in_its_pages(engines, monkeypatch):
     opened, model = sizing.open_cache, build("llama")
     monkeypatch.setattr(sizing, "open_cache", lambda programs, *_: opened(programs, 48, 48))

@@ -58,6 +58,7 @@ class Cache:
     contents: Contents = field(default_factory=Contents)
     chunk: int = 0  # for a recurrent model, the tokens of a prompt that one step takes
     leader: CompiledFunction | None = None  # the typical step, whose layouts all others take
+    leader_sizes: Sizes = ()  # which hold the model's own numbers too, once those have changed
     sized: dict[Hashable, Sized] = field(default_factory=dict)
     weights: "list[weakref.ref[Lazy]]" = field(default_factory=list)  # with which its contents were computed
 
@@ -130,7 +131,7 @@ class Programs:
         except Unsupported:
             return False
         self.weights = step.weights
-        return cache.leader in step.recorded.functions.values()
+        return cache.leader in step.recorded.functions.values() and step.sizes == cache.leader_sizes
 
     def plan(self, cache: Cache) -> None:
         """Go on with a new cache."""
@@ -141,7 +142,7 @@ class Programs:
             self.controller.planned_flops = (
                 math.inf
             )  # no later call may choose layouts that make decoding slow
-        cache.leader = self._sized(partial(self._forward_step, self._example(TYPICAL))).function
+        cache.leader, cache.leader_sizes = self._sized(partial(self._forward_step, self._example(TYPICAL)))
         if self.paged.is_recurrent:
             cache.chunk = 1
             with contextlib.suppress(Unsupported):  # some models go on from a state only by one token
@@ -150,7 +151,8 @@ class Programs:
 
     def _step(self, function: Callable[..., Any], series: Hashable, *arguments: Mapping[str, Value]) -> Step:
         cache = self.cache
-        series = self.attached.prefix, cache.replicas, cache.rows, cache.feeds, *cache.pages.items(), series
+        fixed = cache.replicas, cache.rows, cache.feeds, cache.contents.logits, *cache.pages.items()
+        series = self.attached.prefix, fixed, series
         return Step.of(function, self.attached, self.paged.twin, self.autocast, *arguments, series=series)
 
     def _forward_step(self, shape: Shape) -> Step:
