@@ -157,6 +157,32 @@ def test_an_adapter_that_adds_to_the_prompt():
         assert torch.equal(parallel.generate(**settings), model.generate(**settings))
 
 
+@pytest.mark.parametrize("is_activated", [False, True])
+def test_adapters_that_apply_to_some_rows_or_tokens(is_activated):
+    (prompt,) = prompts_of(9)
+    own = {"alora_invocation_tokens": prompt[4:6]} if is_activated else {}
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=40, **own)
+    model = peft.get_peft_model(build("llama"), config).eval()
+    settings = {"input_ids": torch.tensor([prompt] * 2), "max_new_tokens": 6, **VARIED}
+    settings |= {} if is_activated else {"adapter_names": ["default", "__base__"]}
+    expected = model.generate(**settings)
+    with on(model) as parallel:
+        assert torch.equal(parallel.generate(**settings), expected)
+        (found,) = parallel.generate_batch([prompt], max_new_tokens=6, **VARIED)
+    assert found.tokens == expected[0, 9:].tolist()
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_a_first_token_for_each_rows_decoder():
+    settings = {
+        "input_ids": torch.tensor(prompts_of(5, 5)),
+        "decoder_start_token_id": [4, 5],
+        "max_new_tokens": 3,
+    }
+    with on(model := model_named("t5")) as parallel:
+        assert torch.equal(parallel.generate(**settings), model.generate(**settings))
+
+
 @pytest.mark.parametrize("rows", [3, 10])
 def test_a_streamer_that_uses_the_same_devices(rows):
     class Scoring:

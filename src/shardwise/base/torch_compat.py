@@ -249,6 +249,11 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     return twin
 
 
+def share_pre_hooks(twin: nn.Module, module: nn.Module) -> None:
+    twin._forward_pre_hooks = module._forward_pre_hooks
+    twin._forward_pre_hooks_with_kwargs = module._forward_pre_hooks_with_kwargs
+
+
 def own_parameters_and_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return {**module._parameters, **module._buffers}
 

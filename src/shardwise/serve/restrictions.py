@@ -95,7 +95,9 @@ class Restrictions(BaseModel, frozen=True):
     def biases(self, tokens: Sequence[int], counts: Counter[int]) -> list[tuple[int, float]]:
         """What to add to the scores of the token after these. `counts` are those of the new tokens."""
         found = [*self.logit_bias.items()]
-        found += [(own[-1], bias) for own, bias in self.sequence_bias if _ends_with(tokens, own[:-1])]
+        found += [
+            (own[-1], bias) for own, bias in dict(self.sequence_bias).items() if _ends_with(tokens, own[:-1])
+        ]
         if self.frequency_penalty or self.presence_penalty:
             found += [
                 (token, -self.frequency_penalty * count - self.presence_penalty)

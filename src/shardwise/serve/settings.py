@@ -194,6 +194,8 @@ def plain_number(value: Any) -> Any:
 
 
 def checked_settings(merged: Mapping[str, Any]) -> Settings:
+    if isinstance(plain_number(merged.get("decoder_start_token_id")), list):
+        raise Unsupported("`decoder_start_token_id` has a token for each row; give one for all")
     samples, ends, seed = bool(merged.get("do_sample")), merged.get("eos_token_id"), merged.get("seed")
     names = _Numbers.model_fields.keys() - (() if samples else ONLY_FOR_SAMPLING)
     given = {name: plain_number(merged[name]) for name in names if merged.get(name) is not None}

@@ -225,6 +225,11 @@ def require_usual_loop(model: Any) -> None:
     base = base_model(model)
     if base.config.model_type in _OWN_INPUTS:
         raise Unsupported(f"{type(base).__name__} {_OWN_INPUTS[base.config.model_type]} when it generates")
+    if any(
+        getattr(config, "alora_invocation_tokens", None)
+        for config in getattr(model, "peft_config", {}).values()
+    ):
+        raise Unsupported("its adapter starts to apply at certain tokens of the prompt")
     for name in _LOOP:
         # A distributed model's `generate` leads here, also through a wrapper of the user's.
         if not is_library_code(getattr(type(base) if name == "generate" else base, name, GenerationMixin)):

@@ -24,7 +24,7 @@ class TextStream:
     def watching(cls, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str]) -> "TextStream":
         """For the `stop_strings` of `transformers`, which may name special tokens and begin in the prompt."""
         stream = cls(tokenizer, prompt, stops, shows_special=True)
-        stream.text = tokenizer.decode(prompt[-max(map(len, stops)) :])
+        stream.text = stream._spelled(prompt[-max(map(len, stops)) :])
         return stream
 
     def put(self, token: int) -> None:
@@ -46,7 +46,8 @@ class TextStream:
     def _decode(self, is_final: bool) -> None:
         old, new = self._spelled(self._tokens[: self._read]), self._spelled(self._tokens)
         is_cut = new.endswith("\ufffd") and not is_final
-        if self.has_stopped or (is_cut and len(self._tokens) - self._read < 2 * CONTEXT):
+        stops = any(stop in self.text[-len(stop) :] + new[len(old) : -1] for stop in self.stops)
+        if self.has_stopped or (is_cut and not stops and len(self._tokens) - self._read < 2 * CONTEXT):
             return
         searched = len(self.text)
         # A cut character is spelled as one U+FFFD. It is left out now, and read again when it is whole.

@@ -37,8 +37,9 @@ def _on_devices(model: Any, attached: Attached) -> Any:
         )
 
     twin: Any = stand_in(model, placeholder)
-    for module in twin.modules():
-        vars(module).pop("generate", None)  # a distributed model's, which would come back here
+    for copy, module in zip(twin.modules(), model.modules(), strict=True):
+        vars(copy).pop("generate", None)  # a distributed model's, which would come back here
+        torch_compat.share_pre_hooks(copy, module)  # by which `peft` gives its layers a call's adapters
     own, base = base_model(twin), base_model(model)
     pairs = [(own, base), *([(own.get_encoder(), base.get_encoder())] * base.config.is_encoder_decoder)]
     for copy, module in pairs:

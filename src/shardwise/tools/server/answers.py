@@ -134,7 +134,8 @@ class Answer:
         entries, offsets = list(map(self._entry, tokens)), []
         for entry in entries:
             offsets.append(self._offset)
-            self._offset += len(entry["token"])
+            spelled = entry["token"].encode() if entry["bytes"] is None else entry["bytes"]
+            self._offset += sum(byte >> 6 != 0b10 for byte in spelled)  # those that begin a character
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
