@@ -186,6 +186,13 @@ def test_a_linear_layer_within_a_router_stays_as_it_is(tmp_path):
     assert sources[layer.experts.down_proj].is_quantized and not sources[layer.gate.wg.weight].is_quantized
 
 
+def test_a_classifiers_head_stays_as_it_is(tmp_path):
+    tf.AutoModelForSequenceClassification.from_config(build("llama").config).save_pretrained(tmp_path)
+    model, sources = open_pretrained(tmp_path, "auto", None, None, "int8")
+    assert sources[model.model.layers[0].mlp.up_proj.weight].is_quantized
+    assert model.score.weight.requires_grad and not sources[model.score.weight].is_quantized
+
+
 def with_lora(model):
     torch.manual_seed(1)
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
@@ -381,6 +388,13 @@ def test_the_codes_follow_a_pin(tmp_path, dim):
         ("awq", {"zero_point": False}, {}, "without zero points"),
         ("awq", {"group_size": 32}, {}, "do not fit the blocks"),
         ("awq", {}, {"pre_quant_scale": torch.ones(64)}, "pre_quant_scale has an unknown meaning"),
+        ("awq", {}, {"act.scales": torch.ones(64)}, "act.scales divide an activation"),
+        (
+            "fp8-block",
+            {},
+            {"experts.down": torch.zeros(2, 8, 8).to(torch.float8_e4m3fn)},
+            "stacks of experts",
+        ),
         ("awq", {}, {"qzeros": None}, "qzeros is missing"),
         ("awq", {}, {"qweight": torch.zeros(64, 8, dtype=torch.int32)}, "do not fit"),
         ("gptq", {"bits": 3}, {}, "bits=3"),

@@ -100,6 +100,22 @@ def test_the_settings_of_adapters(train):
     assert {name.rpartition(".")[2] for name in config["target_modules"]} == {"q_proj", "v_proj"}
 
 
+@pytest.mark.quick_cases()
+def test_adapters_for_a_mixtures_experts(train, model, tmp_path):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    config = tf.Qwen3MoeConfig(
+        **sizes,
+        vocab_size=tf.AutoConfig.from_pretrained(model).vocab_size,
+        num_experts=4,
+        num_experts_per_tok=2,
+    )
+    tf.Qwen3MoeForCausalLM(config).save_pretrained(folder := tmp_path / "mixture")
+    tf.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    assert train("--lora", "2", "--lora-targets", "gate_proj,up_proj,down_proj", model=str(folder))[0] == 0
+    adapter = json.loads(Path("out/adapter/adapter_config.json").read_text())
+    assert set(adapter["target_parameters"]) == {"gate_up_proj", "down_proj"}
+
+
 def test_trackers_get_each_step_also_after_a_resume(train, monkeypatch):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     logged, ids = [], []

@@ -101,7 +101,7 @@ class _Layer:
     def refusal(self, what: str) -> Error:
         return Error(
             f"{self.prefix}{what} in this {self.settings['quant_method']} checkpoint, which is not supported; "
-            "restore its files, or use another variant"
+            "use another variant, or restore its files if they are damaged"
         )
 
     def take(self, suffix: str, *types: torch.dtype, rank: int | None = 2) -> Value:
@@ -262,7 +262,19 @@ def _uncompressed(layer: _Layer) -> Parts:
     raise layer.refusal("weight has scales but no codes")
 
 
+def _scaled_activation(layer: _Layer) -> Parts:
+    raise layer.refusal("scales divide an activation")
+
+
+def _stacked(layer: _Layer) -> Parts:
+    raise layer.refusal("* are stacks of experts in FP8")
+
+
 def _reader(method: str, entries: Mapping[str, FileTensor]) -> Callable[[_Layer], Parts] | None:
+    if method == "awq" and entries.keys() == {"scales"} and entries["scales"].value.ndim == 1:
+        return _scaled_activation
+    if any(entry.value.ndim == 3 and entry.value.dtype == torch.float8_e4m3fn for entry in entries.values()):
+        return _stacked
     if method == "mxfp4":
         return _mxfp4 if "blocks" in entries else None
     if method in ("awq", "gptq"):

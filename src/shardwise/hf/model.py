@@ -267,6 +267,14 @@ def _assigned(model: Any, available: Mapping[str, Stored], checkpoint: str) -> d
     for tensor, keys in names.items():
         present = [key for key in keys if key in available]
         if not present and (tensor.is_meta or not any(re.search(pattern, keys[0]) for pattern in optional)):
+            if (
+                tensor.ndim == 3
+                and "experts" in keys[0]
+                and any(own.is_quantized for own in available.values())
+            ):
+                raise Error(
+                    f"{checkpoint} lacks {keys[0]}, or has it in a quantized layout that is not supported"
+                )
             raise Error(f"{checkpoint} lacks {keys[0]}; restore its files, or pass the right `model_class`")
         for key in present:
             value = available[key].recipe.outputs[0]

@@ -143,9 +143,10 @@ def narrowed(model: Any, stored: Mapping[str, Stored], wanted: str) -> dict[str,
 def matrices(model: Any) -> Iterator[tuple[str, bool]]:
     """Those of linear layers and experts, and whether each has a column for each output. The head stays as it is."""
     head = model.get_output_embeddings()
+    body = set((model.base_model if head is None else model).modules())  # a classifier names no head
     for path, module in model.named_modules():
         is_linear = isinstance(module, nn.Linear) or is_conv1d(module)
-        if is_linear and module is not head and _ROUTERS.isdisjoint(path.split(".")):
+        if is_linear and module in body and module is not head and _ROUTERS.isdisjoint(path.split(".")):
             yield f"{path}.weight", is_conv1d(module)
         elif hasattr(module, "is_transposed"):  # `transformers` marks its stacks of experts so
             stacks = (key for key, weight in module.named_parameters(path, False) if weight.ndim == 3)

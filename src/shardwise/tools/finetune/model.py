@@ -18,6 +18,8 @@ from shardwise.tools.finetune.templates import run_tokenizer
 from shardwise.train.results import Result
 
 ALL_LINEAR = "all-linear"
+# The matrices of experts, which are no modules. `peft` finds the stacks that hold them.
+_OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
 def open_trainer(settings: Settings, devices: str, options: Mapping[str, Any]) -> Trainer:
@@ -79,6 +81,10 @@ def prepared(settings: Settings, model: Any) -> Any:
         model = peft.get_peft_model(model, config)
     except ValueError as error:
         raise Error(f"`peft` cannot add the adapters ({describe(error)}); check --lora-targets") from error
+    if (names := sorted(set(targets) & set(_OF_EXPERTS))) and not getattr(
+        model, "targeted_parameter_names", ()
+    ):
+        raise Error(f"--lora-targets names {names[0]}, which `peft` does not find among this model's experts")
     if settings.numerics == EXACT:  # the same distribution, in bits that do not depend on the CPU
         drawn = [weight for name, weight in model.named_parameters() if ".lora_A." in name]
         for number, weight in enumerate(drawn):
@@ -105,11 +111,17 @@ def _lora_targets(model: Any, given: str) -> str | list[str]:
         matches = (
             linear if name == ALL_LINEAR else [path for path in modules if f".{path}".endswith(f".{name}")]
         )
+        if (
+            not matches
+            and name in _OF_EXPERTS
+            and any(hasattr(part, "is_transposed") for part in modules.values())
+        ):
+            matches = [name]
         if not matches:
             known = ", ".join(sorted({path.rpartition(".")[2] for path in linear}))
             raise Error(f"--lora-targets names {name}, which the model lacks; it has {known}")
         targets += matches
-    if {head, embedding} & {modules[path] for path in targets} and head.weight is embedding.weight:
+    if {head, embedding} & set(map(modules.get, targets)) - {None} and head.weight is embedding.weight:
         # An adapter can be merged into only one of the two if each has a weight of its own.
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
