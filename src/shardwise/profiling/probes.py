@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ FLOAT = torch.float32
 MOST_REPEATS, FEW_REPEATS = 200, 3
 # From this many rows on, a GPU gets wider matrices. Otherwise the rate would show how a few tiles happen to fill it.
 LEAST_WIDE_ROWS = 256
+EMULATED_SHARE = 1 / 8  # of its speed, that a CPU without kernels for them has in 16-bit matmuls
 
 
 class Sizes(NamedTuple):
@@ -111,6 +113,9 @@ def probes(name: str, device: Device, is_thorough: bool, most_repeats: int) -> I
     kernel, dtype = name.split(".")[0], getattr(torch, name.split(".")[1])
     sizes = SIZES[device.torch_device.type]
     large, longest = sizes.large_bytes, sizes.longest * (4 if is_thorough else 1)
+    is_emulated = device.torch_device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    if is_emulated and dtype.itemsize == 2 and kernel.endswith(("square", "thin")):
+        device = replace(device, speed=device.speed.scaled(EMULATED_SHARE))
     if kernel.endswith("thin"):
         yield from _skinny_gemms(name, dtype, device, longest)
         return
