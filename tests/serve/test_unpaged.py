@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers as tf
+from transformers.cache_utils import DynamicLayer
 
 import shardwise as sw
 from chatting import byte_tokenizer
@@ -171,6 +172,63 @@ def test_adapters_that_apply_to_some_rows_or_tokens(is_activated):
         (found,) = parallel.generate_batch([prompt], max_new_tokens=6, **VARIED)
     assert found.tokens == expected[0, 9:].tolist()
     assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_an_adapter_that_averages_over_tokens(engines):
+    config = peft.LilyConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], r=4, scaling=4.0)
+    with on(model := model_named(lambda: peft.get_peft_model(build("llama"), config))) as parallel:
+        assert_completes_alike(parallel, model, prompts_of(9, 4), [3, 2], **VARIED)
+    assert not engines
+
+
+def with_partial(model, _):
+    model.generate = functools.partial(model.generate, repetition_penalty=0.3)
+
+
+def with_other_attention(model, monkeypatch):
+    usual = torch.nn.functional.scaled_dot_product_attention
+    attention = lambda query, key, value, **own: usual(query, key, -value, **own)  # noqa: E731
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+
+
+def with_other_cache(model, monkeypatch):
+    usual = DynamicLayer.update
+    update = lambda layer, key, value, *own, **more: usual(layer, key, -value, *own, **more)  # noqa: E731
+    monkeypatch.setattr(DynamicLayer, "update", update)
+
+
+def without_causality(model, _):
+    for layer in model.model.layers:
+        layer.self_attn.is_causal = False
+
+
+def with_steering(model, _):
+    model.model.layers[0].register_forward_hook(
+        lambda *given: torch.cat([given[2][:, :-1], -given[2][:, -1:]], 1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "settings"),
+    [
+        (with_partial, {}, {}),
+        (with_other_attention, {}, {"suppress_tokens": [3]}),
+        (with_other_cache, {}, {}),
+        (without_causality, {}, {}),
+        (with_steering, {"static": True}, {}),
+        (with_steering, {}, {"use_cache": False}),
+    ],
+)
+def test_what_the_user_has_changed_is_not_passed_over(change, options, settings, monkeypatch):
+    model, settings = (
+        build("llama"),
+        {"input_ids": torch.tensor(prompts_of(9, 9)), "max_new_tokens": 6, **settings},
+    )
+    usual = model.generate(**settings)
+    change(model, monkeypatch)
+    assert not torch.equal(expected := model.generate(**settings), usual)
+    with sw.parallelize(model, "cpu/2", strategy="tp", inline=True, **options) as parallel:
+        assert torch.equal(parallel.generate(**settings), expected) and parallel.plan.mesh.size > 1
 
 
 def test_a_first_token_for_each_rows_decoder():

@@ -47,6 +47,8 @@ def stand_in(model: nn.Module, convert: Callable[[Tensor], Tensor] | None = None
             return convert(item) if convert else item
         if isinstance(item, types.MethodType) and id(item.__self__) in copies:
             return types.MethodType(item.__func__, copies[id(item.__self__)])
+        if type(item) is functools.partial:
+            return functools.partial(copied(item.func), *copied(item.args), **copied(item.keywords))
         if type(item) in (list, tuple, set):
             return type(item)(map(copied, item))
         if isinstance(item, dict) and type(item).__module__ in ("builtins", "collections"):
@@ -84,7 +86,7 @@ def has_only_library_code(model: nn.Module, hooks: Callable[[nn.Module], list[An
     kinds = [kind for kind in set(map(type, modules)) if kind.__module__.startswith("transformers.models.")]
     layers = [module for module in modules if not hasattr(type(module), "from_pretrained")]
     owners = *layers, *kinds, *{sys.modules[kind.__module__] for kind in kinds}
-    code += _attention_functions(modules) if kinds else ()
+    code += (nn.functional.scaled_dot_product_attention, *_attention_functions(modules)) if kinds else ()
     is_patched = any(_is_patch(item) for owner in owners for item in vars(owner).values())
     return not is_patched and all(is_library_code(item) for item in code if item is not None)
 

@@ -29,10 +29,13 @@ from shardwise.serve.request import Request
 from shardwise.serve.restrictions import NOT_IN_TRANSFORMERS
 from shardwise.serve.settings import Settings, checked_settings
 from shardwise.serve.steps import base_model
-from shardwise.serve.transformers_loop import generate_as_asked
+from shardwise.serve.transformers_loop import generate_as_asked, has_own_generate
 
 
-def generate(model: Any, attached: Attached, inputs: Tensor | None, arguments: dict[str, Any]) -> Tensor:
+def generate(
+    model: Any, attached: Attached, inputs: Tensor | None, arguments: dict[str, Any], is_inner: bool = False
+) -> Tensor:
+    """If it `is_inner`, the call has come through the model's `generate`, and so through any that the user has set."""
     streamer, controller = arguments.pop("streamer", None), attached.controller
     if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
         raise Error(
@@ -40,17 +43,20 @@ def generate(model: Any, attached: Attached, inputs: Tensor | None, arguments: d
         )
     with controller.lock, _ending(streamer), contextlib.ExitStack() as stack:
         is_bound = _needs_our_sampler(arguments) or controller.is_rewritten or hasattr(streamer, "put_logits")
-        try:
-            run = _prepared(model, attached, inputs, arguments, streamer, stack, True, is_bound)
-        except Unsupported:
-            if is_bound:
-                raise
-            if not controller.is_generating:
-                with controller.working():
-                    placing.free_pages(controller)
-            with controller.generating():
-                return _by_transformers(model, attached, inputs, arguments, streamer)
-        return run()
+        run, is_own = None, not is_inner and any(map(has_own_generate, (model, base_model(model))))
+        with contextlib.nullcontext() if is_bound else contextlib.suppress(Unsupported):
+            run = (
+                None
+                if is_own
+                else _prepared(model, attached, inputs, arguments, streamer, stack, True, is_bound)
+            )
+        if run:
+            return run()
+        if not controller.is_generating:
+            with controller.working():
+                placing.free_pages(controller)
+        with controller.generating():
+            return _by_transformers(model, attached, inputs, arguments, streamer, is_own)
 
 
 def generate_if_ours(model: Any, attached: Attached, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -65,7 +71,7 @@ def generate_if_ours(model: Any, attached: Attached, args: Any, kwargs: dict[str
     with attached.controller.lock, contextlib.ExitStack() as stack:
         attached.controller.finish()
         if is_bound:
-            return generate(model, attached, inputs, arguments)
+            return generate(model, attached, inputs, arguments, is_inner=True)
         streamer = arguments.pop("streamer", None)
         try:
             run = _prepared(model, attached, inputs, arguments, streamer, stack, False, False)
@@ -121,6 +127,9 @@ def _prepared(
         for part in (given, media)
     )
     maker = Requests(model, arguments, tokenizer)
+    is_uncached = maker.settings.get("use_cache") is False and not is_bound
+    if is_uncached and not has_only_library_code(model, torch_compat.forward_hooks):
+        raise Unsupported("without a cache, the user's code sees all tokens at each step")
     settings = _agreed(attached, checked_settings(maker.settings), arguments)
     if media and settings.num_return_sequences > 1:
         raise Unsupported(
@@ -220,10 +229,10 @@ class _Columns:
 
 
 def _by_transformers(
-    model: Any, attached: Attached, inputs: Any, arguments: dict[str, Any], streamer: Any
+    model: Any, attached: Attached, inputs: Any, arguments: dict[str, Any], streamer: Any, keeps_own: bool
 ) -> Any:
     given = arguments | ({} if inputs is None else {"inputs": inputs})
     given |= {} if streamer is None else {"streamer": SimpleNamespace(put=streamer.put, end=lambda: None)}
     if attached.controller.options.per_rank and attached.controller.coordinator.size > 1:
         raise Error("with these settings, `generate` needs the same batch on all ranks; use batches='whole'")
-    return generate_as_asked(model, attached, given)
+    return generate_as_asked(model, attached, given, keeps_own)

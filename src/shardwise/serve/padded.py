@@ -157,8 +157,10 @@ class PaddedEngine(Engine):
         def numbers(depth: int) -> list[State]:
             return _grouped({name: torch.from_numpy(own) for name, own in sampling()[1].items()}, rows, depth)
 
-        # Filling would enter a recurrent state, and would not fit what comes with the tokens.
-        prompt = self._prompt(batch, width if batch.media or is_recurrent(config) else self.context)
+        # Filling would enter a recurrent state, and would fit neither what comes with the tokens nor a user's code.
+        is_usual = has_only_library_code(model, torch_compat.forward_hooks)
+        may_fill = is_usual and not (batch.media or is_recurrent(config))
+        prompt = self._prompt(batch, self.context if may_fill else width)
         length, filled = (1, 1) if self.has_encoder else (width, prompt["ids"].shape[1])
         if (options := attached.controller.options).numerics == INVARIANT:
             invariance.check_length(config, length + batch.most - 1, not options.cluster.is_cpu)
@@ -170,7 +172,7 @@ class PaddedEngine(Engine):
         decoders = [self.kind(sampler, min(size, self.context or size), *flags) for size in sizes]
         media = {MEDIA + name: tensor for name, tensor in batch.media.items()}
         # Nothing else runs between the tokens, so the libraries' own Python would do the same for each of them.
-        if attached.is_static or has_only_library_code(model, torch_compat.forward_hooks):
+        if attached.is_static or is_usual:
             depth = 1 if media else attached.controller.compiler.depth  # a row may have any count of images
             prompts = [part | media for part in _grouped(prompt, rows, depth)]
             with contextlib.suppress(NotRepeatable, NeedsContents):

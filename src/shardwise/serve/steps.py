@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import GenerationMixin
-from transformers.cache_utils import EncoderDecoderCache
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from shardwise.base.errors import Error, Unsupported
@@ -39,6 +39,24 @@ _OWN_INPUTS = {
     "kosmos-2.5": "counts its positions in its own way",
     "xlm": "reads a mask token after its prompt",
 }
+# Other kinds of `peft` may add tokens, keep a cache of their own, or look at other tokens and rows.
+_ADAPTERS_OF_ONE_TOKEN = (
+    *(
+        "LORA",
+        "ADALORA",
+        "IA3",
+        "LOHA",
+        "LOKR",
+        "OFT",
+        "BOFT",
+        "VERA",
+        "VBLORA",
+        "RANDLORA",
+        "HRA",
+        "FOURIERFT",
+    ),
+    *("MISS", "SHIRA", "ROAD", "LN_TUNING", "TRAINABLE_TOKENS"),
+)
 MEDIA = "media."  # starts the names of the prompt's tensors that go to the model as they are
 
 
@@ -198,10 +216,6 @@ def decoder_kind(model: Any) -> type[Decoder]:
         raise Unsupported(
             f"{type(model).__name__} takes no key-value cache, so `generate` does not support it"
         )
-    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise Unsupported(
-            "the adapter puts tokens of its own before the prompt, which a padded batch cannot follow"
-        )
     rope = repr(getattr(model.config.get_text_config(), "rope_parameters", None))
     if "dynamic" in rope or "longrope" in rope:
         raise Unsupported(
@@ -225,11 +239,16 @@ def require_usual_loop(model: Any) -> None:
     base = base_model(model)
     if base.config.model_type in _OWN_INPUTS:
         raise Unsupported(f"{type(base).__name__} {_OWN_INPUTS[base.config.model_type]} when it generates")
-    if any(
-        getattr(config, "alora_invocation_tokens", None)
-        for config in getattr(model, "peft_config", {}).values()
-    ):
-        raise Unsupported("its adapter starts to apply at certain tokens of the prompt")
+    for config in getattr(model, "peft_config", {}).values():
+        if config.peft_type not in _ADAPTERS_OF_ONE_TOKEN or getattr(config, "alora_invocation_tokens", None):
+            raise Unsupported(f"its adapter ({type(config).__name__}) may depend on more than one token")
+    if not is_library_code(getattr(type(model), "generate", GenerationMixin)):
+        raise Unsupported(f"{type(model).__name__} has its own `generate`")
+    flags = {vars(module).get("is_causal") for module in base.modules()} - {None}
+    if flags == {False} and base.config._attn_implementation == "sdpa" and not base.config.is_encoder_decoder:
+        raise Unsupported("none of its layers is causal")
+    if not all(is_library_code(kind.update) for kind in (DynamicCache, DynamicLayer)):
+        raise Unsupported("the cache of `transformers` is patched")
     for name in _LOOP:
         # A distributed model's `generate` leads here, also through a wrapper of the user's.
         if not is_library_code(getattr(type(base) if name == "generate" else base, name, GenerationMixin)):

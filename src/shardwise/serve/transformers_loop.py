@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise.base import torch_compat
 from shardwise.base.errors import Error
-from shardwise.capture.modules import stand_in
+from shardwise.capture.modules import is_library_code, stand_in
 from shardwise.control.batches import device_of, plain
 from shardwise.control.inference import infer
 from shardwise.control.models import Attached
@@ -25,7 +25,12 @@ from shardwise.serve.text import TextStream
 _OURS = ("repetition_penalty", "min_length", "min_new_tokens", "max_length", *Restrictions.model_fields)
 
 
-def _on_devices(model: Any, attached: Attached) -> Any:
+def has_own_generate(module: Any) -> bool:
+    """Whether the user, or a checkpoint's code, has set one on this very object."""
+    return not is_library_code(vars(module).get("generate", torch.nn.Module))
+
+
+def _on_devices(model: Any, attached: Attached, keeps_own: bool = False) -> Any:
     """A stand-in whose loop runs in the caller, and whose calls run on the devices."""
 
     def placeholder(tensor: Tensor) -> Tensor:
@@ -38,7 +43,8 @@ def _on_devices(model: Any, attached: Attached) -> Any:
 
     twin: Any = stand_in(model, placeholder)
     for copy, module in zip(twin.modules(), model.modules(), strict=True):
-        vars(copy).pop("generate", None)  # a distributed model's, which would come back here
+        if not (keeps_own and has_own_generate(module)):
+            vars(copy).pop("generate", None)  # a distributed model's, which would come back here
         torch_compat.share_pre_hooks(copy, module)  # by which `peft` gives its layers a call's adapters
     own, base = base_model(twin), base_model(model)
     pairs = [(own, base), *([(own.get_encoder(), base.get_encoder())] * base.config.is_encoder_decoder)]
@@ -52,7 +58,9 @@ def _called(attached: Attached, model: Any, function: Any, /, *args: Any, **kwar
     return infer(attached, model, args, kwargs, at_once=True, function=function)()
 
 
-def generate_as_asked(model: Any, attached: Attached, arguments: Mapping[str, Any]) -> Any:
+def generate_as_asked(
+    model: Any, attached: Attached, arguments: Mapping[str, Any], keeps_own: bool = False
+) -> Any:
     """With the settings and the random numbers of `transformers`. A `seed` seeds those, and all ranks draw alike."""
     coordinator, given = attached.controller.coordinator, dict(arguments)
     if (seed := given.pop("seed", None)) is None and coordinator.size > 1:
@@ -63,7 +71,7 @@ def generate_as_asked(model: Any, attached: Attached, arguments: Mapping[str, An
         try:
             if seed is not None:
                 torch.manual_seed(seed)
-            return _on_devices(model, attached).generate(**given)
+            return _on_devices(model, attached, keeps_own).generate(**given)
         except (ValueError, TypeError) as error:
             raise Error(f"`generate` cannot follow these arguments: {error}") from error
 
