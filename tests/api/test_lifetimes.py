@@ -10,6 +10,7 @@ import signal
 import sys
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -285,6 +286,30 @@ def test_a_wrapper_shares_its_optimizers_state_after_a_load(tmp_path):
             4,
         ) and loaded.base.state is loaded.state
         torch.testing.assert_close(*(read(own.base.state_dict()["state"]) for own in (saved, loaded)))
+
+
+def test_an_optimizer_keeps_its_arrays_and_types(tmp_path):
+    class Clipping(torch.optim.SGD):
+        def __init__(self, weights, dtype, norms):
+            super().__init__([{"params": weights, "state_dtype": dtype}], lr=0.1)
+            self.norms = norms
+
+        def state_dict(self):
+            return super().state_dict() | {"norms": self.norms}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.norms = state["norms"]
+
+    with sw.controller(model := on(Net())) as controller:
+        saved = Clipping(model.parameters(), torch.bfloat16, np.array([[0.1, np.nan, 3]], np.float32).T)
+        loaded = Clipping(model.parameters(), torch.float32, np.zeros(0))
+        controller.save(tmp_path, saved, extra=np.random.RandomState(3).get_state())
+        generator = np.random.RandomState()
+        generator.set_state(controller.load(tmp_path, loaded))
+    np.testing.assert_array_equal(loaded.norms, saved.norms, strict=True)
+    assert loaded.param_groups[0]["state_dtype"] is torch.bfloat16
+    assert generator.rand() == np.random.RandomState(3).rand()
 
 
 def test_a_pickled_model_is_an_ordinary_one():

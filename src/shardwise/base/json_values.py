@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from shardwise.base.errors import Error
 
 _SEQUENCES = {"tuple": tuple, "set": set}
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_ARRAY_TYPES = {dtype.name: dtype for dtype in map(np.dtype, "?bBhHiIqQefd")}
 
 
 def encode(item: Any, number_of: Callable[[Any], int | None]) -> Any:
@@ -28,6 +31,10 @@ def encode(item: Any, number_of: Callable[[Any], int | None]) -> Any:
     if isinstance(item, dict):
         pairs = [[encode(key, number_of), encode(part, number_of)] for key, part in item.items()]
         return {"counter" if isinstance(item, Counter) else "dict": pairs}
+    if isinstance(item, torch.dtype):
+        return {"dtype": str(item)}
+    if type(item) is np.ndarray and item.dtype.name in _ARRAY_TYPES:
+        return {"array": encode([item.ravel().tolist(), item.dtype.name, list(item.shape)], number_of)}
     if isinstance(item, deque):
         return {"deque": encode([list(item), item.maxlen], number_of)}
     if isinstance(item, (list, tuple, set)):
@@ -47,6 +54,11 @@ def decode(item: Any, tensor: Callable[[int], Any]) -> Any:
     if kind in ("float", "tensor"):
         return float(contents) if kind == "float" else tensor(contents)
     parts = decode(contents, tensor)
+    if kind == "dtype":
+        return _DTYPES[parts]
+    if kind == "array":
+        numbers, dtype, shape = parts
+        return np.array(numbers, _ARRAY_TYPES[dtype]).reshape(shape)
     if kind in ("dict", "counter"):
         return dict(parts) if kind == "dict" else Counter(dict(parts))
     return deque(*parts) if kind == "deque" else _SEQUENCES[kind](parts)
