@@ -2,6 +2,8 @@
 
 import copy
 
+import peft
+import peft.helpers
 import pytest
 import torch
 from torch import nn
@@ -188,3 +190,33 @@ def test_a_static_call_that_reads_or_writes_still_runs(function):
 def test_a_static_call_draws_new_numbers():
     with sw.parallelize(nn.Sequential(nn.Linear(4, 64), nn.Dropout()), "cpu", static=True) as parallel:
         assert len({tuple(parallel(torch.ones(4)).tolist()) for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("use", ["call", "generate"])
+def test_a_static_call_follows_the_switches_of_adapters(use):
+    config = peft.LoraConfig(init_lora_weights=False, lora_alpha=400, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(build("llama"), config)
+    model.add_adapter("other", config)
+    twin, ids = copy.deepcopy(model.eval()), text(2)["input_ids"]
+
+    def result(own):
+        if use == "call":
+            return read(own(input_ids=ids).logits)
+        return read(own.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6, do_sample=False))
+
+    def results(own):
+        yield from (result(own), result(own))
+        with own.disable_adapter():
+            yield result(own)
+        with peft.helpers.rescale_adapter_scale(own, -1):
+            yield result(own)
+        own.set_adapter("other")
+        yield result(own)
+
+    with (
+        sw.controller(sw.distribute(model, "cpu/2", strategy="tp", inline=True, static=True)),
+        torch.no_grad(),
+    ):
+        expected = list(results(twin))
+        torch.testing.assert_close(list(results(model)), expected, atol=1e-3, rtol=1e-3)
+    assert not any(torch.equal(expected[0], other) for other in expected[2:])

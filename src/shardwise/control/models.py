@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
@@ -37,6 +38,8 @@ from shardwise.exact.tables import portable
 from shardwise.hf import invariance
 from shardwise.ir.graph import INVARIANT
 from shardwise.planner.plan import Plan
+
+_SWITCHES = "_disable_adapters", "_adapters_disabled", "_active_adapter", "active_adapter", "merged_adapters"
 
 
 class Attached:
@@ -251,7 +254,7 @@ class Attached:
         are_whole = not any(isinstance(tensor, Handle) and view_of(tensor).parent for tensor in tensors)
         are_plainly_given = list(map(id, tensors)) == list(map(id, tensors_among(arguments)))
         key = id(module), module.training, structure, *map(meta_of, tensors), self._setting(arguments)
-        return key if are_whole and are_plainly_given else None
+        return (key, adapter_switches(module)) if are_whole and are_plainly_given else None
 
     def note_result(self, key: Hashable, module: nn.Module, arguments: Any, result: Any) -> None:
         """A call that has changed its arguments, as it does a cache, cannot be replayed."""
@@ -295,6 +298,18 @@ def walk(module: nn.Module, path: str) -> list[tuple[nn.Module, str]]:
                 if child is not None:
                     pending.append((child, f"{path}.{name}" if path else name))
     return list(found.values())
+
+
+def adapter_switches(model: nn.Module) -> Hashable:
+    """Which of `peft`'s adapters are on, and how strongly. Scripts change that between calls with equal arguments."""
+    found = list[Any]()
+    for module, _ in walk(model, "") if "peft" in sys.modules else ():
+        attributes = vars(module)
+        if switches := [attributes[name] for name in _SWITCHES if name in attributes]:
+            scaling = attributes.get("scaling")
+            factors = scaling.values() if isinstance(scaling, dict) else ()
+            found += str(switches), *(factor for factor in factors if isinstance(factor, (int, float)))
+    return tuple(found)
 
 
 def _is_weight(tensor: Tensor) -> bool:

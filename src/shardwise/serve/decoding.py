@@ -27,7 +27,7 @@ from shardwise.compiler.compiled_function import CompiledFunction
 from shardwise.control import passes, placing, ranks, schedule
 from shardwise.control.families import Recorded
 from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS
-from shardwise.control.models import Attached
+from shardwise.control.models import Attached, adapter_switches
 from shardwise.control.narrow import Forms, forms_of, values_with_forms
 from shardwise.ir.graph import Value
 from shardwise.runtime.buffer import Binding
@@ -113,7 +113,8 @@ class Programs:
         model, groups = self.model, len(self.parts)
         known = _RECORDED.setdefault(self.attached, LRUCache(MOST_LOADED_PROGRAMS))
         shapes = [(name, own.shape, own.dtype) for part in self.parts[0] for name, own in part.items()]
-        key = decoder, groups, self.autocast, model.training, repr(model.config.to_dict()), *shapes
+        settings = model.training, repr(model.config.to_dict()), adapter_switches(model)
+        key = decoder, groups, self.autocast, settings, *shapes
         if (earlier := known.get(key)) and not self._rebinds_weights(earlier):
             earlier = None
         if earlier and self.attached.is_static:
