@@ -1,4 +1,4 @@
-"""The private names of torch and `transformers` that the source uses still exist. It reads the source to find them.
+"""The private names of torch, `transformers` and `peft` that the source uses still exist. It reads the source to find them.
 
 It imports nothing of Shardwise itself, so one run names all that a new release has taken away.
 """
@@ -11,6 +11,7 @@ import pkgutil
 import re
 from pathlib import Path
 
+import peft
 import torch
 import transformers as tf
 
@@ -124,8 +125,11 @@ def attributes_of_objects():
         return tensor.clone()
 
     tensor, library = torch.zeros(1), torch.library.Library("private_names", "FRAGMENT")
+    adapted = peft.get_peft_model(tf.LlamaForCausalLM(model.config), peft.LoraConfig())
     objects = (
         model,
+        adapted,
+        adapted.get_base_model().model.layers[0].self_attn.q_proj,
         model.config,
         model.generation_config,
         tf.TrainingArguments(use_cpu=True),
@@ -166,7 +170,10 @@ def test_no_private_name_has_gone():
     assert private_names(SOURCE)
     missing = [f"{name} ({place})" for name, place in gone(SOURCE).items()]
     assert not missing, "\n".join(
-        [f"torch {torch.__version__} or transformers {tf.__version__} lacks:", *missing]
+        [
+            f"torch {torch.__version__}, transformers {tf.__version__} or peft {peft.__version__} lacks:",
+            *missing,
+        ]
     )
 
 
