@@ -1,6 +1,6 @@
-"""The private names of torch, `transformers` and `peft` that the source uses still exist. It reads the source to find them.
+"""The private names of torch, `transformers` and `peft` that the source uses still exist.
 
-It imports nothing of Shardwise itself, so one run names all that a new release has taken away.
+It finds them in the source and imports nothing of Shardwise itself, so one run names all that a release has taken away.
 """
 
 import ast
