@@ -27,7 +27,12 @@ def fused(monkeypatch):
 
 
 def helpers():
-    children = psutil.Process().children()
+    children, deadline = psutil.Process().children(), time.monotonic() + 10
+    # `Popen` may return before the kernel shows the child's command.
+    while time.monotonic() < deadline and not all(
+        own.status() == "zombie" or own.cmdline() for own in children
+    ):
+        time.sleep(0.01)
     return [child for child in children if child.status() != "zombie" and background._BOOT in child.cmdline()]
 
 

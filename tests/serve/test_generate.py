@@ -168,9 +168,13 @@ def test_steps_that_start_early_count_only_for_an_unchanged_model(change, device
     model, settings = build("mistral"), {"max_new_tokens": 40, "repetition_penalty": 3.0}
     model.config.sliding_window, early, guess = 100, [], Programs._guess
     monkeypatch.setattr(Repeats, "has_time", lambda _: True)
-    monkeypatch.setattr(
-        Programs, "_guess", lambda own, earlier: early.append(guess(own, earlier) or len(own._under_way))
-    )
+
+    def after_a_slow_recording(programs, earlier):
+        earlier.seconds = 1.0  # the measured time would make the count of steps depend on the machine
+        guess(programs, earlier)
+        early.append(len(programs._under_way))
+
+    monkeypatch.setattr(Programs, "_guess", after_a_slow_recording)
     with sw.parallelize(model, devices, strategy="tp", inline=inline) as parallel:
         for length, ends in ((5, None), (6, None), (7, list(range(50))), (7, None)):
             given = {**text(1, length), **settings, "eos_token_id": ends}
