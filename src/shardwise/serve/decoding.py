@@ -113,8 +113,8 @@ class Programs:
         model, groups = self.model, len(self.parts)
         known = _RECORDED.setdefault(self.attached, LRUCache(MOST_LOADED_PROGRAMS))
         shapes = [(name, own.shape, own.dtype) for part in self.parts[0] for name, own in part.items()]
-        settings = model.training, repr(model.config.to_dict()), adapter_switches(model)
-        key = decoder, groups, self.autocast, settings, *shapes
+        switches = adapter_switches(model) if self.attached.is_static else ()  # else the prefill shows them
+        key = decoder, groups, self.autocast, model.training, repr(model.config.to_dict()), switches, *shapes
         if (earlier := known.get(key)) and not self._rebinds_weights(earlier):
             earlier = None
         if earlier and self.attached.is_static:
