@@ -15,13 +15,12 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import torch
 from pydantic import ConfigDict, InstanceOf, StrictInt, TypeAdapter, ValidationError, with_config
 from safetensors import SafetensorError
 from torch import Tensor
 
 from shardwise.base.errors import Damaged, Error, describe
-from shardwise.base.json_values import decode, encode
+from shardwise.base.json_values import DTYPES, decode, encode
 from shardwise.capture.handle import Handle
 from shardwise.capture.structure import require_dense
 from shardwise.control.buffer_store import Contents, Elsewhere, OnDevices
@@ -221,8 +220,8 @@ def _opened(path: str, expected: str | None) -> tuple[File, dict[str, HeaderEntr
 def _scattered(
     key: str, entry: Mapping[str, Any], files: Mapping[str, tuple[File, dict[str, HeaderEntry]]]
 ) -> Elsewhere:
-    value, parts = Value(tuple(entry["shape"]), vars(torch)[entry["dtype"]]), []
-    _require(isinstance(value.dtype, torch.dtype), f"tensor {key} has no type")
+    _require(entry["dtype"] in DTYPES, f"tensor {key} has no type")
+    value, parts = Value(tuple(entry["shape"]), DTYPES[entry["dtype"]]), []
     stored = sum(math.prod(files[part["file"]][1][key].shape) for part in entry["parts"])
     _require(
         stored == value.numel and all(type(size) is int and size >= 0 for size in value.shape),
