@@ -6,6 +6,7 @@ import math
 import re
 import signal
 import sys
+import threading
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 import shardwise as sw
 from parity import Apply, assert_same, eager
 from shardwise.capture.interrupts import import_whole
+from shardwise.kernels.portable import dumps
 
 
 def on(model, **options):
@@ -235,7 +237,10 @@ def test_cells_that_run_again_are_noticed_by_the_workers():
 
 MODULES = {
     "own_package/settings.py": """
+import threading, types, torch
 GAIN, SHIFT, UNREAD = 1.0, 0.0, (line for line in ())
+TABLE, GUARDED, BACKEND = torch.zeros(2**19), {"lock": threading.Lock(), "offsets": [0.0]}, None
+STORE = types.SimpleNamespace(layer=torch.nn.Linear(3, 2**17).requires_grad_(False))
 class Limits:
     most = 9.0
 """,
@@ -264,6 +269,11 @@ def plain(x: torch.Tensor) -> torch.Tensor:
 def locked(x: torch.Tensor) -> torch.Tensor:
     with LOCK:
         return own_helpers.shifted(raised(x) * settings.GAIN) * half(USUAL)
+@torch.library.custom_op("own_ops::large", mutates_args=())
+def large(x: torch.Tensor) -> torch.Tensor:
+    found = settings.TABLE[:3].to(x.device) + settings.STORE.layer(x.cpu())[:, :3].to(x.device)
+    return found + sum(settings.GUARDED["offsets"]) + (settings.BACKEND is None)
+large.register_fake(torch.empty_like)
 plain.register_fake(torch.empty_like)
 locked.register_fake(torch.empty_like)
 """,
@@ -293,6 +303,27 @@ def test_workers_see_what_the_script_sets_in_an_ops_modules(own_ops, name, monke
         for change in changes:
             monkeypatch.setattr(*change)
             assert_same(parallel(x), eager(model, x))
+
+
+@pytest.mark.parametrize("devices", ["cpu/2", pytest.param("cuda:0,cuda:0", marks=pytest.mark.gpu)])
+def test_workers_see_large_values_and_those_beside_a_lock(own_ops, devices, monkeypatch):
+    device, settings = "cpu" if devices == "cpu/2" else "cuda", own_ops.settings
+    model, x = Apply(own_ops.large), torch.randn(4, 3, device=device)
+    changes = (
+        lambda: monkeypatch.setattr(settings, "TABLE", torch.randn(2**19, device=device)),
+        lambda: settings.TABLE.neg_(),
+        lambda: settings.STORE.layer.bias.add_(1),
+        lambda: monkeypatch.setitem(settings.GUARDED, "offsets", [1.0, 2.0]),
+    )
+    with sw.parallelize(model, devices, strategy="dp", inline=False) as parallel:
+        for change in changes:
+            change()
+            assert_same(parallel(x), eager(model, x))
+        sent = dumps(own_ops.large)
+        assert sent == dumps(own_ops.large)  # or each call would load its program again
+        monkeypatch.setattr(settings, "BACKEND", threading.Lock())
+        with pytest.raises(sw.Error, match=r"reads own_package\.settings\.BACKEND, which the script has set"):
+            parallel(x)
 
 
 def test_another_default_type_is_noticed():

@@ -8,20 +8,26 @@ import dis
 import functools
 import importlib
 import io
+import math
+import operator
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import torch
 
+from shardwise.base.errors import Error
 from shardwise.base.torch_compat import CustomOpDef, OpOverload, OpOverloadPacket
 from shardwise.base.users_code import is_users_code
 
-MOST_BYTES = 2**20  # of a setting, since each call compares them all
-Place = tuple[str, ...]  # the name of a module, and a path of attributes
+MOST_BYTES = (
+    2**20
+)  # of an object that is sent whole. Of a larger one, only the attributes that are read are sent
+DEEPEST = 6
+Place = tuple[Any, ...]  # the name of a module, and a path of attributes and keys
 
 
 def users_module(name: Any) -> ModuleType | None:
@@ -36,18 +42,20 @@ def users_module(name: Any) -> ModuleType | None:
 class Reads:
     """Any attribute of a reached module, class or object counts as read if reached code has its name.
 
-    `settings` are the pickles of those that can be sent. The `unpicklable` ones are listed by their ids. The workers
-    need the `modules`, of which there are none if the kernels' own functions are all the user's code that is reached.
+    `settings` has the pickle of each, or for one that cannot be pickled, the name of its type. The `unpicklable`
+    globals are listed by their ids too. The workers need the `modules`, of which there are none if the kernels' own
+    functions are all the user's code that is reached.
     """
 
     def __init__(self, kernels: Collection[Callable[..., Any]]) -> None:
-        self.modules, self.settings, self.unpicklable = set[str](), dict[Place, bytes](), dict[int, Place]()
+        self.modules, self.unpicklable = set[str](), dict[int, Place]()
+        self.settings = dict[Place, bytes | str]()
         self._names, self._assigned, self._followed = set[str](), set[str](), set[int]()
-        self._owners = dict[Place, Mapping[str, Any]]()
+        self._owners, self._entries = dict[Place, Mapping[Any, Any]](), set[Place]()
         for kernel in kernels:
             self._follow_code(kernel)
         done = set[Place]()
-        while places := sorted(self._named() - done):
+        while places := sorted((self._named() | self._entries) - done, key=repr):
             for place in places:
                 self._read(place, self._owners[place[:-1]][place[-1]])
             done.update(places)
@@ -70,16 +78,23 @@ class Reads:
         is_method = len(place) > 2 and hasattr(type(item), "__get__")
         if is_method or isinstance(item, (ModuleType, CustomOpDef, OpOverload, OpOverloadPacket)):
             return
+        is_sent = bool(users_module(place[0]))
+        has_parts = len(place) < DEEPEST and not isinstance(item, type)
+        is_whole = is_sent and not (has_parts and _is_plain_object(item))
         try:
-            self.settings[place] = _pickled(item, self._follow)
+            self.settings[place] = _pickled(item, self._follow, math.inf if is_whole else MOST_BYTES)
             return
         except _TooLarge:
             pass
         except Exception:
-            if users_module(place[0]) and len(place) == 2:
+            if is_sent and len(place) == 2:
                 self.modules.add(place[0])
-                self.unpicklable[id(item)] = place
-        if len(place) < 4 and not isinstance(item, type):
+                self.unpicklable[id(item)], self.settings[place] = place, type(item).__qualname__
+            if is_sent and has_parts and isinstance(item, (dict, list)):
+                self._owners[place] = item if isinstance(item, dict) else dict(enumerate(item))
+                self._entries.update((*place, key) for key in self._owners[place] if type(key) in (str, int))
+                return
+        if has_parts:
             self._owners[place] = getattr(item, "__dict__", {})
 
     def _follow(self, item: Any) -> None:
@@ -151,40 +166,71 @@ class _TooLarge(Exception):
     pass
 
 
-class _SmallFile(io.BytesIO):
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > MOST_BYTES:
-            raise _TooLarge
-        return super().write(data)
+def _is_plain_object(item: Any) -> bool:
+    """Whether all that can be read of it lies in attributes, and only the user's own code reads those."""
+    kinds = type(item).__mro__[:-1]
+    is_users = all(kind.__module__ == "__main__" or users_module(kind.__module__) for kind in kinds)
+    return (is_users or kinds[-1] is SimpleNamespace) and hasattr(item, "__dict__")
 
 
-def _pickled(item: Any, follow: Callable[[Any], None] = lambda _: None) -> bytes:
-    class Following(cloudpickle.Pickler):
+class ToOwnGpu(cloudpickle.Pickler):
+    """A tensor that lies on a GPU is loaded on the worker's own."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) in (torch.Tensor, torch.nn.Parameter) and item.is_cuda:
+            torch.save(item, file := io.BytesIO())
+            return _load_on_own_gpu, (file.getvalue(),)
+        return super().reducer_override(item)
+
+
+def _load_on_own_gpu(data: bytes) -> torch.Tensor:
+    return torch.load(io.BytesIO(data), map_location="cuda")
+
+
+def _pickled(item: Any, follow: Callable[[Any], None] = lambda _: None, most: float = math.inf) -> bytes:
+    class Limited(io.BytesIO):
+        def write(self, data: Any) -> int:
+            if self.tell() + memoryview(data).nbytes > most:
+                raise _TooLarge
+            return super().write(data)
+
+    class Following(ToOwnGpu):
         def reducer_override(self, part: Any) -> Any:
-            if isinstance(part, torch.Tensor) and (
-                not part.is_cpu or part.numel() * part.itemsize > MOST_BYTES
-            ):
+            if isinstance(part, torch.Tensor) and part.numel() * part.itemsize > most:
                 raise _TooLarge
             follow(part)
             return super().reducer_override(part)
 
-    Following(file := _SmallFile()).dump(item)
+    Following(file := Limited()).dump(item)
     return file.getvalue()
 
 
+def _part(owner: Any, name: Any) -> Any:
+    return owner[name] if isinstance(owner, (dict, list)) else getattr(owner, name)
+
+
 def at(place: Place) -> Any:
-    return functools.reduce(getattr, place[1:], importlib.import_module(place[0]))
+    return functools.reduce(_part, place[1:], importlib.import_module(place[0]))
 
 
-def repeat(settings: Mapping[Place, bytes]) -> None:
+def repeat(settings: Mapping[Place, bytes | str]) -> None:
     """What is equal already stays the same object, for code that compares it with `is`."""
     for place, data in settings.items():
-        with contextlib.suppress(ImportError):  # if the kernel needs that module, it says so itself
+        # The owner may be made only on first use. If the kernel misses a module, it says so itself.
+        with contextlib.suppress(ImportError, LookupError, AttributeError):
             owner, own = at(place[:-1]), None
             with contextlib.suppress(Exception):
-                own = _pickled(getattr(owner, place[-1]))
-            if own != data:
-                setattr(owner, place[-1], pickle.loads(data))
+                item = _part(owner, place[-1])
+                own = type(item).__qualname__ if isinstance(data, str) else _pickled(item)
+            if own == data:
+                continue
+            if isinstance(data, str):
+                raise Error(
+                    f"a custom op reads {'.'.join(place)}, which the script has set to a {data} that cannot be "
+                    "pickled; set it when its module is imported, or pass `inline=True`"
+                )
+            put: Any = operator.setitem if isinstance(owner, (dict, list)) else setattr
+            put(owner, place[-1], pickle.loads(data))
 
 
 def share_globals(copy: Any, places: Iterable[Place]) -> None:

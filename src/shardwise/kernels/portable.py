@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import cloudpickle
 import torch
 
 import shardwise.kernels.attention_gradient
@@ -48,12 +47,10 @@ def dumps_by_name(item: Any) -> bytes:
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(own_modules.ToOwnGpu):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self._imported = dict[
-            int, own_modules.Place
-        ]()  # by their ids, globals that the workers have of their own
+        self._imported: dict[int, own_modules.Place] = {}  # by id, the globals that workers have of their own
 
     def reducer_override(self, item: Any) -> Any:
         if id(item) in self._imported:
@@ -144,7 +141,7 @@ def _find(path: str, modules: list[str], libraries: list[str]) -> OpOverload:
 
 
 def _define(
-    path: str, schema: str, homes: list[str], settings: Mapping[own_modules.Place, bytes]
+    path: str, schema: str, homes: list[str], settings: Mapping[own_modules.Place, bytes | str]
 ) -> OpOverload:
     """The modules in `homes` may define the op, and could not be imported once it exists."""
     for name in homes:
