@@ -11,6 +11,7 @@ import transformers as tf
 import shardwise as sw
 from models import build, text
 from parity import assert_same, eager
+from shardwise.base import torch_compat
 from shardwise.kernels import fetch as fetching
 from shardwise.kernels.fetch import arrived, fetch
 from shardwise.runtime import staging
@@ -162,9 +163,13 @@ def test_the_next_pass_starts_while_the_step_copies_and_waits_for_each_weight(mo
 
 @pytest.mark.gpu
 def test_master_weights_wait_on_the_host_and_are_saved_from_there(tmp_path):
-    def trained(steps, resumes=False, **options):
+    def allocated():
         gc.collect()
-        model, before = wide_llama().bfloat16(), torch.cuda.memory_allocated()
+        torch_compat.clear_cublas_workspaces()  # each stream has one, which any CUDA graph's recording frees
+        return torch.cuda.memory_allocated()
+
+    def trained(steps, resumes=False, **options):
+        model, before = wide_llama().bfloat16(), allocated()
         with sw.Trainer(
             model, torch.optim.AdamW(model.parameters(), 1e-3), "cuda:0", master_weights=True, **options
         ) as trainer:
@@ -173,7 +178,7 @@ def test_master_weights_wait_on_the_host_and_are_saved_from_there(tmp_path):
             for _ in range(steps):
                 float(trainer.step(batch_for("", 4)))
             trainer.save(tmp_path / ("other" if resumes or steps > 2 else "saved"))
-            held = torch.cuda.memory_allocated() - before
+            held = allocated() - before
         return model.state_dict(), held
 
     (expected, whole), _ = trained(4, offload=False), trained(2, offload="optimizer")
