@@ -174,6 +174,16 @@ def test_adapters_that_apply_to_some_rows_or_tokens(is_activated):
     assert not any(module._forward_pre_hooks for module in model.modules())
 
 
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM"])
+def test_a_config_that_is_set_on_an_adapters_wrapper_counts_as_it_does_in_eager(task):
+    model = peft.get_peft_model(build("llama"), peft.LoraConfig(task_type=task)).eval()
+    model.get_base_model().generation_config = tf.GenerationConfig(max_new_tokens=2)
+    model.generation_config, ids = tf.GenerationConfig(max_new_tokens=5), torch.tensor(prompts_of(4))
+    with on(model) as parallel:
+        found = parallel.generate(input_ids=ids)
+    assert torch.equal(found, model.generate(input_ids=ids)) and found.shape[1] == (9 if task else 6)
+
+
 def test_an_adapter_that_averages_over_tokens(engines):
     config = peft.LilyConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], r=4, scaling=4.0)
     with on(model := model_named(lambda: peft.get_peft_model(build("llama"), config))) as parallel:

@@ -21,6 +21,7 @@ from shardwise.serve.settings import (
     ONLY_FOR_SAMPLING,
     Settings,
     checked_settings,
+    generation_config_of,
     merged_settings,
     plain_number,
     unsupported,
@@ -66,7 +67,7 @@ class Requests:
     @classmethod
     def for_conversations(cls, model: Any, tokenizer: Any) -> "Requests":
         """Each answer is one sequence of its own length, and ends at the tokenizer's last token too."""
-        config = getattr(model, "generation_config", None)
+        config = generation_config_of(model)
         ends = getattr(config, "eos_token_id", None)
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
         own = {

@@ -150,6 +150,13 @@ def merged_settings(model: Any, arguments: Mapping[str, Any], also: Collection[s
     return merged | {"seed": arguments.get("seed")}
 
 
+def generation_config_of(model: Any) -> Any:
+    """Among the wrappers of `peft`, only that of causal language models passes on a config that was set on it."""
+    passes_on = any(kind.__name__ == "PeftModelForCausalLM" for kind in type(model).__mro__)
+    owner = model.get_base_model() if hasattr(model, "get_base_model") and not passes_on else model
+    return getattr(owner, "generation_config", None)
+
+
 def with_defaults(model: Any, arguments: Mapping[str, Any], also: Collection[str]) -> dict[str, Any]:
     """The arguments but the seed, with the generation config's value for each setting that they lack."""
     given = {name: value for name, value in arguments.items() if name != "seed"}
@@ -157,7 +164,7 @@ def with_defaults(model: Any, arguments: Mapping[str, Any], also: Collection[str
         raise Error("`do_sample` takes one value; for a greedy prompt, put 0 in a list of temperatures")
     if not hasattr(given.get("generation_config") or model, "__dict__"):
         raise Error("`generation_config` must be a `GenerationConfig`; pass single settings as arguments")
-    of_model = getattr(model, "generation_config", None)
+    of_model = generation_config_of(model)
     configs = [config for config in (of_model, given.pop("generation_config", None)) if config is not None]
     known = {name for config in configs for name in vars(type(config)())} | {*_SUPPORTED, *_ALSO_KNOWN, *also}
     if unknown := sorted(name for name in given.keys() - known if given[name] is not None):

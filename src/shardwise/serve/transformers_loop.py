@@ -19,6 +19,7 @@ from shardwise.kernels.hashing import draw_seed
 from shardwise.serve.request import Completion, Engine, Load, Request
 from shardwise.serve.restrictions import Restrictions
 from shardwise.serve.sampling import Sampler, deliver
+from shardwise.serve.settings import generation_config_of
 from shardwise.serve.steps import base_model
 from shardwise.serve.text import TextStream
 
@@ -105,7 +106,7 @@ def _count_to_end(model: Any, arguments: Mapping[str, Any], before: list[int], n
 
     def setting(name: str) -> Any:
         own = getattr(arguments.get("generation_config"), name, None)
-        return arguments.get(name, getattr(model.generation_config, name) if own is None else own)
+        return arguments.get(name, getattr(generation_config_of(model), name) if own is None else own)
 
     ends, stops = setting("eos_token_id"), setting("stop_strings")
     ends = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
@@ -145,7 +146,7 @@ class SerialEngine(Engine):
 
 def _answer(model: Any, attached: Attached, request: Request) -> None:
     """Make all tokens of one request. Its own settings choose them, so those of `transformers` are switched off."""
-    controller, config = attached.controller, model.generation_config
+    controller, config = attached.controller, generation_config_of(model)
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         sampler, arrays = Sampler.of({0: request}, 1, logits.shape[1], controller.is_exact)
