@@ -26,7 +26,7 @@ from shardwise.capture.tape import Tape
 from shardwise.cluster.memory import free_bytes
 from shardwise.compiler.compiler import Compiler
 from shardwise.compiler.options import Options
-from shardwise.control import contents, gradients, optimizers, schedule
+from shardwise.control import backward, contents, gradients, optimizers, schedule
 from shardwise.control.buffer_store import BufferStore
 from shardwise.control.executors import start_executor
 from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS, MOST_SMALL_PROGRAMS, LoadedPrograms
@@ -77,7 +77,7 @@ class Controller(Tape):
         self.spoiled: set[str] = set()  # the sums that must be zeroed before the next run
         # By their ids, the weights that are plain tensors for the time being, each with what it was as a handle.
         self.parked: dict[int, tuple[WeightMirror, View]] = {}
-        self.hint: gradients.Hint | None = None  # what a trainer knows of its backward pass
+        self.hint: backward.Hint | None = None  # what a trainer knows of its backward pass
         self.masters: dict[int, Tensor] = {}  # by a weight's id, what Adam is to update in its place
         self.is_holding = False  # whether an optimizer's step is to stay pending
         self.preloading: Future[Any] | None = None
@@ -155,7 +155,7 @@ class Controller(Tape):
 
     def end_backward(self, root: Lazy | None, first_serial: int, keeps_graph: bool) -> None:
         with self.working():
-            gradients.end_backward(self, root, first_serial, keeps_graph)
+            backward.end_backward(self, root, first_serial, keeps_graph)
 
     def agreed(self, seed: int) -> int:
         self.await_ranks()

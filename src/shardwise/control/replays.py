@@ -13,7 +13,7 @@ from shardwise.capture.handle import Handle, view_of, wrap
 from shardwise.capture.lazy import Lazy
 from shardwise.capture.signature import Meta
 from shardwise.capture.structure import Structure, flatten
-from shardwise.control import gradients, passes
+from shardwise.control import backward, passes
 from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS
 from shardwise.control.repeats import Usual, is_same
 
@@ -107,7 +107,7 @@ class Replays:
         function, outputs = replay.usual.function, [Lazy(meta, None) for meta in replay.usual.outputs]
         delivered = [value for value in outputs if delivers and delivers(value)]
         if replay.gradients:
-            gradients.run_again(controller, function, bound, outputs, replay.gradients)
+            backward.run_again(controller, function, bound, outputs, replay.gradients)
         else:
             passes.launch(controller, function, bound, outputs, delivered)
         passes.note_plan(controller, function, bound)

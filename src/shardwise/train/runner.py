@@ -26,8 +26,8 @@ from shardwise.capture.signature import CPU
 from shardwise.capture.trace import default_loss, loss_and_metrics
 from shardwise.compiler.compiler import OptimizerNeeds
 from shardwise.control import optimizers, schedule
+from shardwise.control.backward import Hint
 from shardwise.control.batches import device_of, refuse_meta, whole_batch
-from shardwise.control.gradients import Hint
 from shardwise.control.models import Attached
 from shardwise.control.work_queue import Skipped
 from shardwise.ir.graph import aten
