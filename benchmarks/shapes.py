@@ -35,6 +35,8 @@ def train(contender, given):
     device, dtype = ("cuda", torch.bfloat16) if is_gpu else ("cpu", torch.float32)
     model, losses = llama(given.shape, dtype, device).train(), []
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    if contender != "Shardwise":  # cuDNN would prepare each new length, for longer than a step takes
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def start():
         nonlocal model
