@@ -1,9 +1,10 @@
-"""The shape of Qwen3-30B-A3B on one GPU in bfloat16: decoding, prefill and a training step."""
+"""The shape of Qwen3-30B-A3B on one GPU in bfloat16: decoding, prefill, and a step of all weights or of LoRA."""
 
 import argparse
 import statistics
 from functools import partial
 
+import peft
 import torch
 import transformers
 
@@ -63,9 +64,18 @@ def inference(layers):
     print_times(f"Prefill of 4,096 tokens; the limit is {limit * 1e3:.1f} ms", times, "Shardwise, static")
 
 
-def training(layers):
-    """Both sides keep weights and AdamW's state in bfloat16."""
-    ids, ours, theirs = tokens(2048, 4).cuda(), mixture(layers).train(), mixture(layers).train()
+def with_adapters(model):
+    config = peft.LoraConfig(
+        r=16,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    return peft.get_peft_model(model, config)
+
+
+def training(layers, prepare=lambda model: model):
+    """Neither side has master weights."""
+    ids, (ours, theirs) = tokens(2048, 4).cuda(), (prepare(mixture(layers)).train() for _ in range(2))
     batch = {"input_ids": ids, "labels": ids, "use_cache": False}
     optimizers = [torch.optim.AdamW(model.parameters(), 1e-5, fused=True) for model in (ours, theirs)]
     compiled = torch.compile(theirs)
@@ -86,11 +96,12 @@ def training(layers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=["inference", "training"])
+    works = {"inference": inference, "training": training, "lora": partial(training, prepare=with_adapters)}
+    parser.add_argument("work", choices=works)
     parser.add_argument("--layers", type=int)
     given = parser.parse_args()
     print_machine()
-    inference(given.layers or 12) if given.work == "inference" else training(given.layers or 4)
+    works[given.work](given.layers or (12 if given.work == "inference" else 4))
 
 
 if __name__ == "__main__":

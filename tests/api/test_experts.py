@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import peft
 import pytest
 import torch
 
@@ -12,7 +13,7 @@ from models import text
 from parity import assert_same, eager
 from shardwise.backends.cuda_graphs import CudaGraphReplayer
 from shardwise.ir.graph import aten
-from shardwise.kernels.experts import expert_matmul
+from shardwise.kernels.experts import expert_matmul, expert_outer
 from shardwise.kernels.portable import dumps
 from shardwise.lowering import dispatch
 from shardwise.runtime import multiproc_executor, peer_memory
@@ -122,6 +123,114 @@ def test_the_other_forms_in_transformers_are_divided_too(computations, implement
     with sw.parallelize(model, "cpu/2", strategy="ep", inline=True) as parallel:
         assert_same(parallel(**inputs), eager(model, **inputs))
     assert sum(node.op is expert_matmul for node in computations[0].nodes) == 4
+
+
+def with_adapters(family, rank=4, **sizes):
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(
+        r=rank, target_modules=["q_proj"], target_parameters=targets, init_lora_weights=False
+    )
+    return peft.get_peft_model(mixture(family, **sizes), config)
+
+
+def assert_no_stack_is_made(nodes, least):
+    """Only views have as many elements as all experts of a device."""
+    made = [value for node in nodes if not node.is_view for value in node.results]
+    assert any(node.op is expert_outer for node in nodes)
+    assert not any(value.ndim == 3 and min(value.shape[1:]) >= least for value in made)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("devices", "strategy"),
+    [
+        ("cpu/3", "ep"),
+        ("cpu/2", "dp,zero=3,microbatches=2"),
+        ("cpu/4", "ep=2,tp=2"),
+        ("cpu/2", "pp,recompute=1"),
+        ("cpu/3", "tp"),
+    ],
+)
+@pytest.mark.quick_cases(0, 3)
+def test_adapters_of_experts_are_applied_to_the_rows(computations, family, devices, strategy):
+    model, batches = with_adapters(family), [batch_for("", 6, length) for length in (8, 8, 11, 13)]
+    plan = assert_trains_alike(model, batches, devices, strategy=strategy)
+    whole = sw.plan(model, batches[-1], "cpu", train=True).devices[0].flops
+    assert 0 < max(device.flops for device in plan.devices) < 0.75 * whole
+    assert_no_stack_is_made(computations[0].nodes, 16)
+
+
+def test_generation_with_adapters_of_experts():
+    model, inputs = with_adapters("qwen3_moe").eval(), {**text(10, 7, "left"), "max_new_tokens": 5}
+    with sw.parallelize(model, "cpu/2", strategy="ep") as parallel:
+        assert torch.equal(parallel.generate(**inputs), model.generate(**inputs))
+
+
+@pytest.mark.parametrize(
+    ("merged", "is_taken_apart"),
+    [
+        (lambda up, a, b: up + torch.einsum("ire,ero->eio", a, b) * 0.5, True),
+        (
+            lambda up, a, b: up.add(torch.einsum("ire,ero->eoi", a, b).mT, alpha=3) + a.permute(2, 0, 1) @ b,
+            True,
+        ),
+        (lambda up, a, b: up.mT.baddbmm(b.mT, a.permute(2, 1, 0), alpha=-2).mT, True),
+        (lambda up, a, b: up.baddbmm(a.permute(2, 0, 1), b, beta=0.5), False),
+        (lambda up, a, b: (up + a.permute(2, 0, 1) @ b) * 2, False),
+        (lambda up, a, b: (up + a.permute(2, 0, 1) @ b).half().float(), False),
+    ],
+)
+def test_other_ways_to_add_a_term_of_low_rank(computations, merged, is_taken_apart):
+    class Adapter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = (
+                torch.nn.Parameter(torch.randn(shape) / 4) for shape in ((16, 3, 5), (5, 3, 64))
+            )
+
+        def forward(self, up):
+            return merged(up, self.a, self.b)
+
+    model = Own().requires_grad_(False)
+    torch.nn.utils.parametrize.register_parametrization(model, "up", Adapter())
+    options = {"strategy": "ep", "loss": lambda model, batch: model(batch["input_ids"]).square().mean()}
+    assert_trains_alike(
+        model, [batch_for("", 4)], "cpu/2", tolerance=1e-3 if is_taken_apart else 5e-3, **options
+    )
+    narrow = [
+        node for node in computations[0].nodes if node.op is expert_matmul and node.args[1].shape[1] == 3
+    ]
+    assert bool(narrow) == is_taken_apart
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("devices", ["cuda:0", "cuda:0,cuda:0"])
+def test_adapters_of_experts_on_a_gpu(devices):
+    model, batches = with_adapters("mixtral", num_hidden_layers=1), [batch_for("", 6, 9)] * 3
+    assert_trains_alike(model, batches, devices, inline=False, strategy="ep", compile=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [4, 16])
+@pytest.mark.parametrize("count", [4, 1024])
+def test_the_kernels_take_an_adapters_narrow_factors(count, rank):
+    """Many rows take the kernel with TMA, and few the one without sorting."""
+    torch.manual_seed(0)
+    ids, rows = torch.randint(7, (count,)), torch.randn(count // 2, 128).bfloat16()
+    first, second = (
+        torch.randn(6, rank, 128).bfloat16(),
+        torch.randn(256, rank, 6).bfloat16().permute(2, 1, 0),
+    )
+
+    def results(ids, rows, first, second):
+        narrow = expert_matmul(rows, first.mT, ids, 6)
+        wide = expert_matmul(narrow, second, ids, 6)
+        outers = expert_outer(narrow, rows, ids, 6, 6), expert_outer(wide, narrow, ids, 6, 6)
+        return narrow, wide, expert_matmul(wide, second.mT, ids, 6), *outers
+
+    found = results(ids.cuda(), rows.cuda(), first.cuda(), second.cuda())
+    for own, expected in zip(found, results(ids, rows.float(), first.float(), second.float()), strict=True):
+        assert (own.cpu() - expected).norm() < 0.02 * expected.norm()
 
 
 def test_a_large_batch_is_not_summed_in_chunks():

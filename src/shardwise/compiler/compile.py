@@ -26,6 +26,7 @@ from shardwise.ir.builder import prune, run_passes
 from shardwise.ir.canonicalize import canonicalize
 from shardwise.ir.check import check_graph
 from shardwise.ir.graph import EXACT, FAST, INVARIANT, Graph
+from shardwise.ir.low_rank import apply_adapters_to_rows
 from shardwise.ir.sibling_gradients import sum_sibling_gradients
 from shardwise.ir.wide_gradients import widen_weight_gradients
 from shardwise.lowering.dispatch import route_tokens
@@ -50,7 +51,7 @@ from shardwise.planner.chunks import in_chunks
 from shardwise.runtime.quantizer import Quantizer
 
 # `GraphWriter` turns the recorded ops into a graph without mutation, whose random ops are hashes.
-GRAPH_PASSES = (decompose, canonicalize, simplify_attention, recognize_experts)
+GRAPH_PASSES = (decompose, canonicalize, simplify_attention, recognize_experts, apply_adapters_to_rows)
 # These follow if the graph has gradients.
 GRADIENT_PASSES = (prune, widen_weight_gradients, sum_sibling_gradients)
 # `apply_numerics` follows. Then the search takes each candidate mesh and parallel config through the rest.

@@ -72,6 +72,8 @@ def _matmul(
     from shardwise.kernels.triton_experts import routed_matmul
     from shardwise.kernels.triton_weights import Matrix
 
+    # In one of an adapter's factors, the experts are the innermost dimension.
+    weights = weights if 1 in weights.stride()[1:] else weights.contiguous()
     with torch.cuda.device(rows.device):
         return routed_matmul(rows, Matrix(weights.mT), ids, among, routing, invariant)
 

@@ -166,6 +166,7 @@ def routed_matmul(
         return routed_gemv(left, matrix, ids.contiguous())
     out = left.new_empty(count, matrix.columns)
     tile = tiling(triton.cdiv(3 * count, 2 * among), matrix.kind, left.itemsize, shared_bytes(left.device))
+    tile |= {"width": 64, "num_warps": 4} if matrix.columns <= 64 else {}
     tiles = None if invariant else _described(matrix, **tile)
     most_tiles = min(count, count // tile["height"] + experts + 1)
     _matmul[(most_tiles * triton.cdiv(matrix.columns, tile["width"]),)](

@@ -1,0 +1,109 @@
+"""Apply an adapter of experts to the rows, where the model adds it to the weights as `peft` does.
+
+    expert_matmul(x, w + a @ b)    ->    expert_matmul(x, w) + expert_matmul(expert_matmul(x, a), b)
+    expert_outer(x, dy) @ b.mT     ->    expert_outer(x, expert_matmul(dy, b.mT))
+
+Neither the sum nor its gradient is made then, each of which is as large as all experts together.
+"""
+
+from typing import Any, NamedTuple
+
+from shardwise.ir.builder import Builder, Replacement, rewrite
+from shardwise.ir.graph import REWRITTEN, Graph, Node, Value, aten
+from shardwise.ir.sizes import typical
+from shardwise.kernels.experts import expert_matmul, expert_outer
+
+_TRANSPOSED = (0, 2, 1)
+
+
+class _Seen(NamedTuple):
+    """A stack of matrices that is `scale` times the result of `node`, perhaps transposed or in another type."""
+
+    node: Node
+    scale: float = 1
+    is_transposed: bool = False
+
+
+def apply_adapters_to_rows(graph: Graph) -> Graph:
+    """Exact and invariant numerics keep the model's own order of rounding."""
+    if graph.numerics in REWRITTEN or not any(node.op is expert_matmul for node in graph.nodes):
+        return graph
+
+    def step(builder: Builder, node: Node) -> Replacement:
+        if node.op is expert_matmul:
+            return _of_sum(builder, node, node.args[1])
+        return _of_gradient(builder, node) if node.op is aten.bmm.default else None
+
+    return rewrite(graph, step)
+
+
+def _seen(builder: Builder, value: Value, least: int) -> _Seen | None:
+    """None if it has been rounded to fewer than `least` bytes on the way, which the model may do on purpose."""
+    node = builder.producers.get(value)
+    if node is None or not value.dtype.is_floating_point or value.dtype.itemsize < least:
+        return None
+    is_scaled = node.op in (aten.mul.Tensor, aten.mul.Scalar) and type(node.args[1]) in (int, float)
+    is_transposed = node.op is aten.permute.default and tuple(node.args[1]) == _TRANSPOSED
+    if not (is_scaled or is_transposed or node.op in (aten._to_copy.default, aten.alias.default)):
+        return _Seen(node)
+    inner = _seen(builder, node.args[0], least)
+    factor = node.args[1] if is_scaled else 1
+    return inner and _Seen(inner.node, inner.scale * factor, inner.is_transposed != is_transposed)
+
+
+def _is_narrow(rank: Any, stack: Value) -> bool:
+    return 0 < 2 * typical(rank) <= min(map(typical, stack.shape[1:]))
+
+
+def _of_sum(builder: Builder, matmul: Node, weights: Value) -> Value | None:
+    """The matmul's rows times these weights, if those have a term of low rank."""
+    rows = matmul.args[0]
+    total = _seen(builder, weights, rows.dtype.itemsize)
+    if not (total and total.scale == 1 and total.node.op in (aten.baddbmm.default, aten.add.Tensor)):
+        return None
+    node, alpha = total.node, total.node.arg("alpha")
+    if node.op is aten.baddbmm.default:
+        term = _Seen(node) if node.arg("beta") == 1 else None
+    else:
+        term = _seen(builder, node.args[1], rows.dtype.itemsize) if isinstance(node.args[1], Value) else None
+        is_product = term and term.node.op is aten.bmm.default and node.args[1].shape == node.result.shape
+        term = term if is_product else None
+    if not term or type(alpha) not in (int, float) or node.args[0].shape != node.result.shape:
+        return None
+    first, second = term.node.operands[-2:]
+    if not _is_narrow(first.shape[2], weights):
+        return None
+    if total.is_transposed != term.is_transposed:
+        first, second = builder.permute(second, _TRANSPOSED), builder.permute(first, _TRANSPOSED)
+    base = builder.permute(node.args[0], _TRANSPOSED) if total.is_transposed else node.args[0]
+    whole = _of_sum(builder, matmul, base) or _times(builder, matmul, rows, base)
+    narrow = _scaled(builder, _times(builder, matmul, rows, first), alpha * term.scale)
+    return builder.emit(
+        aten.add.Tensor, whole.shape, whole.dtype, whole, _times(builder, matmul, narrow, second)
+    )
+
+
+def _of_gradient(builder: Builder, product: Node) -> Value | None:
+    """The product of the experts' gradient with a narrow stack, on either side."""
+    for side, other in ((0, 1), (1, 0)):
+        gradient, stack = _seen(builder, product.args[side], 2), product.args[other]
+        rank = stack.shape[1 + other]
+        if gradient and gradient.node.op is expert_outer and _is_narrow(rank, product.args[side]):
+            outer, result = gradient.node, product.result
+            rows = list(outer.args[1::-1] if gradient.is_transposed else outer.args[:2])
+            stack = builder.permute(stack, _TRANSPOSED) if side else stack
+            rows[other] = _times(builder, outer, rows[other], stack)
+            narrow = builder.emit(expert_outer, result.shape, outer.result.dtype, *rows, *outer.args[2:])
+            return _scaled(builder, builder.cast(narrow, result.dtype), gradient.scale)
+    return None
+
+
+def _times(builder: Builder, routed: Node, rows: Value, weights: Value) -> Value:
+    """Each row goes to the expert to which the `routed` op sends it."""
+    ids, weights = routed.arg("ids"), builder.cast(weights, rows.dtype)
+    shape = ids.shape[0], weights.shape[2]
+    return builder.emit(expert_matmul, shape, rows.dtype, rows, weights, ids, routed.arg("among"))
+
+
+def _scaled(builder: Builder, value: Value, scale: float) -> Value:
+    return value if scale == 1 else builder.emit(aten.mul.Tensor, value.shape, value.dtype, value, scale)
