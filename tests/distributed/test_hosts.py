@@ -335,6 +335,27 @@ def test_each_host_reads_only_its_own_weights(network, tmp_path):
     assert all(0.3 < each / size < 0.7 for each in on_ranks(network, (1, 1), read_own, tmp_path))
 
 
+def with_own_copies(rank, folder):
+    ids = torch.ones(2, 4, dtype=torch.int64)
+    os.chdir(Path(folder, str(rank)))
+    with sw.from_pretrained("same", strategy="dp") as parallel:
+        total = parallel(ids).logits.sum().item()
+    with (
+        pytest.raises(sw.Error, match=r"disagree on the values of .*embed_tokens"),
+        sw.from_pretrained("changed", strategy="dp") as parallel,
+    ):
+        parallel(ids)
+    return total
+
+
+def test_the_hosts_copies_of_a_checkpoint_are_compared_in_full(network, tmp_path):
+    for rank in range(3):
+        (model := build("llama")).save_pretrained(tmp_path / str(rank) / "same")
+        model.model.embed_tokens.weight.data[-1, 0] += rank == 2
+        model.save_pretrained(tmp_path / str(rank) / "changed")
+    assert len(set(on_ranks(network, (2, 1), with_own_copies, tmp_path))) == 1
+
+
 def commands(rank, folder, out):
     cluster = os.path.join(out, "cluster.toml")
     Path(cluster).write_text(

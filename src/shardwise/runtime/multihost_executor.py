@@ -7,6 +7,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,7 @@ from shardwise.runtime.network import Peers
 from shardwise.runtime.program_runner import A_TRANSFER
 from shardwise.runtime.recorder import Label, Span
 from shardwise.runtime.stored import Stored
+from shardwise.runtime.tensor_file import READ_THREADS, FileTensor
 from shardwise.sharding.shards import Piece, copy_pieces, overlap, pieces_at, shard_of, view
 
 # For each host, the parts of the results that its devices deliver.
@@ -72,13 +74,28 @@ class MultiHostExecutor(Executor):
         return [results[rank] for rank in self.control_group.leaders]
 
     def place(self, buffers: Sequence[Buffer]) -> None:
+        sums = self._checksums_of_files(buffers)
         self.coordinator.agree(
             "places weights",
-            lambda: {f"the values of {buffer.name}": _fingerprint(buffer) for buffer in buffers},
+            lambda: {f"the values of {own.name}": sums.get(own.name) or _fingerprint(own) for own in buffers},
             "build the model from one seed, or load the same weights",
             is_close,
         )
         self.collective_rpc("place", buffers)
+
+    def _checksums_of_files(self, buffers: Sequence[Buffer]) -> dict[str, int]:
+        """Of the stored weights that this host's workers will read. None are needed if all have the same files."""
+        stored = {own.name: own.source.tensors.values() for own in buffers if isinstance(own.source, Stored)}
+        tensors = {tensor: None for parts in stored.values() for tensor in parts}
+        places = digest(f"{tensor.file.identity} {tensor.offset}" for tensor in tensors)
+        if len(set(self.coordinator.gather("opens weights", places))) == 1:
+            return {}
+        sums = dict[str, int]()
+        if self.inner:
+            with self.coordinator.sharing_errors(), ThreadPoolExecutor(READ_THREADS) as threads:
+                found = dict(zip(tensors, threads.map(FileTensor.checksum, tensors), strict=True))
+            sums = {name: digest(map(found.get, parts)) for name, parts in stored.items()}
+        return self.coordinator.gather("has read its weights", sums)[self.control_group.leaders[self.host]]
 
     def load(self, key: int, programs: Sequence[Program], fuse: Fusing, is_short: bool = False) -> None:
         ends = (programs[0], programs[-1])
@@ -262,11 +279,7 @@ def _empty(values: Sequence[Value]) -> list[Tensor]:
 
 
 def _fingerprint(buffer: Buffer) -> Any:
-    """No host reads a whole checkpoint, so a sample stands for a stored weight."""
-    source = buffer.source
-    if isinstance(source, Stored):
-        return checksum(source.sample())
-    if not isinstance(source, Tensor):
+    if not isinstance(source := buffer.source, Tensor):
         return None
     is_buffer = not (isinstance(source, torch.nn.Parameter) or buffer.name.startswith(STATE))
     return outline(source) if is_buffer else checksum(source)

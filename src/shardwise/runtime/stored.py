@@ -16,7 +16,6 @@ from shardwise.runtime.tensor_file import Block, FileTensor, Indices, picked, re
 from shardwise.sharding.shards import Shard
 from shardwise.sharding.table import rule_for
 
-SAMPLED = 1024
 ELEMENTS_AT_ONCE = {"cpu": 2**19, "cuda": 2**23}  # of a result that is computed as it is read
 
 
@@ -66,16 +65,6 @@ class Stored:
 
     def read(self, shard: Shard, out: Tensor) -> Tensor:
         read_blocks(self.blocks(shard, out))
-        return out
-
-    def sample(self) -> Tensor:
-        """A few elements from the middle."""
-        value = self.recipe.outputs[0]
-        counts = [min(size, SAMPLED if dim == value.ndim - 1 else 1) for dim, size in enumerate(value.shape)]
-        indices = [
-            (size - count) // 2 + np.arange(count) for size, count in zip(value.shape, counts, strict=True)
-        ]
-        read_blocks(self._blocks(value, indices, out := torch.empty(counts, dtype=value.dtype, device="cpu")))
         return out
 
     def viewed(self, views: Graph) -> "Stored":

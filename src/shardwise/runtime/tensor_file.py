@@ -10,12 +10,15 @@ import json
 import math
 import mmap
 import os
+import re
 import threading
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +64,12 @@ class File:
             raise changed from None
         finally:
             os.close(descriptor)
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal on hosts that share the file, or have it from the Hub, whose cache names it by its contents' hash."""
+        name = os.path.basename(os.path.realpath(self.path))
+        return name if re.fullmatch("[0-9a-f]{64}", name) else str(self._stamp)
 
     def locate(self) -> str:
         for path in (self.path, self._held):
@@ -136,6 +145,14 @@ class FileTensor:
         with self.file.opened() as descriptor:
             memory = _map_privately(descriptor, start, self.offset - start + value.nbytes)
         return torch.frombuffer(memory, dtype=value.dtype, offset=self.offset - start).view(value.shape)
+
+    def checksum(self) -> int:
+        total, stop = 0, self.offset + self.value.nbytes
+        with self.file.opened() as descriptor:
+            for start in range(self.offset, stop, BUFFERED_CPU_BLOCK_BYTES):
+                data = os.pread(descriptor, min(BUFFERED_CPU_BLOCK_BYTES, stop - start), start)
+                total = zlib.crc32(data, total)
+        return total
 
     def blocks(self, indices: Indices, out: Tensor) -> Iterator["Block"]:
         """The reads that fill `out` with the elements at these indices."""
