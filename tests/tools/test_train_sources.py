@@ -129,6 +129,7 @@ def test_plain_text_is_one_document_with_its_paragraph_breaks(model, tmp_path, m
             b"Title,\n1,a\nid,text\n2,b\n",
             "line 2: it looks like a record, but lies above the header",
         ),
+        ("a.csv", b"1, a\nid,text\n2, b\n", "line 1: it looks like a record"),
         ("a.csv", b"id,body\n1,a\n", "--column text=NAME"),
         ("a.txt", b"id\ttext\n1\ta\n", "looks like a table"),
         ("a.txt", b'{"text": "a"}\n', "looks like JSON"),

@@ -163,7 +163,10 @@ def _header(lines: Sequence[str], separators: str, settings: Settings) -> tuple[
 
 
 def _refuse_records_above(lines: Sequence[str], separator: str, is_spaced: bool, path: str) -> None:
-    """The last line is the header, which sorting may have moved down. A title has a space after its commas."""
+    """The last line is the header, which sorting may have moved down.
+
+    A line with a space after its commas is a title, unless the table `is_spaced` too.
+    """
     *above, names = (next(csv.reader([line], delimiter=separator), []) for line in lines)
     for number, cells in enumerate(above, 1):
         is_full = 1 < len(cells) == len(names) and all(cell.strip(BLANK) for cell in cells)
@@ -186,7 +189,13 @@ def _table(file: TextIO, path: str, settings: Settings, separators: str) -> Rows
     skipped, separator = header
     csv.field_size_limit(LONGEST_RECORD)
     is_spaced = f"{separator} " in top[skipped] and not re.search(f"[{separator}][^ ]", top[skipped])
-    _refuse_records_above(top[: skipped + 1], separator, is_spaced, path)
+    below = (
+        next(csv.reader([line], delimiter=separator), []) for line in top[skipped + 1 :] if len(line) < 2**16
+    )
+    are_spaced = [any(cell.startswith(" ") for cell in cells[1:]) for cells in below if len(cells) > 1]
+    _refuse_records_above(
+        top[: skipped + 1], separator, is_spaced or 2 * sum(are_spaced) > len(are_spaced), path
+    )
     reader = csv.reader(
         chain(top[skipped:], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True
     )
