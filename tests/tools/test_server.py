@@ -114,6 +114,14 @@ def test_a_chat_whole_and_streamed(client, saved):
     assert last.usage.prompt_tokens_details.cached_tokens == 16
 
 
+def test_only_requests_of_one_owner_share_a_prefix(client):
+    owners = [{"user": "a"}, {"user": "b"}, {"user": "a", "cache_salt": "c"}, {"safety_identifier": "a"}]
+    for expected in (0, 16):
+        for owner in owners:
+            answer = client.completions.create(model="tiny", prompt=[7] * 20, max_tokens=1, extra_body=owner)
+            assert answer.usage.prompt_tokens_details.cached_tokens == expected
+
+
 def test_completions_of_text_and_of_tokens(client, saved):
     settings, tokenizer = {"model": "tiny", "n": 2, "seed": 4, "temperature": 1.0, "logprobs": 1}, saved[2]
     of_text = client.completions.create(prompt=["One", "Two two"], **settings)

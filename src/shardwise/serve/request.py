@@ -50,6 +50,7 @@ class Request:
         self.logprobs, self.likeliest = list[float](), list[list[tuple[int, float]]]()
         self.finish_reason: Any = None
         self.reused = 0  # the prompt's tokens that were in the cache
+        self.salt = ""  # it shares pages only with requests that have the same
         self.under_way = 0  # the tokens that the devices are making
         self.is_restricted = restrictions.affect_scores
         self.cutoffs = restrictions.cutoffs if settings.do_sample else ()

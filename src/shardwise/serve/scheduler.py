@@ -166,7 +166,7 @@ class Replica:
 
     def _note(self, running: Running, computed: int) -> None:
         full = min(computed, len(running.request.tokens)) // PAGE_SIZE
-        extend_hashes(running.hashes, running.request.tokens)
+        extend_hashes(running.hashes, running.request)
         for table, pool, first in zip(self.table, self.pools, running.firsts, strict=True):
             for at in range(max(first, running.noted), full):
                 pool.note(int(table[running.row, at]), running.hashes[at])
@@ -197,10 +197,11 @@ def _first_page(window: int, position: int) -> int:
     return max(0, position - window + 1) // PAGE_SIZE if window else 0
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
+def extend_hashes(hashes: list[bytes], request: Request) -> list[bytes]:
+    tokens, salt = request.tokens, request.salt.encode()
     for start in range(len(hashes) * PAGE_SIZE, len(tokens) - PAGE_SIZE + 1, PAGE_SIZE):
         page = array("q", tokens[start : start + PAGE_SIZE]).tobytes()
-        hashes.append(hashlib.blake2b((hashes[-1] if hashes else b"") + page, digest_size=20).digest())
+        hashes.append(hashlib.blake2b((hashes[-1] if hashes else salt) + page, digest_size=20).digest())
     return hashes
 
 
@@ -241,7 +242,7 @@ class Scheduler:
                 break
             if not (self._hashes and self._hashes[0] is request):
                 self._hashes = request, []
-            hashes = extend_hashes(self._hashes[1], request.tokens)
+            hashes = extend_hashes(self._hashes[1], request)
             replica = self._best(list(budgets), request, hashes)
             left = replica.admit(request, hashes, budgets[replica])
             budgets[replica] = left or 0

@@ -96,7 +96,9 @@ class Exchanges:
             self.service.check_room(len(body.prompt) * body.n)
             prompts, alternatives = list(map(self._tokens, body.prompt)), body.logprobs or 0
         seeds = [secrets.randbits(62) if body.seed is None else body.seed for _ in prompts]
-        job = self.service.job_for(Order(prompts, seeds, body.n, most, body.settings(), alternatives, schema))
+        job = self.service.job_for(
+            Order(prompts, seeds, body.n, most, body.settings(), alternatives, schema, body.salt)
+        )
         answers = [
             Answer(at, request, body, self.speller, opening) for at, request in enumerate(job.requests)
         ]

@@ -1,6 +1,7 @@
 """The bodies of OpenAI's requests, and its form of an error."""
 
 import contextlib
+import hashlib
 import json
 from typing import Annotated, Any, Literal
 
@@ -10,7 +11,7 @@ from shardwise.serve.sampling import MOST_ALTERNATIVES
 
 MOST_CHOICES, MOST_PROMPTS, MOST_STOPS = 128, 2048, 32
 # These change no answer. Any other unknown field is refused, since to ignore it might.
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+_IGNORED = {"metadata", "store", "service_tier", "prompt_cache_key"}
 _ONLY_AS = {"echo": False, "best_of": 1, "suffix": "", "modalities": ["text"]}
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -60,7 +61,10 @@ class Body(BaseModel):
     response_format: _Format | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    user: str = ""
+    safety_identifier: str = ""
     # Beyond OpenAI's.
+    cache_salt: str = ""
     top_k: int | None = Field(None, ge=-1, le=2**31)
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -80,6 +84,13 @@ class Body(BaseModel):
     def _as_list(cls, given: Any) -> Any:
         given = [given] if isinstance(given, str) else given
         return [stop for stop in given if stop != ""] if isinstance(given, list) else given
+
+    @property
+    def salt(self) -> str:
+        """The time of an answer shows whether its prefix was cached, so only requests of one owner share any."""
+        return hashlib.sha256(
+            ascii((self.user, self.safety_identifier, self.cache_salt)).encode()
+        ).hexdigest()
 
     @property
     def json_schema(self) -> dict[str, Any] | None:

@@ -33,6 +33,7 @@ class Order:
     settings: dict[str, Any]
     alternatives: int
     schema: dict[str, Any] | None
+    salt: str
 
 
 @dataclass(eq=False)
@@ -76,7 +77,7 @@ class Service:
             requests += (self.requests.make(prompt, settings, row)[0] for row in range(order.copies))
         grammars = [] if order.schema is None else self.grammars.of(order.schema, len(requests))
         for request, grammar in itertools.zip_longest(requests, grammars):
-            request.grammar, request.alternatives = grammar, order.alternatives
+            request.grammar, request.alternatives, request.salt = grammar, order.alternatives, order.salt
         return Job(order, requests)
 
     def check_room(self, count: int) -> None:
