@@ -25,7 +25,7 @@ from shardwise.runtime import stored
 from shardwise.runtime.tensor_file import FileTensor
 from shardwise.sharding.layout import Split
 from shardwise.sharding.shards import shard_of
-from steps import batch_for, sgd
+from steps import batch_for, eager_step, sgd
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "quantized"
 LAYOUTS = json.loads((FIXTURES / "layouts.json").read_text())
@@ -218,6 +218,29 @@ def test_lora_trains_over_narrow_weights(tmp_path, strategy, options):
         trainer.export(tmp_path / "merged", merge=True)
     merged = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert_same(merged.state_dict(), model.merge_and_unload().state_dict(), 1e-4)
+
+
+@pytest.mark.parametrize(("layout", "family"), [("fp8-block", "experts"), ("mxfp4", "gpt-oss")])
+@pytest.mark.quick_cases(0)
+def test_lora_trains_over_narrow_experts(tmp_path, layout, family):
+    def prepare(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            r=4, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
+        )
+        return peft.get_peft_model(model, config)
+
+    saved(tmp_path, layout, family)
+    model = prepare(load_reference(str(tmp_path), "float32", None))
+    optimizer, batch = sgd(model), batch_for("llama", 4)
+    with sw.Trainer.from_pretrained(
+        tmp_path, sgd, "cpu/2", prepare=prepare, strategy="ep", dtype="float32"
+    ) as trainer:
+        for _ in range(3):
+            result = trainer.step(batch)
+            assert (result.loss, result.grad_norm) == pytest.approx(
+                eager_step(model, optimizer, batch), rel=1e-3
+            )
 
 
 def test_a_step_keeps_no_dequantized_weight_for_its_backward_pass(tmp_path):
