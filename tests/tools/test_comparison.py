@@ -40,7 +40,10 @@ def config(tmp_path_factory):
         ("A100-40GB:4", ["a100-40gb:4"]),
         ("a100:4", ["a100-80gb:4"]),
         ("L40S:8", ["l40s:8"]),
+        ("NVIDIA GeForce RTX 4090:2,", ["rtx4090:2"]),
+        ("A100 SXM 40GB:2", ["a100-40gb:2"]),
         ("a10g", []),
+        ("A10G:4", []),
         ("cuda:0,1", []),
     ],
 )
@@ -161,6 +164,24 @@ def test_where_nothing_fits_it_says_what_would(run, config):
     for remedy in (r"h100:\d+", "h100:1 --lora 16", "h100:1 --offload weights"):
         assert re.search(f"--devices {remedy} would fit", printed)
     assert "--quantize" not in printed
+    assert f"a training step of {config} on a batch of 2 x 128, with weights in bfloat16" in printed
+
+
+@pytest.mark.quick_cases()
+def test_a_cache_that_does_not_fit_is_shown_and_a_remedy_that_the_flags_rule_out_is_skipped(run, config):
+    flags = ["plan", config, "--devices", "l4:2", "--generate", "--length", "8192", "--strategy", "tp=2"]
+    flags += ["--memory", "750MiB"]
+    (row,) = json.loads(run(*flags, "--json")[1])
+    assert row["fits"] == "no" and row["weight_bytes"] < row["limit_bytes"] < row["peak_bytes"]
+    status, printed, _ = run(*flags)
+    assert status == 0 and "l4:4" not in printed
+    assert re.search(r"l4:2 --quantize fp8 would fit, .* with \d+ running", printed)
+
+
+def test_offload_takes_each_cards_own_link(config):
+    ids, options = torch.zeros(1, 8, dtype=torch.int64), {"dtype": "float16", "offload": "weights"}
+    old, new = (sw.plan(config, ids, card, **options).offload_seconds for card in ("t4", "h100"))
+    assert old == pytest.approx(4 * new)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +190,7 @@ def test_where_nothing_fits_it_says_what_would(run, config):
         (["--price", "1", "--price", "2"], "once for each"),
         (["--devices", "l4:1,2", "--out", "plan.json"], "one machine"),
         (["--generate", "--train"], "neither"),
+        (["--lora-targets", "q_proj"], "add --train"),
         (["--devices", "t4", "--dtype", "bfloat16"], "float16"),
         (["--devices", "t4", "--dtype", "bfloat16", "--train"], "emulates"),
         (["--devices", "t4", "--dtype", "bfloat16", "--generate"], "emulates"),

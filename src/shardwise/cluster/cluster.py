@@ -10,7 +10,15 @@ from itertools import combinations
 import torch
 
 from shardwise.cluster.emulation import emulation
-from shardwise.cluster.speed import BETWEEN_GPUS, BETWEEN_SLICES, HOST_TO_GPU, SHARED_MEMORY, Link, Speed
+from shardwise.cluster.speed import (
+    BETWEEN_GPUS,
+    BETWEEN_SLICES,
+    HOST_TO_GPU,
+    PINNED,
+    SHARED_MEMORY,
+    Link,
+    Speed,
+)
 
 USABLE_CAPACITY = 0.9  # of a GPU. The rest is for the driver, the kernels and the allocator's gaps
 MOST_FOR_NCCL = 0.2  # of a GPU. Its buffers are only estimated, and small GPUs have fewer channels
@@ -69,7 +77,7 @@ class Cluster:
     """Devices and their hosts. A mesh of n devices uses the first n of `devices`.
 
     It `is_described` if its figures come from a cluster file, or from the `data_sheet` of a card. Gradients cross
-    between hosts in `transfer_dtype`, if that is set.
+    between hosts in `transfer_dtype`, if that is set. What is offloaded takes the `pinned` link.
     """
 
     devices: tuple[Device, ...]
@@ -77,6 +85,7 @@ class Cluster:
     is_described: bool = False
     transfer_dtype: torch.dtype | None = None
     data_sheet: str = ""
+    pinned: Link = PINNED
     _links: dict[tuple[int, ...], Link] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardwise.cluster.cluster import Cluster, Device
-from shardwise.cluster.speed import HOST_TO_GPU, PINNED, Link
+from shardwise.cluster.speed import HOST_TO_GPU, Link
 from shardwise.ir.graph import Node, Value
 from shardwise.ir.work import FLOPS
 from shardwise.kernels.fetch import arrived, fetch
@@ -140,7 +140,7 @@ class _Clock:
         self.is_fused = conditions.is_fused and not self.optimizes
         self.unwritten = unwritten_in(computation, self.torch_device) if self.is_fused else set()
         self.roots, self.read = roots_of(computation.instructions), set[Value]()
-        self.now = self.link_is_free = 0.0
+        self.pinned, self.now, self.link_is_free = conditions.cluster.pinned, 0.0, 0.0
         self.arrivals, self.offloaded = dict[Value, float](), computation.offloaded
         self.moved = self.computing = 0.0  # bytes and seconds, of the kernel that is being fused
         self.is_native, self.is_in_segment = device.is_native and not conditions.optimizer_state, False
@@ -153,7 +153,7 @@ class _Clock:
     def seconds(self, step: Instruction) -> float:
         """Fetches queue on the link from the host, and cost only what their readers wait."""
         if isinstance(step, Node) and step.op is fetch:
-            self.link_is_free = max(self.now, self.link_is_free) + PINNED.seconds(step.result.nbytes)
+            self.link_is_free = max(self.now, self.link_is_free) + self.pinned.seconds(step.result.nbytes)
             self.arrivals[step.result] = self.link_is_free
             return 0.0
         is_arrival = isinstance(step, Node) and step.op is arrived
@@ -171,7 +171,10 @@ class _Clock:
             pairs = zip(step.names, step.weights, strict=True)
             state = sum(self.conditions.optimizer_state[name] * weight.nbytes for name, weight in pairs)
             staged = sum(staged_bytes(step, self.offloaded, self.conditions))
-            return self.costs.optimizer_seconds(total_bytes(step.weights), state) + staged / PINNED.bandwidth
+            return (
+                self.costs.optimizer_seconds(total_bytes(step.weights), state)
+                + staged / self.pinned.bandwidth
+            )
         if isinstance(step, Store):
             return self.costs.streaming_seconds(2 * step.value.nbytes)
         if not isinstance(step, Node):

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from shardwise.cluster.cluster import Cluster
-from shardwise.cluster.speed import PINNED, Link, Speed
+from shardwise.cluster.speed import Link, Speed
 from shardwise.planner.cost_model import COPIED_FRACTION, CostModel
 from shardwise.planner.durations import call_seconds
 from shardwise.planner.evaluation import ParallelConfig
@@ -60,6 +60,7 @@ class Estimator:
         self.sizes = {role: math.prod(mesh.axes[at].size for at in indices) for role, indices in axes.items()}
         self.links = {role: _link(mesh, indices, cluster) for role, indices in axes.items()}
         self.links["sums"] = _link(mesh, axes["dp"] + axes["cp"], cluster)
+        self.links["host"] = cluster.pinned
         peers = (device for axis in axes["dp"] + axes["cp"] for device in mesh.group(0, axis))
         crosses = any(cluster.devices[peer].host != cluster.devices[0].host for peer in peers)
         self.sent_sums = summary.sums / (2 if crosses and cluster.transfer_dtype else 1)
@@ -151,7 +152,7 @@ class Estimator:
         fetched = (
             share * summary.offloaded * (1 + summary.trains) / (self.sizes["dp"] if config.zero == 3 else 1)
         )
-        return max(seconds, fetched / PINNED.bandwidth)
+        return max(seconds, fetched / self.links["host"].bandwidth)
 
     def _ending_seconds(self, member: _Member, config: ParallelConfig, count: int, compute: float) -> float:
         """What a training step adds once: the sum of its gradients, and the optimizer."""
@@ -167,7 +168,7 @@ class Estimator:
         share *= self.row_shares[member.row] / sum(self.row_shares) if zero else 1
         if self.mesh.depth > 1 and summary.tied:
             seconds += 2 * self.links["pp"].seconds(summary.tied * member.width)
-        seconds += share * summary.offloaded_state / PINNED.bandwidth
+        seconds += share * summary.offloaded_state / self.links["host"].bandwidth
         costs = CostModel(member.speed)
         return seconds + costs.optimizer_seconds(share * summary.trained, share * summary.optimizer)
 

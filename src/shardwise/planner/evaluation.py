@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from shardwise.cluster.cluster import Cluster, Device
-from shardwise.cluster.speed import PINNED
 from shardwise.ir.builder import run_passes
 from shardwise.ir.graph import STATE, Graph, Node, Value
 from shardwise.ir.work import FLOPS, flops
@@ -129,7 +128,7 @@ def evaluate(problem: Problem, mesh: Mesh, parallel_config: ParallelConfig, **ho
     # Under ZeRO 1 and 2, the weights are gathered between the step and the next pass, which so cannot overlap.
     overlaps = problem.offload.state and graph.gradients is not None and zero not in (1, 2)
     hidden = _hidden_seconds(programs, conditions, schedule.seconds, count) if overlaps else 0
-    copying = max(_copied_bytes(program, conditions) for program in programs) / PINNED.bandwidth
+    copying = max(_copied_bytes(program, conditions) for program in programs) / cluster.pinned.bandwidth
     seconds = max(schedule.seconds - hidden, min(copying, schedule.seconds))
     plan = Plan(
         strategy=format_strategy(_degrees(problem, mesh, last).items(), zero, count),
@@ -290,7 +289,7 @@ def _hidden_seconds(programs: Sequence[Program], conditions: Conditions, seconds
         ),
         default=0,
     )
-    copying = staged / PINNED.bandwidth
+    copying = staged / conditions.cluster.pinned.bandwidth
     return min(copying, FORWARD_SHARE * (seconds - copying) / count)
 
 

@@ -37,7 +37,8 @@ SAMPLER_PASSES = 3  # over the logits: for the token, for the highest, and for t
 
 class Serving(NamedTuple):
     """`plan` is that of a decoding step, without the cache. The fullest device has `cache_bytes` for the `running`
-    requests, and `most_requests` would fit, if the devices' memory is known."""
+    requests, and `most_requests` would fit, if the devices' memory is known. Where none does, `cache_bytes` is the
+    free memory that the engine would need for one."""
 
     plan: Plan
     running: int
@@ -82,8 +83,9 @@ def forecast(model: Any, options: Options, batch: int, length: int) -> Serving:
     sampling = CostModel(devices[-1].speed).streaming_seconds(logits)
     seconds, running = max(plan.predicted_seconds - hosts + sampling, hosts), min(batch, running * replicas)
     first = _prompt_seconds(planned, contents, length, limits.tokens) if running else 0
-    held = int(max(needs.values()) * math.ceil(running / replicas))
-    work = f"{batch:,} requests of {length:,} tokens"
+    need = max(needs.values())
+    held = int(need * math.ceil(running / replicas) or sizing.room_for(need, limits, contents))
+    work = f"{batch:,} request{'s' * (batch > 1)} of {length:,} tokens"
     plan = replace(plan, job=plan.job.replace("a step of generation of", f"{work} to"))
     in_all = int(most) * replicas if most < math.inf else None
     return Serving(plan, running, in_all, held, running / seconds, first)

@@ -114,6 +114,12 @@ def cache_bytes(room: float, limits: Limits, contents: Contents) -> float:
     )
 
 
+def room_for(size: float, limits: Limits, contents: Contents) -> int:
+    """The fewest free bytes of which a cache may take so many."""
+    rooms = range(math.ceil(size / LEAST_SHARE) + 1)
+    return bisect.bisect_left(rooms, size, key=lambda room: cache_bytes(room, limits, contents))
+
+
 def _rows(programs: Programs, room: float, replicas: int) -> int:
     """The requests of one replica for whose recurrent states there is room. A step holds a few more copies of them."""
     controller, states = programs.controller, programs.paged.contents.states.values()

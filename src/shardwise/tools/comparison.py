@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from shardwise.cluster.presets import machines_in
+from shardwise.base.errors import Error
+from shardwise.cluster.presets import GPUS_IN_HOST, machines_in
 from shardwise.planner.plan import Plan, format_bytes, format_table
 from shardwise.planner.search import TooLittleMemory
 from shardwise.serve.forecast import Serving
@@ -72,9 +73,13 @@ class Row:
 
 @dataclass(frozen=True)
 class Job:
-    """`predict` takes the devices, and flags to change. `remedies` has the flags that might make the job fit."""
+    """`predict` takes the devices, and flags to change. `remedies` has the flags that might make the job fit.
+
+    `describe` takes the devices too, and says what the job is where no plan does.
+    """
 
     predict: Callable[..., Row]
+    describe: Callable[[str], str]
     remedies: Sequence[dict[str, Any]] = ()
 
     def on(self, devices: str, **changes: Any) -> Row:
@@ -82,6 +87,13 @@ class Job:
             return self.predict(devices, **changes)
         except TooLittleMemory as shortage:
             return Row(devices, "no", shortage.device.peak_bytes, shortage.limit)
+
+    def trying(self, devices: str, **changes: Any) -> Row:
+        """For a suggestion, which the model or the user's other flags may rule out."""
+        try:
+            return self.on(devices, **changes)
+        except Error:
+            return Row(devices, "no", 0, None)
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -112,15 +124,20 @@ def _cells(row: Row) -> dict[str, str]:
         "running": f"{row.running_requests:,}" if row.running_requests else "",
         "would fit": "" if row.most_requests is None else f"{row.most_requests:,}",
         "first token": f"{row.first_token_seconds * 1e3:,.0f} ms" if row.first_token_seconds else "",
-        "tokens/s": f"{row.tokens_per_second:,.0f}" if row.tokens_per_second else "",
-        "cost/M tokens": "" if cost is None else f"{cost:,.{2 if cost >= 1 else 3}f}",
+        "tokens/s": _rounded(row.tokens_per_second, 0) if row.tokens_per_second else "",
+        "cost/M tokens": "" if cost is None else _rounded(cost, 2 if cost >= 1 else 3),
     }
 
 
-def captions(rows: Sequence[Row]) -> list[str]:
+def _rounded(number: float, decimals: int) -> str:
+    """With more decimals where it would otherwise have fewer than two digits."""
+    return f"{number:,.{max(decimals, 1 - math.floor(math.log10(number or 1)) if number else 0)}f}"
+
+
+def captions(job: Job, rows: Sequence[Row]) -> list[str]:
     plans = [row.plan for row in rows if row.plan]
     bases = [basis.partition(" from ") for basis in dict.fromkeys(plan.basis for plan in plans)]
-    texts = [*dict.fromkeys(plan.job for plan in plans)]
+    texts = [*dict.fromkeys(plan.job for plan in plans)] or [job.describe(rows[0].devices)]
     texts += [f"{bases[0][0]} from {', '.join(source for *_, source in bases)}"] if bases else []
     unfit = "; where nothing fits, under the smallest plan that was tried" * (len(plans) < len(rows))
     return [*texts, f"memory is that of the fullest device{unfit}"]
@@ -129,16 +146,21 @@ def captions(rows: Sequence[Row]) -> list[str]:
 def with_replicas(job: Job, row: Row, hourly: float | None) -> str | None:
     """`auto` makes one request's step the shortest. Several replicas of the model may well make more tokens."""
     count = len(row.plan.devices) if row.plan and row.fits == "yes" else 0
+    fitting = dict[str, Row]()
     for size in (size for size in range(1, count) if count % size == 0):
+        if size > GPUS_IN_HOST and fitting:
+            break
         strategy = f"dp={count // size}" + f",tp={size}" * (size > 1)
-        other = job.on(row.devices, strategy=strategy, offload="none").priced(hourly)
+        other = job.trying(row.devices, strategy=strategy, offload="none").priced(hourly)
         if other.fits == "yes" and (other.running_requests or 0) >= (row.running_requests or 0):
-            if other.tokens_per_second < LEAST_GAIN * row.tokens_per_second:
-                return None
-            cost = f", for {_cells(other)['cost/M tokens']} a million" if hourly else ""
-            flags = f"--devices {row.devices} --strategy {strategy}"
-            return f"{flags} would make {other.tokens_per_second:,.0f} tokens/s{cost}"
-    return None
+            fitting[strategy] = other
+    strategy, best = max(fitting.items(), key=lambda pair: pair[1].tokens_per_second, default=("", row))
+    if best is row or best.tokens_per_second < LEAST_GAIN * row.tokens_per_second:
+        return None
+    cost = f", for {_cells(best)['cost/M tokens']} a million" if hourly else ""
+    return (
+        f"--devices {row.devices} --strategy {strategy} would make {_cells(best)['tokens/s']} tokens/s{cost}"
+    )
 
 
 def what_would_fit(job: Job, rows: Sequence[Row]) -> Iterator[str]:
@@ -149,21 +171,23 @@ def what_would_fit(job: Job, rows: Sequence[Row]) -> Iterator[str]:
         return (row.peak_bytes + offloaded) / (row.limit_bytes or math.inf)
 
     def told(flags: str, row: Row) -> str:
-        return f"{flags} would fit, at a predicted {row.tokens_per_second:,.0f} tokens/s"
+        running = f", with {row.running_requests:,} running" if row.running_requests else ""
+        return f"{flags} would fit, at a predicted {_cells(row)['tokens/s']} tokens/s{running}"
 
     closest = min(rows, key=need)
     if machines_in(closest.devices):
         name, _, count = closest.devices.partition(":")
         least = max(int(count) + 1, math.ceil(int(count) * need(closest)))
         for more in (2 ** math.ceil(math.log2(least)) * times for times in (1, 2, 4)):
-            if more <= MOST_SUGGESTED and (row := job.on(f"{name}:{more}", offload="none")).fits == "yes":
+            if more <= MOST_SUGGESTED and (row := job.trying(f"{name}:{more}", offload="none")).fits == "yes":
                 yield told(f"--devices {row.devices}", row)
                 break
     fitting = list[dict[str, Any]]()
     for changes in job.remedies:
-        if any(known.items() <= changes.items() for known in fitting):
+        is_known = "offload" in changes and closest.fits == "offloaded"
+        if is_known or any(known.items() <= changes.items() for known in fitting):
             continue
-        row = job.on(closest.devices, **{"offload": "none"} | changes)
+        row = job.trying(closest.devices, **{"offload": "none"} | changes)
         if row.fits != "no":
             fitting.append(changes)
             flags = " ".join(f"--{flag} {value}" for flag, value in changes.items())

@@ -83,7 +83,8 @@ def plan(
     machine = machines[0][0]
     if len(machines) > 1 or generate or price or (machines_in(machine) and not (as_json or out or html)):
         tries_replicas = generate and given["strategy"] == "auto" and not given["plan"]
-        return _compare(Job(partial(_predicted, given), _remedies(given)), machines, as_json, tries_replicas)
+        job = Job(partial(_predicted, given), partial(_described, given), _remedies(given))
+        return _compare(job, machines, as_json, tries_replicas)
     chosen, empty, inputs, options = _planned(given, machine)
     if out is not None and is_first():
         chosen.save(out)
@@ -109,15 +110,21 @@ def _check(given: Mapping[str, Any], count: int) -> None:
         raise Error("--measure is for the report; add --html FILE")
     if given["generate"] and (given["train"] or given["autocast"] == "bfloat16"):
         raise Error("--generate goes with neither --train nor --autocast; choose its type with --dtype")
-    for name in () if given["train"] else ("lora", "data", "packing"):
+    for name in () if given["train"] else ("lora", "lora_targets", "data", "packing"):
         if given[name]:
-            raise Error(f"--{name} is for a training step; add --train")
+            raise Error(f"--{name.replace('_', '-')} is for a training step; add --train")
     if given["autocast"] not in (None, "bfloat16", "none"):
         raise Error(f"--autocast {given['autocast']} is unknown; use bfloat16 or none")
 
 
 def _planned(given: Mapping[str, Any], devices: str) -> tuple["shardwise.Plan", Any, Any, dict[str, Any]]:
-    """Also returns the model, its inputs, and the options with which it would run."""
+    model, inputs, options = _example(given, devices)
+    plan = shardwise.plan(model, inputs, devices, train=given["train"], **flags.options(given), **options)
+    return plan, model, inputs, options
+
+
+def _example(given: Mapping[str, Any], devices: str) -> tuple[Any, Any, dict[str, Any]]:
+    """The model, its inputs, and the options with which it would run."""
     import torch
 
     from shardwise.hf.inputs import any_loss, random_inputs
@@ -133,9 +140,7 @@ def _planned(given: Mapping[str, Any], devices: str) -> tuple["shardwise.Plan", 
     else:
         model, is_mixed = _opened(given, devices), autocast == "bfloat16"
         inputs = random_inputs(model, given["batch"] or 1, given["length"] or 64, is_padded=False)
-    options |= {"autocast": torch.bfloat16 if is_mixed else None}
-    plan = shardwise.plan(model, inputs, devices, train=given["train"], **flags.options(given), **options)
-    return plan, model, inputs, options
+    return model, inputs, options | {"autocast": torch.bfloat16 if is_mixed else None}
 
 
 def _opened(given: Mapping[str, Any], devices: str) -> Any:
@@ -153,7 +158,6 @@ def _opened(given: Mapping[str, Any], devices: str) -> Any:
 
 def _predicted(given: Mapping[str, Any], devices: str, **changes: Any) -> "Row":
     from shardwise.compiler.options import opening
-    from shardwise.hf.lengths import chosen_length
     from shardwise.serve.forecast import forecast
     from shardwise.tools.comparison import Row
 
@@ -164,9 +168,26 @@ def _predicted(given: Mapping[str, Any], devices: str, **changes: Any) -> "Row":
         return Row.of(devices, plan, len(first) if first.is_floating_point() else first.numel())
     with opening("plan", devices, False, flags.options(given) | flags.arithmetic(given)) as options:
         model = _opened(given, devices)
-        length = chosen_length(given["length"], 2048, model.config)
-        serving = forecast(model, options, given["batch"] or 64, length)
+        serving = forecast(model, options, *_requests(given, model))
     return Row.of_serving(devices, serving)
+
+
+def _requests(given: Mapping[str, Any], model: Any) -> tuple[int, int]:
+    """Their count and their length."""
+    from shardwise.hf.lengths import chosen_length
+
+    return given["batch"] or 64, chosen_length(given["length"], 2048, model.config)
+
+
+def _described(given: Mapping[str, Any], devices: str) -> str:
+    model, inputs, _ = _example(given, devices)
+    sizes = _requests(given, model) if given["generate"] else next(iter(inputs.values())).shape
+    work = "serving" if given["generate"] else "a training step" if given["train"] else "a call"
+    dtype = given["quantize"] or str(model.dtype).removeprefix("torch.")
+    return (
+        f"tried {work} of {given['model']} on a batch of {' x '.join(f'{size:,}' for size in sizes)}, "
+        f"with weights in {dtype}"
+    )
 
 
 def _remedies(given: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -174,7 +195,7 @@ def _remedies(given: Mapping[str, Any]) -> list[dict[str, Any]]:
     adapters = remedies[0] if remedies else {}
     kinds = {None: ("fp8", "int4"), "int4": ()}.get(given["quantize"], ("int4",))
     remedies += [adapters | {"quantize": kind} for kind in kinds]
-    return remedies + [{"offload": "weights"}] * (given["offload"] in ("none", "optimizer"))
+    return remedies + [{"offload": "weights"}] * (given["offload"] != "weights")
 
 
 def _compare(
@@ -190,7 +211,7 @@ def _compare(
     if as_json:
         print(json.dumps([row.to_dict() for row in rows]))
         return
-    print(table(rows), *captions(rows), sep="\n", flush=True)
+    print(table(rows), *captions(job, rows), sep="\n", flush=True)
     for row, (machine, price) in zip(rows, machines, strict=True) if tries_replicas else ():
         with waiting_for(f"planning replicas for {machine}"):
             advice = with_replicas(job, row, price)
