@@ -42,7 +42,8 @@ def simplify_attention(graph: Graph) -> Graph:
         ):
             key, value = short
         if mask is not None and not is_packed(mask):
-            mask, causal = _simple_mask(builder, mask, query, key, patterns)
+            # Causal kernels scale the scores after they have hidden some, which only a positive scale keeps hidden.
+            mask, causal = _simple_mask(builder, mask, query, key, patterns, scale is None or scale > 0)
         results = tuple(map(Value.like, (query, key, value) if saved else node.results))
         args = (query, key, value, mask, causal, scale, *saved)
         if node.op is attention and is_packed(mask):  # only `attention_forward` takes packed records
@@ -82,7 +83,12 @@ def _summed_over_repeats(graph: Graph) -> dict[Value, list[Value]]:
 
 
 def _simple_mask(
-    builder: Builder, mask: Value, query: Value, key: Value, patterns: dict[Value, str | Value]
+    builder: Builder,
+    mask: Value,
+    query: Value,
+    key: Value,
+    patterns: dict[Value, str | Value],
+    may_be_causal: bool,
 ) -> tuple[Value | None, bool]:
     """The simplest mask and causal flag that hide the same keys as `mask`."""
     if expansion := builder.made_by(mask, aten.expand.default):
@@ -91,7 +97,7 @@ def _simple_mask(
         found = _analysed(builder, mask)
         patterns[mask] = found if isinstance(found, str) else packed_starts(builder, found)
     known, is_whole = patterns[mask], mask.shape[2:] == (query.shape[2], key.shape[2])
-    if known not in ("open", "other") and is_whole:
+    if known not in ("open", "other") and is_whole and may_be_causal:
         return known if isinstance(known, Value) else None, True
     return None if known == "open" else _additive(builder, mask, query.dtype), False
 
