@@ -43,6 +43,27 @@ def test_generating_and_training_again_search_nothing(searches):
     assert job() == first and len(searches) == count > 0
 
 
+SHAPES = """
+import sys, torch, shardwise as sw
+from shardwise.compiler import compiler
+searches, search = [], compiler.cached_search
+compiler.cached_search = lambda *given: searches.append(1) or search(*given)
+for width in map(int, sys.argv[1:]):
+    with sw.parallelize(torch.nn.Linear(width, 8), "cpu/2", strategy="tp", inline=True) as parallel:
+        for rows in (5, 7):
+            parallel(torch.ones(rows, width))
+print(len(searches))
+"""
+
+
+def test_other_graphs_with_symbols_and_the_report_of_recompiles_hide_no_program(tmp_path):
+    def searches(*widths):
+        variables = os.environ | {"SHARDWISE_CACHE": str(tmp_path), "SHARDWISE_DEBUG": "recompiles"}
+        return int(subprocess.check_output([sys.executable, "-c", SHAPES, *widths], env=variables))
+
+    assert (searches("4"), searches("6", "4")) == (2, 2)
+
+
 class Varied(nn.Module):
     def __init__(self, function):
         super().__init__()

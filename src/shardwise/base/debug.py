@@ -11,10 +11,6 @@ def _words() -> set[str]:
     return set(os.environ.get("SHARDWISE_DEBUG", "").lower().replace(",", " ").split()) - {"0", "false"}
 
 
-def is_on() -> bool:
-    return bool(_words())
-
-
 def shows(stage: str) -> bool:
     """Whether the variable lists this stage, or is on and lists none."""
     words = _words()

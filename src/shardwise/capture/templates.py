@@ -5,6 +5,7 @@
 A formula is only a guess from a few calls. Each later call is compared with it in full, so a wrong one costs time.
 """
 
+import zlib
 from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import combinations_with_replacement
 from typing import Any
@@ -50,7 +51,9 @@ class Template:
                 # Ops treat 0 and 1 in ways of their own, so those stay numbers.
                 own += [index] * (history[-1] is float or history[-2] not in (0, 1))
         self._places = [places[ordered[index]] for index in own]
-        self.symbols = Symbols(tuple(ordered[index][-2] for index in own))
+        self.symbols = Symbols(
+            tuple(ordered[index][-2] for index in own), zlib.crc32(repr(samples[-1]).encode())
+        )
         renamed = [
             self.symbols[own.index(index)] if index in own else ordered[index][-2]
             for index in range(len(ordered))

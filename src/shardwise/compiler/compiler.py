@@ -258,7 +258,9 @@ class Compiler:
         """Use the program cache, if it has programs for the same problem and about as much free memory."""
         trains, entry, symbols = problem.graph.gradients is not None, None, problem.graph.symbols
         cluster = _usable(problem.cluster, trains, only_free=True)
-        if not (plan_only or self.options.coordinator.control_group or debug.is_on()):
+        if not (
+            plan_only or self.options.coordinator.control_group or any(map(debug.shows, ("plan", "programs")))
+        ):
             entry = program_cache.entry_for(
                 replace(problem, cluster=cluster),
                 self._freedom,
@@ -267,11 +269,12 @@ class Compiler:
         if trains:
             self.history = entry.name if entry else os.urandom(16).hex()
         if entry and (known := program_cache.recall(entry)):
-            executable, parallel_config, precedents, guards = known
+            executable, parallel_config, precedents, guards, has_pins = known
             if fitting := within_memory(executable, cluster):
                 self.precedents.update(precedents)
                 if symbols:
                     symbols.guards |= guards
+                    symbols.has_pins |= has_pins
                 return fitting, parallel_config
         evaluation, cluster = self._searched(problem)
         executable = executable_of(evaluation, cluster, plan_only, problem.is_fused)
@@ -283,6 +286,7 @@ class Compiler:
                     evaluation.parallel_config,
                     self.precedents if trains else {},
                     symbols and symbols.guards,
+                    symbols and symbols.has_pins,
                 ),
             )
         return executable, evaluation.parallel_config

@@ -22,16 +22,21 @@ Sizes = tuple[Any, ...]  # the number that each symbol stands for in one call
 # For each product of factors, its coefficient. A factor is the source of a symbol, or of a term such as `(s0 // 2)`.
 Terms = Mapping[tuple[str, ...], int]
 SCOPE = {"inf": math.inf, "nan": math.nan}  # what a size's source needs beside the symbols
-_SERIALS = itertools.count()
+_SERIALS = Counter[int]()
 _LIVING = WeakValueDictionary[Any, "Symbols"]()
 _OPPOSITES = {"<": ">=", "<=": ">", "==": "!="}
 
 
 class Symbols:
-    """The symbols of one graph. `guards` has the source of each condition on them, with the line that set it."""
+    """The symbols of one graph. `guards` has the source of each condition on them, with the line that set it.
 
-    def __init__(self, typical: Sizes, serial: int | None = None) -> None:
-        self.typical, self.serial = typical, next(_SERIALS) if serial is None else serial
+    `serial` is unique in a process, and part of the caches' keys. So that other graphs do not change it, it counts
+    only those of the same `origin`.
+    """
+
+    def __init__(self, typical: Sizes, origin: int = 0, serial: str = "") -> None:
+        _SERIALS[origin] += 1
+        self.typical, self.serial = typical, serial or f"{origin}.{_SERIALS[origin]}"
         self.names = [f"s{index}" for index in range(len(typical))]
         self.guards: dict[str, str] = {}
         self.tests: dict[str, Callable[[Sizes], bool]] = {}  # guards that are no formula, by what they say
@@ -90,8 +95,8 @@ class Symbols:
         return next((text for text, test in self.tests.items() if not test(sizes)), "")
 
 
-def _symbols_of(typical: Sizes, serial: int) -> Symbols:
-    return _LIVING.get((serial, repr(typical))) or Symbols(typical, serial)
+def _symbols_of(typical: Sizes, serial: str) -> Symbols:
+    return _LIVING.get((serial, repr(typical))) or Symbols(typical, serial=serial)
 
 
 @lru_cache(maxsize=2**13)
@@ -146,7 +151,10 @@ class Size:
     def _holds(self, left: Any, symbol: str, right: Any, function: Callable[[Any, Any], bool]) -> bool:
         holds = function(typical(left), typical(right))
         if type(left - right) is Size:
-            self.symbols.has_pins |= holds and symbol == "==" and type(right) is not Size
+            # That a size is 0 or 1, as a micro-batch's may be, is one of a few cases.
+            self.symbols.has_pins |= (
+                holds and symbol == "==" and type(right) is not Size and right not in (0, 1)
+            )
             self.symbols.guard(f"{_source(left)} {symbol if holds else _OPPOSITES[symbol]} {_source(right)}")
         return holds
 
