@@ -116,6 +116,8 @@ class Ending(Net):
 
 ENDINGS = {
     "a contrastive loss": lambda scores: F.cross_entropy(scores @ scores.T, torch.arange(len(scores))),
+    "a filled diagonal": lambda scores: (scores @ scores.T).fill_diagonal_(-1e4).logsumexp(1),
+    "a blend": lambda scores: scores.lerp(scores.cos(), len(scores) / 30),
     "a pool over all rows": lambda scores: F.max_pool1d(scores.T[None], len(scores)),
     "a ramp": lambda scores: scores.T * torch.linspace(0, 1, len(scores)),
     "an empty loss": lambda scores: scores + F.mse_loss(scores[:0], scores[:0], reduction="sum"),
@@ -143,6 +145,42 @@ def test_an_op_that_needs_its_sizes_ends_the_tries_with_symbols(graphs):
     assert sum(bool(graph.symbols) for graph in graphs) <= families.MOST_IN_VAIN
 
 
+def test_symbols_are_tried_again_after_they_were_of_no_use(graphs):
+    """The guards of `unfold` pin only the count of rows, which then stays."""
+
+    def function(given, other, layer):
+        return F.unfold(layer(given)[None, None], 3).sum() * layer(other)
+
+    model = Apply(function, layer=nn.Linear(130, 20))
+    with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
+        for length, count in enumerate([5, 6, 7, 8, *[9] * 14], 30):
+            given = rows(count), rows(length)
+            torch.testing.assert_close(parallel(*given), model(*given), rtol=1e-4, atol=1e-3)
+    assert len(graphs) == 4 + families.FIRST_RETRY and graphs[-1].symbols
+
+
+def test_small_batches_under_a_pipeline_do_not_end_the_use_of_symbols(graphs):
+    shapes = [(16, 8), (4, 9), (3, 10), (2, 11), *((16, length) for length in range(12, 16))]
+    batches = [batch_for("llama", *shape) for shape in shapes]
+    assert_trains_alike(trainable("llama"), batches, "cpu/2", strategy="pp,microbatches=4")
+    assert len(graphs) <= 5
+
+
+def test_a_zeros_sign_and_a_scale_that_is_not_positive():
+    def function(given, number, layer):
+        heads, causal = layer(given).view(1, 2, 4, 10), torch.ones(4, 4, dtype=torch.bool).tril()
+        attended = F.scaled_dot_product_attention(heads, heads, heads, causal, scale=number)
+        return attended, 1 / (heads.abs() * number)
+
+    for numbers in ((0.0, -0.0), (1.0, 0.5, 0.0, -1.0)):
+        model = Apply(function, layer=nn.Linear(130, 20))
+        with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
+            for number in numbers:
+                torch.testing.assert_close(
+                    parallel(given := rows(4), number), model(given, number), rtol=1e-3, atol=1e-4
+                )
+
+
 SETTINGS = {
     "an index": lambda scores, turn: scores[:, turn % 6],
     "a slice": lambda scores, turn: scores[2 + turn : 12 + turn],
@@ -150,6 +188,8 @@ SETTINGS = {
     "a roll": lambda scores, turn: scores.roll(turn + 2, 0) * scores,
     "a slope": lambda scores, turn: F.leaky_relu(scores, 0.1 + turn / 20),
     "a threshold": lambda scores, turn: F.smooth_l1_loss(scores, -scores, beta=0.5 + turn / 10),
+    "a lower band": lambda scores, turn: scores.tril(-1 - turn),
+    "a quotient": lambda scores, turn: scores * (torch.arange(-12, 12)[:, None] // (turn + 1)),
     "the top few": lambda scores, turn: scores.topk(turn + 2, 0).values,
 }
 

@@ -252,6 +252,14 @@ def _pad_packed(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: A
     return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[numbers], lengths
 
 
+def _fill_diagonal(matrix: Tensor, number: Any, wrap: bool = False) -> Tensor:
+    """PyTorch's own writes through strides, which hold for one size only."""
+    if matrix.ndim != 2 or wrap:
+        return NotImplemented
+    matrix.diagonal().fill_(number)
+    return matrix
+
+
 @functools.cache
 def override_composites() -> torch.library.Library:
     """The kernels lie under a dispatch key that only subclasses and modes have, so plain tensors never meet them."""
@@ -263,6 +271,7 @@ def override_composites() -> torch.library.Library:
         aten.ctc_loss.Tensor: _ctc_loss,
         aten.ctc_loss.IntList: _ctc_loss,
         aten._pad_packed_sequence.default: _pad_packed,
+        aten.fill_diagonal_.default: _fill_diagonal,
     }
     recurrent = aten.gru.data, aten.lstm.data, aten.rnn_relu.data, aten.rnn_tanh.data
     composites |= {op: _reading(op, 1) for op in (*recurrent, aten.tensor_split.tensor_indices_or_sections)}

@@ -15,7 +15,7 @@ from shardwise.ir.graph import Node, aten
 # Exact numerics have other formulas for a constant in any other op.
 BASIC_OPS = ("add", "sub", "rsub", "mul", "div", "full", "masked_fill", "clamp", "clamp_min", "clamp_max")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_OTHERS = ("addcmul", "addcdiv", "lerp", "pow", "remainder", "fmod")
+_OTHERS = ("addcmul", "addcdiv", "lerp", "pow", "remainder", "fmod", "floor_divide")
 
 
 def name_of(signature: Signature) -> str:
@@ -58,6 +58,11 @@ def with_tensors(
     elif name.startswith("addc"):
         scaled = args[1] * node.arg("value")
         computed = args[0] + (scaled * args[2] if name == "addcmul" else scaled / args[2])
+    elif name == "lerp":  # PyTorch's form for a tensor takes no symbols
+        start, end, weight = args
+        computed = torch.where(
+            weight.abs() < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight)
+        )
     elif name == "masked_fill":
         computed = torch.where(args[1], args[2], args[0])
     elif name == "clamp":

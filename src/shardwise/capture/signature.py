@@ -38,7 +38,12 @@ FILLS: dict[Any, int | None] = {
     **dict.fromkeys([aten.full, aten.full_like, aten.new_full, aten.scalar_tensor], None),
     aten.fill_.Scalar: None,
 }
-_ALSO_ELEMENT_WISE = (aten.clone.default, aten._to_copy.default, aten.masked_fill_.Scalar)
+_ALSO_ELEMENT_WISE = (
+    aten.clone.default,
+    aten._to_copy.default,
+    aten.masked_fill_.Scalar,
+    aten.floor_divide.default,
+)
 _ALSO_SIZES = ("kernel_size", "stride", "steps", "window_length")  # although their type is `int`
 _INFERRING = threading.RLock()
 _SHORTCUTS: FIFOCache[Hashable, Any] = FIFOCache(2**13)  # by pattern, a shortcut and a signature to resize

@@ -178,6 +178,11 @@ class _Contents:
         return hash(self.tensor.shape)
 
 
+def _is_same(one: Any, other: Any) -> bool:
+    """A zero's sign counts too."""
+    return one == other and type(one) is type(other) and (one != 0 or str(one) == str(other))
+
+
 def _fixed_numbers(
     controller: "Controller",
     family: Family,
@@ -190,9 +195,12 @@ def _fixed_numbers(
     It notes the numbers that differ from the first trace's, which vary from now on.
     """
     differing = []
-    for at in () if numbers == family.numbers else numbers:
+    is_usual = numbers == family.numbers and all(
+        _is_same(numbers[at][index], family.numbers[at][index]) for at, index in family.zeros
+    )
+    for at in () if is_usual else numbers:
         for index, (number, first) in enumerate(zip(numbers[at], family.numbers[at], strict=True)):
-            if (at, index) in family.varying or (number == first and type(number) is type(first)):
+            if (at, index) in family.varying or _is_same(number, first):
                 continue
             if may_vary and (at < 0 or can_vary(found.records[at].signature, controller.is_rewritten)):
                 family.varying[at, index] = None

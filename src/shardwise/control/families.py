@@ -20,8 +20,9 @@ from shardwise.ir.sizes import Sizes
 # A shape recurs if it has had so many of the latest calls. Its own program can fold constants and be a CUDA graph.
 RECURRING, LATEST = 16, 48
 MOST_SAMPLES = 8
-# After so many graphs in a row whose compiling fixed a symbol, and which served one shape, symbols are not tried again.
-MOST_IN_VAIN = 3
+# After so many graphs in a row whose compiling fixed a symbol, and which served one shape, symbols are tried ever
+# more rarely: at the 8th new shape, at the 16th, and so on.
+MOST_IN_VAIN, FIRST_RETRY = 3, 8
 
 
 @dataclass(eq=False)
@@ -48,8 +49,12 @@ class Family:
     def __init__(self, numbers: Mapping[Any, Sequence[Any]], may_switch: bool) -> None:
         """Unless it `may_switch`, a shape keeps its graph, and so its bits."""
         self.numbers, self.varying = numbers, dict[tuple[Any, int], None]()
+        self.zeros = [
+            (at, index) for at in numbers for index, number in enumerate(numbers[at]) if number == 0
+        ]
         self.settings: list[tuple[int, int]] = []
         self.refusal = ""  # why it has no graphs with symbols
+        self._shapes_since_in_vain = 0
         self._static = LRUCache[Hashable, Recorded](MOST_LOADED_PROGRAMS)
         self._symbolic = deque[tuple[Hashable, Recorded]](maxlen=MOST_LOADED_PROGRAMS)
         self._samples: list[Rows] = []
@@ -70,7 +75,7 @@ class Family:
             return recorded, ()
         if self._recurs() and self._symbolic:
             return "this shape keeps coming back, so it gets a program of its own"
-        reason = self.refusal
+        reason = ""
         for recorded in [recorded for own, recorded in self._symbolic if own == fixed]:
             assert recorded.template
             if (sizes := recorded.template.sizes_in(rows)) is None:
@@ -80,7 +85,12 @@ class Family:
             else:
                 recorded.is_shared |= sizes != recorded.template.symbols.typical
                 return recorded, sizes
-        return reason
+        return self.refusal or ("its ops need their sizes as numbers" if self._is_in_vain() else reason)
+
+    def _is_in_vain(self) -> bool:
+        latest = [recorded for _, recorded in self._symbolic][-MOST_IN_VAIN:]
+        in_vain = [r for r in latest if r.template and r.template.symbols.has_pins and not r.is_shared]
+        return len(in_vain) == MOST_IN_VAIN
 
     def _recurs(self) -> bool:
         return self._latest.count(self._latest[-1]) >= RECURRING
@@ -89,11 +99,9 @@ class Family:
         """For the trace that `find` has just failed on. None means that it is to have a graph without symbols."""
         self._samples = [*(sample for sample in self._samples if sample != rows), rows]
         del self._samples[1:-MOST_SAMPLES]
-        latest = [recorded for _, recorded in self._symbolic][-MOST_IN_VAIN:]
-        in_vain = [r for r in latest if r.template and r.template.symbols.has_pins and not r.is_shared]
-        if len(in_vain) == MOST_IN_VAIN:
-            self.refusal = "its ops need their sizes as numbers"
-        is_static = self.refusal or len(self._samples) == 1 or self._recurs()
+        count = self._shapes_since_in_vain = (self._shapes_since_in_vain + 1) * self._is_in_vain()
+        waits = count and (count < FIRST_RETRY or count.bit_count() > 1)
+        is_static = self.refusal or waits or len(self._samples) == 1 or self._recurs()
         template = None if is_static else Template(self._samples, sources, rounding)
         return template if template and template.symbols.typical else None
 

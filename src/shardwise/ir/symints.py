@@ -54,15 +54,21 @@ class Bridge(SymInts):
     """What PyTorch assumes of its symbols becomes guards on ours. It may meet those that `text` names."""
 
     def __init__(self, symbols: Symbols, text: str) -> None:
-        super().__init__(symbols.typical)
+        signs = [-1 if type(number) is int and number < -1 else 1 for number in symbols.typical]
+        super().__init__(tuple(map(operator.mul, signs, symbols.typical)))
         self._sizes = {
-            torch_compat.expression_of(number): symbols[index]
+            torch_compat.expression_of(number): -symbols[index] if signs[index] < 0 else symbols[index]
             for index, number in enumerate(self.numbers)
             if isinstance(number, SYMBOLIC)
         }
+        self.numbers = tuple(
+            -number if sign < 0 else number for sign, number in zip(signs, self.numbers, strict=True)
+        )
         for name, number in zip(symbols.names, symbols.typical, strict=True):
             if type(number) is int and re.search(rf"\b{name}\b", text):
-                symbols.guard(f"{name} == {number}" if is_constant(number) else f"{name} >= 2")
+                symbols.guard(
+                    f"{name} {'>= 2' if number > 1 else '<= -2' if number < -1 else f'== {number}'}"
+                )
 
     def size(self, number: Any) -> Any:
         return self._evaluated(torch_compat.expression_of(number))
