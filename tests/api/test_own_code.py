@@ -15,6 +15,7 @@ from torch import nn
 import shardwise as sw
 from parity import Apply, assert_same, eager
 from shardwise.capture.interrupts import import_whole
+from shardwise.control.repeats import Repeats
 from shardwise.kernels.portable import dumps
 
 
@@ -308,6 +309,7 @@ def test_workers_see_what_the_script_sets_in_an_ops_modules(own_ops, name, monke
 @pytest.mark.parametrize("devices", ["cpu/2", pytest.param("cuda:0,cuda:0", marks=pytest.mark.gpu)])
 def test_workers_see_large_values_and_those_beside_a_lock(own_ops, devices, monkeypatch):
     device, settings = "cpu" if devices == "cpu/2" else "cuda", own_ops.settings
+    monkeypatch.setattr(Repeats, "has_time", lambda _: True)  # a pass must not start before they are compared
     model, x = Apply(own_ops.large), torch.randn(4, 3, device=device)
     changes = (
         lambda: monkeypatch.setattr(settings, "TABLE", torch.randn(2**19, device=device)),

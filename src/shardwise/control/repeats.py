@@ -160,14 +160,17 @@ class Repeats:
         return not cluster.is_cpu or (self.controller.has_workers and threads < len(usable_cores()))
 
     def _may_guess(self, usual: Usual) -> bool:
-        """Gradients that are still there would need a copy."""
+        """Gradients that are still there would need a copy. A custom op may read values that have changed since."""
         controller = self.controller
         has_gradients = usual.function.needs and any(
             (tensor := weight.tensor()) is not None and tensor.is_leaf and tensor.grad is not None
             for weight in controller.store.weights.values()
         )
         is_simple = not (
-            controller.coordinator.control_group or controller.is_recording or controller.store.summed
+            controller.coordinator.control_group
+            or controller.is_recording
+            or controller.store.summed
+            or usual.function.custom_ops
         )
         has_room = not (has_gradients or controller.store.paged)
         return is_simple and has_room and usual.function in controller.programs.functions
