@@ -100,7 +100,7 @@ OURS = {
         partial(training, USUAL, "h200", 8, 2048, master_weights=True, memory="71GiB"),
         2.93,
     ),
-    "H200: 8B, a token of one row": (partial(decoding, USUAL, "h200", 1, 180), 4.07e-3),
+    "H200: 8B, a token of one row": (partial(decoding, USUAL, "h200", 1, 180), 3.94e-3),
     "H200: the same in FP8": (partial(decoding, USUAL, "h200", 1, 180, "fp8"), 2.98e-3),
     "H200: the same in int4": (partial(decoding, USUAL, "h200", 1, 180, "int4"), 2.56e-3),
     "H200: 70B in int4, a token": (partial(decoding, LARGE_LLAMA, "h200", 1, 180, "int4"), 1 / 66),
