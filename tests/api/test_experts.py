@@ -175,6 +175,7 @@ def test_generation_with_adapters_of_experts():
             True,
         ),
         (lambda up, a, b: up.mT.baddbmm(b.mT, a.permute(2, 1, 0), alpha=-2).mT, True),
+        (lambda up, a, b: up + (a.permute(2, 0, 1) @ b * 2 + (b.mT @ a.permute(2, 1, 0)).mT) * 0.25, True),
         (lambda up, a, b: up.baddbmm(a.permute(2, 0, 1), b, beta=0.5), False),
         (lambda up, a, b: (up + a.permute(2, 0, 1) @ b) * 2, False),
         (lambda up, a, b: (up + a.permute(2, 0, 1) @ b).half().float(), False),

@@ -23,6 +23,9 @@ class _Seen(NamedTuple):
     scale: float = 1
     is_transposed: bool = False
 
+    def within(self, outer: "_Seen") -> "_Seen":
+        return _Seen(self.node, self.scale * outer.scale, self.is_transposed != outer.is_transposed)
+
 
 def apply_adapters_to_rows(graph: Graph) -> Graph:
     """Exact and invariant numerics keep the model's own order of rounding."""
@@ -47,40 +50,60 @@ def _seen(builder: Builder, value: Value, least: int) -> _Seen | None:
     if not (is_scaled or is_transposed or node.op in (aten._to_copy.default, aten.alias.default)):
         return _Seen(node)
     inner = _seen(builder, node.args[0], least)
-    factor = node.args[1] if is_scaled else 1
-    return inner and _Seen(inner.node, inner.scale * factor, inner.is_transposed != is_transposed)
+    return inner and inner.within(_Seen(node, node.args[1] if is_scaled else 1, is_transposed))
 
 
 def _is_narrow(rank: Any, stack: Value) -> bool:
     return 0 < 2 * typical(rank) <= min(map(typical, stack.shape[1:]))
 
 
-def _of_sum(builder: Builder, matmul: Node, weights: Value) -> Value | None:
-    """The matmul's rows times these weights, if those have a term of low rank."""
-    rows = matmul.args[0]
-    total = _seen(builder, weights, rows.dtype.itemsize)
-    if not (total and total.scale == 1 and total.node.op in (aten.baddbmm.default, aten.add.Tensor)):
+def _terms(builder: Builder, value: Value, least: int) -> list[_Seen] | None:
+    """The narrow products of which a value is the sum, if it is one."""
+    if (seen := _seen(builder, value, least)) is None:
         return None
-    node, alpha = total.node, total.node.arg("alpha")
+    node = seen.node
+    if node.op is aten.bmm.default:
+        return [seen] if _is_narrow(node.args[0].shape[2], value) else None
+    if not (_is_plain_sum(node) and node.op is aten.add.Tensor and node.arg("alpha") == 1):
+        return None
+    first, second = (_terms(builder, operand, least) for operand in node.operands)
+    return [term.within(seen) for term in (*first, *second)] if first and second else None
+
+
+def _is_plain_sum(node: Node) -> bool:
+    """Whether it adds to its first operand without broadcasting, by a factor that is a number."""
     if node.op is aten.baddbmm.default:
-        term = _Seen(node) if node.arg("beta") == 1 else None
+        is_plain = node.arg("beta") == 1 and node.args[0].shape == node.result.shape
     else:
-        term = _seen(builder, node.args[1], rows.dtype.itemsize) if isinstance(node.args[1], Value) else None
-        is_product = term and term.node.op is aten.bmm.default and node.args[1].shape == node.result.shape
-        term = term if is_product else None
-    if not term or type(alpha) not in (int, float) or node.args[0].shape != node.result.shape:
+        is_plain = (
+            node.op is aten.add.Tensor and [own.shape for own in node.operands] == [node.result.shape] * 2
+        )
+    return is_plain and type(node.arg("alpha")) in (int, float)
+
+
+def _of_sum(builder: Builder, matmul: Node, weights: Value) -> Value | None:
+    """The matmul's rows times these weights, if those have terms of low rank."""
+    rows, least = matmul.args[0], matmul.result.dtype.itemsize
+    total = _seen(builder, weights, least)
+    if not (total and total.scale == 1 and _is_plain_sum(node := total.node)):
         return None
-    first, second = term.node.operands[-2:]
-    if not _is_narrow(first.shape[2], weights):
-        return None
-    if total.is_transposed != term.is_transposed:
-        first, second = builder.permute(second, _TRANSPOSED), builder.permute(first, _TRANSPOSED)
-    base = builder.permute(node.args[0], _TRANSPOSED) if total.is_transposed else node.args[0]
-    whole = _of_sum(builder, matmul, base) or _times(builder, matmul, rows, base)
-    narrow = _scaled(builder, _times(builder, matmul, rows, first), alpha * term.scale)
-    return builder.emit(
-        aten.add.Tensor, whole.shape, whole.dtype, whole, _times(builder, matmul, narrow, second)
+    own = (
+        [_Seen(node)]
+        if node.op is aten.baddbmm.default and _is_narrow(node.args[1].shape[2], weights)
+        else None
     )
+    if not (terms := _terms(builder, node.args[1], least) if node.op is aten.add.Tensor else own):
+        return None
+    base = builder.permute(node.args[0], _TRANSPOSED) if total.is_transposed else node.args[0]
+    result = _of_sum(builder, matmul, base) or _times(builder, matmul, rows, base)
+    for term in (term.within(total) for term in terms):
+        first, second = term.node.operands[-2:]
+        if term.is_transposed:
+            first, second = builder.permute(second, _TRANSPOSED), builder.permute(first, _TRANSPOSED)
+        narrow = _scaled(builder, _times(builder, matmul, rows, first), node.arg("alpha") * term.scale)
+        added = _times(builder, matmul, narrow, second)
+        result = builder.emit(aten.add.Tensor, result.shape, result.dtype, result, added)
+    return result
 
 
 def _of_gradient(builder: Builder, product: Node) -> Value | None:
