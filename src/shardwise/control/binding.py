@@ -210,4 +210,6 @@ def _fixed_numbers(
                 differing.append((at, index, number))
     settings = {(at, index): numbers[at][index] for at, index in family.settings}
     kinds = tuple(type(numbers[at][index]) for at, index in family.varying)
-    return (kinds, len(settings), *differing), settings
+    others = *settings.values(), *(number for *_, number in differing)
+    signs = tuple(at for at, number in enumerate(others) if _is_same(number, -0.0))
+    return (kinds, len(settings), signs, *differing), settings
