@@ -19,7 +19,7 @@ from shardwise.capture.lazy import SERIALS, UNORDERED, Lazy, Record, Trace
 from shardwise.capture.links import Loan, Mirror, memory_id
 from shardwise.capture.modes import THREAD, isolated
 from shardwise.capture.signature import CPU, Meta, Signature, meta_of
-from shardwise.capture.views import scattered
+from shardwise.capture.views import written_through
 from shardwise.ir.graph import aten
 from shardwise.sharding.shards import shard_of
 
@@ -111,8 +111,7 @@ class Tape:
         if storage.link is not None and storage.link.is_loan and not storage.link.is_in_use:
             storage.link.refresh(storage)
             storage.link = None
-        while view.parent is not None:
-            new, view = scattered(view, self.current(view.parent), new, self.apply), view.parent
+        new = written_through(view, self.current, new, self.apply)
         is_temporary = THREAD.scope and storage.value.record and storage.value.record.is_inside
         if storage.before is None and (storage.link or storage.weight or not is_temporary):
             storage.before, self.written[storage] = storage.value, None

@@ -12,7 +12,7 @@ import torch
 from shardwise.capture.handle import View
 from shardwise.capture.lazy import Lazy
 from shardwise.capture.modes import isolated
-from shardwise.capture.signature import Operand, meta_of
+from shardwise.capture.signature import Meta, Operand, meta_of
 from shardwise.ir.graph import aten
 
 Apply = Callable[..., Lazy]  # records an op on lazy values, and returns its first result
@@ -25,7 +25,22 @@ _SCATTERS = {
 }
 
 
-def scattered(view: View, parent: Lazy, new: Lazy, apply: Apply) -> Lazy:
+def written_through(view: View, current: Callable[[View], Lazy], new: Lazy, apply: Apply) -> Lazy:
+    """The storage's value after the view has been given the value `new`."""
+    while parent := view.parent:
+        is_expanded = any(
+            size > 1 and not step for size, step in zip(parent.meta.shape, parent.meta.strides, strict=True)
+        )
+        if is_expanded and parent.parent and (whole := view.whole).meta.dtype is view.meta.dtype:
+            # The parent's other copies of the written elements would overwrite them again.
+            window = view.meta.shape, view.meta.strides, view.offset - whole.offset
+            places = apply(aten.as_strided.default, _numbered(whole.meta, apply), *window)
+            return _put(current(whole), places, new, apply)
+        new, view = _scattered(view, current(parent), new, apply), parent
+    return new
+
+
+def _scattered(view: View, parent: Lazy, new: Lazy, apply: Apply) -> Lazy:
     """The parent's value after the view has been given the value `new`."""
     signature, whole = view.signature, parent.meta
     op, (_, *rest), kwargs = signature.op, signature.args, signature.kwargs
@@ -57,11 +72,20 @@ def scattered(view: View, parent: Lazy, new: Lazy, apply: Apply) -> Lazy:
 
 def _by_index(view: View, parent: Lazy, new: Lazy, apply: Apply) -> Lazy:
     """For any other view, the same op on the elements' numbers says where each belongs."""
-    signature, shape = view.signature, parent.meta.shape
-    numbers = apply(aten.reshape.default, apply(aten.arange.default, math.prod(shape)), shape)
-    with isolated():  # `as_strided` counts in memory
-        numbers.meta = meta_of(signature.inputs[0].empty(torch.device("meta"), torch.int64))
+    signature, numbers = view.signature, _numbered(view.signature.inputs[0], apply)
     args: Any = [numbers if isinstance(item, Operand) else item for item in signature.args]
-    places = apply(aten.reshape.default, apply(signature.op, *args, **signature.kwargs), (-1,))
-    flat, items = (apply(aten.reshape.default, value, (-1,)) for value in (parent, new))
-    return apply(aten.reshape.default, apply(aten.index_put.default, flat, [places], items), shape)
+    return _put(parent, apply(signature.op, *args, **signature.kwargs), new, apply)
+
+
+def _numbered(like: Meta, apply: Apply) -> Lazy:
+    numbers = apply(aten.reshape.default, apply(aten.arange.default, math.prod(like.shape)), like.shape)
+    with isolated():  # `as_strided` counts in memory
+        numbers.meta = meta_of(like.empty(torch.device("meta"), torch.int64))
+    return numbers
+
+
+def _put(parent: Lazy, places: Lazy, new: Lazy, apply: Apply) -> Lazy:
+    flat, places, items = (apply(aten.reshape.default, value, (-1,)) for value in (parent, places, new))
+    return apply(
+        aten.reshape.default, apply(aten.index_put.default, flat, [places], items), parent.meta.shape
+    )
