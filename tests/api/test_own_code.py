@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -242,10 +243,12 @@ import threading, types, torch
 GAIN, SHIFT, UNREAD = 1.0, 0.0, (line for line in ())
 TABLE, GUARDED, BACKEND = torch.zeros(2**19), {"lock": threading.Lock(), "offsets": [0.0]}, None
 STORE = types.SimpleNamespace(layer=torch.nn.Linear(3, 2**17).requires_grad_(False))
+OPTIONAL, LAZY = None, {"is_tried": False, "lock": None}
 class Limits:
     most = 9.0
 """,
     "own_helpers.py": """
+data = None
 def shifted(x):
     from own_package.settings import SHIFT
     return x + SHIFT
@@ -273,7 +276,10 @@ def locked(x: torch.Tensor) -> torch.Tensor:
 @torch.library.custom_op("own_ops::large", mutates_args=())
 def large(x: torch.Tensor) -> torch.Tensor:
     found = settings.TABLE[:3].to(x.device) + settings.STORE.layer(x.cpu())[:, :3].to(x.device)
-    return found + sum(settings.GUARDED["offsets"]) + (settings.BACKEND is None)
+    if not settings.LAZY["is_tried"]:
+        settings.LAZY.update(is_tried=True, lock=threading.Lock())
+    found += (settings.LAZY["lock"] is None) + (settings.OPTIONAL.table[0] if settings.OPTIONAL else x.data[0])
+    return found + sum(settings.GUARDED.get("offsets", [7])) + (settings.BACKEND is None)
 large.register_fake(torch.empty_like)
 plain.register_fake(torch.empty_like)
 locked.register_fake(torch.empty_like)
@@ -316,7 +322,12 @@ def test_workers_see_large_values_and_those_beside_a_lock(own_ops, devices, monk
         lambda: settings.TABLE.neg_(),
         lambda: settings.STORE.layer.bias.add_(1),
         lambda: monkeypatch.setitem(settings.GUARDED, "offsets", [1.0, 2.0]),
+        lambda: monkeypatch.delitem(settings.GUARDED, "offsets"),
+        lambda: monkeypatch.setattr(settings, "OPTIONAL", SimpleNamespace(table=torch.ones(2**19))),
+        # The op reads only a tensor's `data`.
+        lambda: monkeypatch.setattr(own_ops.own_helpers, "data", threading.Lock()),
     )
+    model(x)  # it fills `LAZY`
     with sw.parallelize(model, devices, strategy="dp", inline=False) as parallel:
         for change in changes:
             change()
@@ -326,6 +337,25 @@ def test_workers_see_large_values_and_those_beside_a_lock(own_ops, devices, monk
         monkeypatch.setattr(settings, "BACKEND", threading.Lock())
         with pytest.raises(sw.Error, match=r"reads own_package\.settings\.BACKEND, which the script has set"):
             parallel(x)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.fill_diagonal_(9.0),
+        lambda x: x[0].mul_(2),
+        lambda x: x.T[1:, 1].add_(1),
+        lambda x: x[:1, 1:].zero_(),
+    ],
+)
+def test_a_write_to_a_part_of_an_expanded_tensor_shows_in_all_its_copies(write):
+    def function(x, layer):
+        write(expanded := (source := layer(x).T.contiguous().T)[1].expand(3, 3))
+        return expanded * 1, source
+
+    model, x = Apply(function, layer=nn.Linear(3, 3)), torch.randn(4, 3)
+    with on(model) as parallel:
+        assert_same(parallel(x), eager(model, x))
 
 
 def test_another_default_type_is_noticed():

@@ -9,25 +9,40 @@ import functools
 import importlib
 import io
 import math
-import operator
+import mmap
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from itertools import islice, takewhile
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
 
 from shardwise.base.errors import Error
 from shardwise.base.torch_compat import CustomOpDef, OpOverload, OpOverloadPacket
 from shardwise.base.users_code import is_users_code
 
-MOST_BYTES = (
-    2**20
-)  # of an object that is sent whole. Of a larger one, only the attributes that are read are sent
+MOST_BYTES = 2**20  # of the script's own globals, which are pickled only to find the code that they hold
 DEEPEST = 6
+_FILLING = {"__setitem__", "setdefault", "update", "append"}
 Place = tuple[Any, ...]  # the name of a module, and a path of attributes and keys
+
+
+class Unpicklable(NamedTuple):
+    """A worker must have its own of this `kind`. Its parts are settings, and a dict or a list has these `keys`.
+
+    If it `is_lazy`, the kernels' code may fill it on first use, so that a worker's may differ.
+    """
+
+    kind: str
+    keys: list[Any] | None
+    is_lazy: bool
+
+
+Settings = Mapping[Place, bytes | Unpicklable]
 
 
 def users_module(name: Any) -> ModuleType | None:
@@ -40,61 +55,55 @@ def users_module(name: Any) -> ModuleType | None:
 
 
 class Reads:
-    """Any attribute of a reached module, class or object counts as read if reached code has its name.
+    """A global is read if reached code names it, alone or after its module. Any attribute of a reached class or
+    object, or of a module that is passed around, counts as read if reached code has its name.
 
-    `settings` has the pickle of each, or for one that cannot be pickled, the name of its type. The `unpicklable`
-    globals are listed by their ids too. The workers need the `modules`, of which there are none if the kernels' own
-    functions are all the user's code that is reached.
+    The `unpicklable` globals among the `settings` are listed by their ids. The workers need the `modules`, of which
+    there are none if the kernels' own functions are all the user's code that is reached.
     """
 
     def __init__(self, kernels: Collection[Callable[..., Any]]) -> None:
         self.modules, self.unpicklable = set[str](), dict[int, Place]()
-        self.settings = dict[Place, bytes | str]()
+        self.settings = dict[Place, bytes | Unpicklable]()
         self._names, self._assigned, self._followed = set[str](), set[str](), set[int]()
-        self._owners, self._entries = dict[Place, Mapping[Any, Any]](), set[Place]()
+        self._owners, self._items = dict[Place, Mapping[str, Any]](), dict[Place, Any]()
+        self._filled = set[Place]()
         for kernel in kernels:
             self._follow_code(kernel)
         done = set[Place]()
-        while places := sorted((self._named() | self._entries) - done, key=repr):
+        while places := sorted((items := self._named() | self._items).keys() - done, key=repr):
             for place in places:
-                self._read(place, self._owners[place[:-1]][place[-1]])
+                self._read(place, items[place])
             done.update(places)
         for kernel in kernels if self.modules else ():
-            self._follow_module(kernel.__module__)
+            self._need(kernel.__module__)
         # What the kernels' own code assigns, such as a flag for a lazy start, is each process's own.
         self.settings = {
-            place: data
+            place: data if isinstance(data, bytes) else data._replace(is_lazy=place[:2] in self._filled)
             for place, data in self.settings.items()
             if place[0] in self.modules and place[1] not in self._assigned
         }
 
-    def _named(self) -> set[Place]:
-        return {
-            (*owner, name) for owner, items in self._owners.items() for name in self._names & items.keys()
-        }
+    def _named(self) -> dict[Place, Any]:
+        owners = self._owners.items()
+        return {(*owner, name): items[name] for owner, items in owners for name in self._names & items.keys()}
 
     def _read(self, place: Place, item: Any) -> None:
         self._follow(item)
         is_method = len(place) > 2 and hasattr(type(item), "__get__")
         if is_method or isinstance(item, (ModuleType, CustomOpDef, OpOverload, OpOverloadPacket)):
             return
-        is_sent = bool(users_module(place[0]))
-        has_parts = len(place) < DEEPEST and not isinstance(item, type)
-        is_whole = is_sent and not (has_parts and _is_plain_object(item))
-        try:
-            self.settings[place] = _pickled(item, self._follow, math.inf if is_whole else MOST_BYTES)
+        is_sent, entries = bool(users_module(place[0])), _entries_of(item)
+        with contextlib.suppress(Exception):
+            self.settings[place] = _pickled(item, self._follow, math.inf if is_sent else MOST_BYTES)
             return
-        except _TooLarge:
-            pass
-        except Exception:
-            if is_sent and len(place) == 2:
-                self.modules.add(place[0])
-                self.unpicklable[id(item)], self.settings[place] = place, type(item).__qualname__
-            if is_sent and has_parts and isinstance(item, (dict, list)):
-                self._owners[place] = item if isinstance(item, dict) else dict(enumerate(item))
-                self._entries.update((*place, key) for key in self._owners[place] if type(key) in (str, int))
-                return
-        if has_parts:
+        if is_sent:
+            self.modules.add(place[0])
+            self.settings[place] = Unpicklable(type(item).__qualname__, list(entries) or None, False)
+            self.unpicklable |= {id(item): place} if len(place) == 2 else {}
+        if len(place) < DEEPEST and is_sent and entries:
+            self._items |= {(*place, key): entry for key, entry in entries.items()}
+        elif len(place) < DEEPEST and not isinstance(item, type):
             self._owners[place] = getattr(item, "__dict__", {})
 
     def _follow(self, item: Any) -> None:
@@ -113,18 +122,21 @@ class Reads:
         if isinstance(item, type):
             if item.__module__ != "__main__" and not users_module(item.__module__):
                 return
-            self._follow_module(item.__module__)
+            self._need(item.__module__)
             if "<" not in item.__qualname__:
                 self._owners[item.__module__, *item.__qualname__.split(".")] = vars(item)
             inner += item.__bases__
         elif isinstance(item, FunctionType):
-            self._follow_module(item.__globals__.get("__name__"))
+            self._need(item.__globals__.get("__name__"))
             self._follow_code(item)
         else:
             inner.append(type(item))
         for part in inner:
             if callable(part) or hasattr(type(part), "__get__"):
                 self._follow(part)
+
+    def _need(self, name: Any) -> None:
+        self.modules.update([name] if users_module(name) else ())
 
     def _follow_module(self, name: Any) -> None:
         if module := users_module(name):
@@ -135,48 +147,76 @@ class Reads:
         if not (isinstance(function, FunctionType) and is_users_code(function.__code__.co_filename)):
             return
         self._followed.add(id(function))
-        names, assigned, imported = _names_in(function.__code__)
-        self._names |= names
-        self._assigned |= assigned
-        self._owners[str(function.__globals__.get("__name__")),] = function.__globals__
-        for name in list(sys.modules) if imported else ():
-            if name.rpartition(".")[2] in imported:
+        code, home = _read_code(function.__code__), str(function.__globals__.get("__name__"))
+        self._names |= code.names
+        self._assigned |= code.assigned
+        if not code.names.isdisjoint(("globals", "eval")):
+            self._owners[home,] = function.__globals__
+        for name, *path in code.chains:
+            owner, items = home, function.__globals__
+            while path and isinstance(module := items.get(name), ModuleType):
+                owner, items, name = module.__name__, vars(module), path.pop(0)
+                self._need(owner)
+            if name in items and (owner in (home, "__main__") or users_module(owner)):
+                self._items[owner, name] = items[name]
+                self._filled.update([(owner, name)] * (not code.names.isdisjoint(_FILLING)))
+        for name in list(sys.modules) if code.imported else ():
+            if name.rpartition(".")[2] in code.imported:
                 self._follow_module(name)
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is empty
                 self._follow(cell.cell_contents)
 
 
+class _Code(NamedTuple):
+    """`names` are all that it may read, with its texts for `getattr`. A chain is a global with its attributes."""
+
+    names: set[str]
+    chains: set[tuple[str, ...]]
+    assigned: set[str]
+    imported: set[str]
+
+
 @functools.lru_cache(1024)
-def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
-    """Those that it may read, with its texts for `getattr`; the globals that it assigns; and those that it imports."""
-    steps = list(dis.get_instructions(code))
+def _read_code(code: CodeType) -> _Code:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     names = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
-    assigned = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
-    imported = {
-        part for step in steps if step.opname.startswith("IMPORT_") for part in str(step.argval).split(".")
-    }
+    found = _Code({name for name in names if not name.startswith("__")}, set(), set(), set())
+    for at, step in enumerate(steps):
+        if step.opname == "STORE_SUBSCR":
+            found.names.add("__setitem__")
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            path = takewhile(
+                lambda later: later.opname in ("LOAD_ATTR", "LOAD_METHOD"), islice(steps, at + 1, None)
+            )
+            found.chains.add((step.argval, *(later.argval for later in path)))
+        elif step.opname == "STORE_GLOBAL":
+            found.assigned.add(step.argval)
+        elif step.opname.startswith("IMPORT_"):
+            found.imported.update(str(step.argval).split("."))
     for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
-        for own, more in zip((names, assigned, imported), _names_in(inner), strict=True):
-            own.update(more)
-    return {name for name in names if not name.startswith("__")}, assigned, imported
+        pairs = zip(list[Any](found), _read_code(inner), strict=True)
+        found = _Code._make(own | more for own, more in pairs)
+    return found
 
 
-class _TooLarge(Exception):
-    pass
+def _entries_of(item: Any) -> dict[Any, Any]:
+    return item if isinstance(item, dict) else dict(enumerate(item)) if isinstance(item, list) else {}
 
 
-def _is_plain_object(item: Any) -> bool:
-    """Whether all that can be read of it lies in attributes, and only the user's own code reads those."""
-    kinds = type(item).__mro__[:-1]
-    is_users = all(kind.__module__ == "__main__" or users_module(kind.__module__) for kind in kinds)
-    return (is_users or kinds[-1] is SimpleNamespace) and hasattr(item, "__dict__")
-
-
-class ToOwnGpu(cloudpickle.Pickler):
-    """A tensor that lies on a GPU is loaded on the worker's own."""
+class WorkerPickler(cloudpickle.Pickler):
+    """A tensor that lies on a GPU is loaded on the worker's own, and a file that is mapped whole is mapped again."""
 
     def reducer_override(self, item: Any) -> Any:
+        if type(item) is np.memmap and item.mode == "r" and isinstance(item.base, mmap.mmap):
+            return np.memmap, (
+                item.filename,
+                item.dtype,
+                "r",
+                item.offset,
+                item.shape,
+                "CF"[np.isfortran(item)],
+            )
         if type(item) in (torch.Tensor, torch.nn.Parameter) and item.is_cuda:
             torch.save(item, file := io.BytesIO())
             return _load_on_own_gpu, (file.getvalue(),)
@@ -191,13 +231,13 @@ def _pickled(item: Any, follow: Callable[[Any], None] = lambda _: None, most: fl
     class Limited(io.BytesIO):
         def write(self, data: Any) -> int:
             if self.tell() + memoryview(data).nbytes > most:
-                raise _TooLarge
+                raise OverflowError
             return super().write(data)
 
-    class Following(ToOwnGpu):
+    class Following(WorkerPickler):
         def reducer_override(self, part: Any) -> Any:
             if isinstance(part, torch.Tensor) and part.numel() * part.itemsize > most:
-                raise _TooLarge
+                raise OverflowError
             follow(part)
             return super().reducer_override(part)
 
@@ -213,24 +253,52 @@ def at(place: Place) -> Any:
     return functools.reduce(_part, place[1:], importlib.import_module(place[0]))
 
 
-def repeat(settings: Mapping[Place, bytes | str]) -> None:
+def repeat(settings: Settings) -> None:
     """What is equal already stays the same object, for code that compares it with `is`."""
+    apart = set[Place]()  # the places at which this worker keeps what it has, with all that lies in it
     for place, data in settings.items():
-        # The owner may be made only on first use. If the kernel misses a module, it says so itself.
-        with contextlib.suppress(ImportError, LookupError, AttributeError):
-            owner, own = at(place[:-1]), None
-            with contextlib.suppress(Exception):
-                item = _part(owner, place[-1])
-                own = type(item).__qualname__ if isinstance(data, str) else _pickled(item)
-            if own == data:
-                continue
-            if isinstance(data, str):
+        if isinstance(data, Unpicklable) and not _lies_in(place, apart) and not _has_own(place, data):
+            is_entry = len(place) > 2 and getattr(settings.get(place[:-1]), "keys", None) is not None
+            if len(place) == 2 or (len(place) == 3 and is_entry and not data.is_lazy):
                 raise Error(
-                    f"a custom op reads {'.'.join(place)}, which the script has set to a {data} that cannot be "
-                    "pickled; set it when its module is imported, or pass `inline=True`"
+                    f"a custom op reads {'.'.join(map(str, place))}, which the script has set to a {data.kind} that "
+                    "cannot be pickled; set it when its module is imported, or pass `inline=True`"
                 )
-            put: Any = operator.setitem if isinstance(owner, (dict, list)) else setattr
-            put(owner, place[-1], pickle.loads(data))
+            apart.add(place[:-1] if is_entry else place)
+    for place, data in settings.items():
+        with contextlib.suppress(ImportError):  # if the kernel needs that module, it says so itself
+            if not _lies_in(place, apart):
+                _put(place, data) if isinstance(data, bytes) else _keep_only(at(place), data.keys)
+
+
+def _lies_in(place: Place, others: Collection[Place]) -> bool:
+    return any(place[:length] in others for length in range(2, len(place) + 1))
+
+
+def _has_own(place: Place, expected: Unpicklable) -> bool:
+    try:
+        return type(at(place)).__qualname__ == expected.kind
+    except (ImportError, LookupError, AttributeError) as error:
+        return isinstance(error, ImportError)
+
+
+def _keep_only(container: Any, keys: list[Any] | None) -> None:
+    if isinstance(container, list) and keys:
+        container[:] = [*container, *[None] * len(keys)][: len(keys)]
+    elif keys:
+        for key in container.keys() - keys:
+            del container[key]
+
+
+def _put(place: Place, data: bytes) -> None:
+    owner, name = at(place[:-1]), place[-1]
+    with contextlib.suppress(Exception):
+        if _pickled(_part(owner, name)) == data:
+            return
+    if isinstance(owner, type):
+        setattr(owner, name, pickle.loads(data))
+    else:  # a frozen dataclass would refuse `setattr`
+        (owner if isinstance(owner, (dict, list)) else vars(owner))[name] = pickle.loads(data)
 
 
 def share_globals(copy: Any, places: Iterable[Place]) -> None:

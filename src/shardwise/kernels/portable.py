@@ -47,7 +47,7 @@ def dumps_by_name(item: Any) -> bytes:
     return file.getvalue()
 
 
-class _Pickler(own_modules.ToOwnGpu):
+class _Pickler(own_modules.WorkerPickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self._imported: dict[int, own_modules.Place] = {}  # by id, the globals that workers have of their own
@@ -140,9 +140,7 @@ def _find(path: str, modules: list[str], libraries: list[str]) -> OpOverload:
     return _lookup(path)
 
 
-def _define(
-    path: str, schema: str, homes: list[str], settings: Mapping[own_modules.Place, bytes | str]
-) -> OpOverload:
+def _define(path: str, schema: str, homes: list[str], settings: own_modules.Settings) -> OpOverload:
     """The modules in `homes` may define the op, and could not be imported once it exists."""
     for name in homes:
         importlib.import_module(name)
