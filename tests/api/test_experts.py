@@ -125,10 +125,10 @@ def test_the_other_forms_in_transformers_are_divided_too(computations, implement
     assert sum(node.op is expert_matmul for node in computations[0].nodes) == 4
 
 
-def with_adapters(family, rank=4, **sizes):
+def with_adapters(family, **sizes):
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     config = peft.LoraConfig(
-        r=rank, target_modules=["q_proj"], target_parameters=targets, init_lora_weights=False
+        r=4, target_modules=["q_proj"], target_parameters=targets, init_lora_weights=False
     )
     return peft.get_peft_model(mixture(family, **sizes), config)
 

@@ -130,3 +130,8 @@ def plain_model(model: Any) -> nn.Module:
         if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
             raise Error(f"{where} is a lazy module without weights; call the model once first")
     return model
+
+
+def base_model(model: Any) -> Any:
+    """The model within a wrapper of `peft`, which passes all arguments on to it."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -16,15 +16,15 @@ from shardwise.kernels.experts import expert_matmul, expert_outer
 _TRANSPOSED = (0, 2, 1)
 
 
-class _Seen(NamedTuple):
+class _Origin(NamedTuple):
     """A stack of matrices that is `scale` times the result of `node`, perhaps transposed or in another type."""
 
     node: Node
     scale: float = 1
     is_transposed: bool = False
 
-    def within(self, outer: "_Seen") -> "_Seen":
-        return _Seen(self.node, self.scale * outer.scale, self.is_transposed != outer.is_transposed)
+    def within(self, outer: "_Origin") -> "_Origin":
+        return _Origin(self.node, self.scale * outer.scale, self.is_transposed != outer.is_transposed)
 
 
 def apply_adapters_to_rows(graph: Graph) -> Graph:
@@ -34,40 +34,40 @@ def apply_adapters_to_rows(graph: Graph) -> Graph:
 
     def step(builder: Builder, node: Node) -> Replacement:
         if node.op is expert_matmul:
-            return _of_sum(builder, node, node.args[1])
-        return _of_gradient(builder, node) if node.op is aten.bmm.default else None
+            return _matmul_with_sum(builder, node, node.args[1])
+        return _product_with_gradient(builder, node) if node.op is aten.bmm.default else None
 
     return rewrite(graph, step)
 
 
-def _seen(builder: Builder, value: Value, least: int) -> _Seen | None:
-    """None if it has been rounded to fewer than `least` bytes on the way, which the model may do on purpose."""
+def _origin_of(builder: Builder, value: Value, itemsize: int) -> _Origin | None:
+    """None if it has been rounded to fewer than `itemsize` bytes on the way, which the model may do on purpose."""
     node = builder.producers.get(value)
-    if node is None or not value.dtype.is_floating_point or value.dtype.itemsize < least:
+    if node is None or not value.dtype.is_floating_point or value.dtype.itemsize < itemsize:
         return None
     is_scaled = node.op in (aten.mul.Tensor, aten.mul.Scalar) and type(node.args[1]) in (int, float)
     is_transposed = node.op is aten.permute.default and tuple(node.args[1]) == _TRANSPOSED
     if not (is_scaled or is_transposed or node.op in (aten._to_copy.default, aten.alias.default)):
-        return _Seen(node)
-    inner = _seen(builder, node.args[0], least)
-    return inner and inner.within(_Seen(node, node.args[1] if is_scaled else 1, is_transposed))
+        return _Origin(node)
+    inner = _origin_of(builder, node.args[0], itemsize)
+    return inner and inner.within(_Origin(node, node.args[1] if is_scaled else 1, is_transposed))
 
 
 def _is_narrow(rank: Any, stack: Value) -> bool:
     return 0 < 2 * typical(rank) <= min(map(typical, stack.shape[1:]))
 
 
-def _terms(builder: Builder, value: Value, least: int) -> list[_Seen] | None:
+def _low_rank_terms(builder: Builder, value: Value, itemsize: int) -> list[_Origin] | None:
     """The narrow products of which a value is the sum, if it is one."""
-    if (seen := _seen(builder, value, least)) is None:
+    if (origin := _origin_of(builder, value, itemsize)) is None:
         return None
-    node = seen.node
+    node = origin.node
     if node.op is aten.bmm.default:
-        return [seen] if _is_narrow(node.args[0].shape[2], value) else None
+        return [origin] if _is_narrow(node.args[0].shape[2], value) else None
     if not (_is_plain_sum(node) and node.op is aten.add.Tensor and node.arg("alpha") == 1):
         return None
-    first, second = (_terms(builder, operand, least) for operand in node.operands)
-    return [term.within(seen) for term in (*first, *second)] if first and second else None
+    first, second = (_low_rank_terms(builder, operand, itemsize) for operand in node.operands)
+    return [term.within(origin) for term in (*first, *second)] if first and second else None
 
 
 def _is_plain_sum(node: Node) -> bool:
@@ -81,21 +81,20 @@ def _is_plain_sum(node: Node) -> bool:
     return is_plain and type(node.arg("alpha")) in (int, float)
 
 
-def _of_sum(builder: Builder, matmul: Node, weights: Value) -> Value | None:
+def _matmul_with_sum(builder: Builder, matmul: Node, weights: Value) -> Value | None:
     """The matmul's rows times these weights, if those have terms of low rank."""
-    rows, least = matmul.args[0], matmul.result.dtype.itemsize
-    total = _seen(builder, weights, least)
+    rows, itemsize = matmul.args[0], matmul.result.dtype.itemsize
+    total = _origin_of(builder, weights, itemsize)
     if not (total and total.scale == 1 and _is_plain_sum(node := total.node)):
         return None
-    own = (
-        [_Seen(node)]
-        if node.op is aten.baddbmm.default and _is_narrow(node.args[1].shape[2], weights)
-        else None
-    )
-    if not (terms := _terms(builder, node.args[1], least) if node.op is aten.add.Tensor else own):
+    if node.op is aten.add.Tensor:
+        terms = _low_rank_terms(builder, node.args[1], itemsize)
+    else:
+        terms = [_Origin(node)] if _is_narrow(node.args[1].shape[2], weights) else None
+    if not terms:
         return None
     base = builder.permute(node.args[0], _TRANSPOSED) if total.is_transposed else node.args[0]
-    result = _of_sum(builder, matmul, base) or _times(builder, matmul, rows, base)
+    result = _matmul_with_sum(builder, matmul, base) or _times(builder, matmul, rows, base)
     for term in (term.within(total) for term in terms):
         first, second = term.node.operands[-2:]
         if term.is_transposed:
@@ -106,10 +105,10 @@ def _of_sum(builder: Builder, matmul: Node, weights: Value) -> Value | None:
     return result
 
 
-def _of_gradient(builder: Builder, product: Node) -> Value | None:
+def _product_with_gradient(builder: Builder, product: Node) -> Value | None:
     """The product of the experts' gradient with a narrow stack, on either side."""
     for side, other in ((0, 1), (1, 0)):
-        gradient, stack = _seen(builder, product.args[side], 2), product.args[other]
+        gradient, stack = _origin_of(builder, product.args[side], 2), product.args[other]
         rank = stack.shape[1 + other]
         if gradient and gradient.node.op is expert_outer and _is_narrow(rank, product.args[side]):
             outer, result = gradient.node, product.result

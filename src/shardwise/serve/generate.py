@@ -15,7 +15,7 @@ from transformers import GenerationMixin
 
 from shardwise.base import torch_compat
 from shardwise.base.errors import DeviceLost, Error, Unsupported
-from shardwise.capture.modules import has_only_library_code
+from shardwise.capture.modules import base_model, has_only_library_code
 from shardwise.capture.signature import CPU
 from shardwise.control import placing
 from shardwise.control.batches import device_of, plain, whole_batch
@@ -28,7 +28,6 @@ from shardwise.serve.prompts import Requests, require_language_head
 from shardwise.serve.request import Request
 from shardwise.serve.restrictions import NOT_IN_TRANSFORMERS
 from shardwise.serve.settings import Settings, checked_settings
-from shardwise.serve.steps import base_model
 from shardwise.serve.transformers_loop import generate_as_asked, has_own_generate
 
 

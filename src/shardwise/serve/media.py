@@ -7,8 +7,9 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from shardwise.base.errors import Unsupported
+from shardwise.capture.modules import base_model
 from shardwise.serve.sampling import State
-from shardwise.serve.steps import base_model, parameters_of
+from shardwise.serve.steps import parameters_of
 
 # A model that has its own version of one of these may carry more than its cache from step to step.
 _STEPPING = ("generate", "_prepare_position_ids_for_generation", "_update_model_kwargs_for_generation")

@@ -23,14 +23,14 @@ from shardwise.base.errors import Unsupported
 from shardwise.capture.handle import tape_of, view_of
 from shardwise.capture.lazy import Lazy, Trace
 from shardwise.capture.modes import isolated
-from shardwise.capture.modules import has_only_library_code, stand_in
+from shardwise.capture.modules import base_model, has_only_library_code, stand_in
 from shardwise.hf.lengths import context_length
 from shardwise.ir.graph import EXACT, INVARIANT, aten
 from shardwise.kernels.paged import paged_attention, write_slots
 from shardwise.serve import slots
 from shardwise.serve.cache import empty_layers, has_keys, is_recurrent
 from shardwise.serve.sampling import State
-from shardwise.serve.steps import base_model, cache_name, parameters_of, require_usual_loop
+from shardwise.serve.steps import cache_name, parameters_of, require_usual_loop
 
 NAME = "shardwise_paged"
 # The lines of a step's `tokens`. Each window has a line of slots, and `STATES` has those of recurrent layers.

@@ -10,6 +10,7 @@ import torch
 from pydantic import BaseModel, Field, ValidationError
 
 from shardwise.base.errors import Error, Unsupported
+from shardwise.capture.modules import base_model
 from shardwise.kernels.hashing import draw_seed
 
 DEFAULT_NEW_TOKENS, DEFAULT_TOP_K = 20, 50
@@ -153,8 +154,7 @@ def merged_settings(model: Any, arguments: Mapping[str, Any], also: Collection[s
 def generation_config_of(model: Any) -> Any:
     """Among the wrappers of `peft`, only that of causal language models passes on a config that was set on it."""
     passes_on = any(kind.__name__ == "PeftModelForCausalLM" for kind in type(model).__mro__)
-    owner = model.get_base_model() if hasattr(model, "get_base_model") and not passes_on else model
-    return getattr(owner, "generation_config", None)
+    return getattr(model if passes_on else base_model(model), "generation_config", None)
 
 
 def with_defaults(model: Any, arguments: Mapping[str, Any], also: Collection[str]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderC
 from transformers.modeling_outputs import BaseModelOutput
 
 from shardwise.base.errors import Error, Unsupported
-from shardwise.capture.modules import is_library_code
+from shardwise.capture.modules import base_model, is_library_code
 from shardwise.serve.cache import (
     common_window,
     compressions,
@@ -264,11 +264,6 @@ def _sees_later_tokens(model: Any) -> bool:
     flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
     is_causal = any(flags) if flags else model._can_compile_fullgraph
     return not (is_causal or model.config.is_encoder_decoder or getattr(model.config, "is_decoder", True))
-
-
-def base_model(model: Any) -> Any:
-    """Adapters pass all arguments on to this."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def parameters_of(model: Any) -> set[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise.base import torch_compat
 from shardwise.base.errors import Error
-from shardwise.capture.modules import is_library_code, stand_in
+from shardwise.capture.modules import base_model, is_library_code, stand_in
 from shardwise.control.batches import device_of, plain
 from shardwise.control.inference import infer
 from shardwise.control.models import Attached
@@ -20,7 +20,6 @@ from shardwise.serve.request import Completion, Engine, Load, Request
 from shardwise.serve.restrictions import Restrictions
 from shardwise.serve.sampling import Sampler, deliver
 from shardwise.serve.settings import generation_config_of
-from shardwise.serve.steps import base_model
 from shardwise.serve.text import TextStream
 
 _OURS = ("repetition_penalty", "min_length", "min_new_tokens", "max_length", *Restrictions.model_fields)

@@ -131,7 +131,8 @@ def _cells(row: Row) -> dict[str, str]:
 
 def _rounded(number: float, decimals: int) -> str:
     """With more decimals where it would otherwise have fewer than two digits."""
-    return f"{number:,.{max(decimals, 1 - math.floor(math.log10(number or 1)) if number else 0)}f}"
+    needed = 1 - math.floor(math.log10(number)) if number else 0
+    return f"{number:,.{max(decimals, needed)}f}"
 
 
 def captions(job: Job, rows: Sequence[Row]) -> list[str]:

@@ -153,11 +153,19 @@ def _not_json(place: str, error: Exception) -> Error:
     return Error(f"{place}: it is nested too deeply, or has too long a number; correct that line")
 
 
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator), [])
+
+
+def _has_spaces(cells: Sequence[str]) -> bool:
+    return any(cell.startswith(" ") for cell in cells[1:])
+
+
 def _header(lines: Sequence[str], separators: str, settings: Settings) -> tuple[int, str] | None:
     """The index of the first line that names the columns of a record, and what separates them."""
     for index, line in enumerate(lines):
         for separator in separators:
-            if len(line) < 2**16 and has_layout(next(csv.reader([line], delimiter=separator)), settings):
+            if len(line) < 2**16 and has_layout(_cells(line, separator), settings):
                 return index, separator
     return None
 
@@ -167,10 +175,10 @@ def _refuse_records_above(lines: Sequence[str], separator: str, is_spaced: bool,
 
     A line with a space after its commas is a title, unless the table `is_spaced` too.
     """
-    *above, names = (next(csv.reader([line], delimiter=separator), []) for line in lines)
+    *above, names = (_cells(line, separator) for line in lines)
     for number, cells in enumerate(above, 1):
         is_full = 1 < len(cells) == len(names) and all(cell.strip(BLANK) for cell in cells)
-        if is_full and (is_spaced or not any(cell.startswith(" ") for cell in cells[1:])):
+        if is_full and (is_spaced or not _has_spaces(cells)):
             raise Error(
                 f"{path}, line {number}: it looks like a record, but lies above the header in line {len(lines)}; "
                 "move it below the header, or delete it"
@@ -189,10 +197,8 @@ def _table(file: TextIO, path: str, settings: Settings, separators: str) -> Rows
     skipped, separator = header
     csv.field_size_limit(LONGEST_RECORD)
     is_spaced = f"{separator} " in top[skipped] and not re.search(f"[{separator}][^ ]", top[skipped])
-    below = (
-        next(csv.reader([line], delimiter=separator), []) for line in top[skipped + 1 :] if len(line) < 2**16
-    )
-    are_spaced = [any(cell.startswith(" ") for cell in cells[1:]) for cells in below if len(cells) > 1]
+    below = (_cells(line, separator) for line in top[skipped + 1 :] if len(line) < 2**16)
+    are_spaced = [_has_spaces(cells) for cells in below if len(cells) > 1]
     _refuse_records_above(
         top[: skipped + 1], separator, is_spaced or 2 * sum(are_spaced) > len(are_spaced), path
     )
