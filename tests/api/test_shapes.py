@@ -170,7 +170,12 @@ def test_a_zeros_sign_and_a_scale_that_is_not_positive():
     def function(given, number, layer):
         heads, causal = layer(given).view(1, 2, 4, 10), torch.ones(4, 4, dtype=torch.bool).tril()
         attended = F.scaled_dot_product_attention(heads, heads, heads, causal, scale=number)
-        return attended, 1 / (heads.abs() * number), heads.copysign(number)
+        return (
+            attended,
+            1 / (heads.abs() * number),
+            heads.copysign(number),
+            1 / F.pad(heads, (1, 0), value=number),
+        )
 
     for numbers in ((0.0, -0.0, 0.0), (1.0, 0.5, 0.0, -1.0)):
         model = Apply(function, layer=nn.Linear(130, 20))

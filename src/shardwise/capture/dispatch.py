@@ -1,5 +1,6 @@
 """Record one op on handles. This runs for every op of every call, so the common case comes first and does little."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from shardwise.capture.tape import Tape
 
 MOST_SIGNATURES = 2**14
+_NEGATIVE_ZERO = object()  # it equals 0.0, so it counts as a type of its own
 
 
 class _Traits(NamedTuple):
@@ -60,7 +62,7 @@ def _scan(tape: "Tape", items: Iterable[Any], key: list[Any], views: list[Any], 
             views.append(view := item.__dict__[VIEW])
             key.append(view.meta)
         elif kind is int or kind is float:
-            key.append(kind)
+            key.append(kind if item or kind is int or math.copysign(1, item) > 0 else _NEGATIVE_ZERO)
             (key if numbers is None else numbers).append(item)
         elif kind is list or kind is tuple:
             if item and type(item[0]) is int:
@@ -113,6 +115,8 @@ def _signature(
     template = tuple(map(at_top, args)), {name: at_top(item) for name, item in (kwargs or {}).items()}
     template[1].pop("pin_memory", None)
     signature = infer(traits.op, *template, tuple(view.meta for view in views), numbers)
+    if signs := [at for at, item in enumerate(key) if item is _NEGATIVE_ZERO]:
+        vars(signature)["form"] = f"{signature.form} -0.0 at {signs}"
     signature.needs_host |= on_host.wants_meta(kwargs)
     if len(_SIGNATURES) >= MOST_SIGNATURES:
         _SIGNATURES.clear()
@@ -255,6 +259,7 @@ def _fill(tape: "Tape", signature: Signature, number: Any) -> Record:
         args, results = (meta.shape, Number(0)), (dense_meta(meta.shape, meta.dtype),)
         full = Signature(aten.full.default, args, {"dtype": meta.dtype}, (), results)
         full.is_fill = full.is_element_wise = True
+        vars(full)["form"] = full.form + " -0.0" * (str(number) == "-0.0")
         signature.expansions[type(number)] = full
     return tape.record(full, (), [number])
 

@@ -178,11 +178,6 @@ class _Contents:
         return hash(self.tensor.shape)
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    """A zero's sign counts too."""
-    return one == other and type(one) is type(other) and (one != 0 or str(one) == str(other))
-
-
 def _fixed_numbers(
     controller: "Controller",
     family: Family,
@@ -195,12 +190,9 @@ def _fixed_numbers(
     It notes the numbers that differ from the first trace's, which vary from now on.
     """
     differing = []
-    is_usual = numbers == family.numbers and all(
-        _is_same(numbers[at][index], family.numbers[at][index]) for at, index in family.zeros
-    )
-    for at in () if is_usual else numbers:
+    for at in () if numbers == family.numbers else numbers:
         for index, (number, first) in enumerate(zip(numbers[at], family.numbers[at], strict=True)):
-            if (at, index) in family.varying or _is_same(number, first):
+            if (at, index) in family.varying or (number == first and type(number) is type(first)):
                 continue
             if may_vary and (at < 0 or can_vary(found.records[at].signature, controller.is_rewritten)):
                 family.varying[at, index] = None
@@ -210,6 +202,4 @@ def _fixed_numbers(
                 differing.append((at, index, number))
     settings = {(at, index): numbers[at][index] for at, index in family.settings}
     kinds = tuple(type(numbers[at][index]) for at, index in family.varying)
-    others = *settings.values(), *(number for *_, number in differing)
-    signs = tuple(at for at, number in enumerate(others) if _is_same(number, -0.0))
-    return (kinds, len(settings), signs, *differing), settings
+    return (kinds, len(settings), *differing), settings

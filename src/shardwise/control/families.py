@@ -49,9 +49,6 @@ class Family:
     def __init__(self, numbers: Mapping[Any, Sequence[Any]], may_switch: bool) -> None:
         """Unless it `may_switch`, a shape keeps its graph, and so its bits."""
         self.numbers, self.varying = numbers, dict[tuple[Any, int], None]()
-        self.zeros = [
-            (at, index) for at in numbers for index, number in enumerate(numbers[at]) if number == 0
-        ]
         self.settings: list[tuple[int, int]] = []
         self.refusal = ""  # why it has no graphs with symbols
         self._shapes_since_in_vain = 0
