@@ -243,7 +243,15 @@ import threading, types, torch
 GAIN, SHIFT, UNREAD = 1.0, 0.0, (line for line in ())
 TABLE, GUARDED, BACKEND = torch.zeros(2**19), {"lock": threading.Lock(), "offsets": [0.0]}, None
 STORE = types.SimpleNamespace(layer=torch.nn.Linear(3, 2**17).requires_grad_(False))
-OPTIONAL, LAZY = None, {"is_tried": False, "lock": None}
+OPTIONAL, LAZY = None, {"is_tried": False, "lock": None, "gain": 1.0}
+class Loader:
+    def __init__(self):
+        self.is_ready, self.lock, self.gain = False, None, 1.0
+    def loaded(self):
+        if not self.is_ready:
+            self.is_ready, self.lock = True, threading.Lock()
+        return self.gain * (self.lock is not None)
+LOADER = Loader()
 class Limits:
     most = 9.0
 """,
@@ -279,6 +287,7 @@ def large(x: torch.Tensor) -> torch.Tensor:
     if not settings.LAZY["is_tried"]:
         settings.LAZY.update(is_tried=True, lock=threading.Lock())
     found += (settings.LAZY["lock"] is None) + (settings.OPTIONAL.table[0] if settings.OPTIONAL else x.data[0])
+    found *= settings.LAZY["gain"] * settings.LOADER.loaded()
     return found + sum(settings.GUARDED.get("offsets", [7])) + (settings.BACKEND is None)
 large.register_fake(torch.empty_like)
 plain.register_fake(torch.empty_like)
@@ -327,7 +336,9 @@ def test_workers_see_large_values_and_those_beside_a_lock(own_ops, devices, monk
         # The op reads only a tensor's `data`.
         lambda: monkeypatch.setattr(own_ops.own_helpers, "data", threading.Lock()),
     )
-    model(x)  # it fills `LAZY`
+    model(x)  # it fills `LAZY` and `LOADER`
+    monkeypatch.setitem(settings.LAZY, "gain", 2.0)
+    monkeypatch.setattr(settings.LOADER, "gain", 3.0)
     with sw.parallelize(model, devices, strategy="dp", inline=False) as parallel:
         for change in changes:
             change()

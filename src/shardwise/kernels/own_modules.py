@@ -34,12 +34,14 @@ Place = tuple[Any, ...]  # the name of a module, and a path of attributes and ke
 class Unpicklable(NamedTuple):
     """A worker must have its own of this `kind`. Its parts are settings, and a dict or a list has these `keys`.
 
-    If it `is_lazy`, the kernels' code may fill it on first use, so that a worker's may differ.
+    If it `is_lazy`, the kernels' code may fill it on first use. Until a worker's copy is filled, that keeps the parts
+    which the code may have `written`, such as a flag beside a library.
     """
 
     kind: str
     keys: list[Any] | None
-    is_lazy: bool
+    is_lazy: bool = False
+    written: Collection[Any] = ()
 
 
 Settings = Mapping[Place, bytes | Unpicklable]
@@ -67,7 +69,7 @@ class Reads:
         self.settings = dict[Place, bytes | Unpicklable]()
         self._names, self._assigned, self._followed = set[str](), set[str](), set[int]()
         self._owners, self._items = dict[Place, Mapping[str, Any]](), dict[Place, Any]()
-        self._filled = set[Place]()
+        self._filled, self._read_keys, self._written = set[Place](), set[str](), set[str]()
         for kernel in kernels:
             self._follow_code(kernel)
         done = set[Place]()
@@ -79,10 +81,15 @@ class Reads:
             self._need(kernel.__module__)
         # What the kernels' own code assigns, such as a flag for a lazy start, is each process's own.
         self.settings = {
-            place: data if isinstance(data, bytes) else data._replace(is_lazy=place[:2] in self._filled)
+            place: data if isinstance(data, bytes) else self._with_writes(place, data)
             for place, data in self.settings.items()
             if place[0] in self.modules and place[1] not in self._assigned
         }
+
+    def _with_writes(self, place: Place, data: Unpicklable) -> Unpicklable:
+        only_read = self._read_keys - self._written
+        written = [key for key in data.keys if key not in only_read] if data.keys else sorted(self._written)
+        return data._replace(is_lazy=place[:2] in self._filled, written=written)
 
     def _named(self) -> dict[Place, Any]:
         owners = self._owners.items()
@@ -99,7 +106,7 @@ class Reads:
             return
         if is_sent:
             self.modules.add(place[0])
-            self.settings[place] = Unpicklable(type(item).__qualname__, list(entries) or None, False)
+            self.settings[place] = Unpicklable(type(item).__qualname__, list(entries) or None)
             self.unpicklable |= {id(item): place} if len(place) == 2 else {}
         if len(place) < DEEPEST and is_sent and entries:
             self._items |= {(*place, key): entry for key, entry in entries.items()}
@@ -150,6 +157,8 @@ class Reads:
         code, home = _read_code(function.__code__), str(function.__globals__.get("__name__"))
         self._names |= code.names
         self._assigned |= code.assigned
+        self._read_keys |= code.read_keys
+        self._written |= code.written
         if not code.names.isdisjoint(("globals", "eval")):
             self._owners[home,] = function.__globals__
         for name, *path in code.chains:
@@ -169,19 +178,24 @@ class Reads:
 
 
 class _Code(NamedTuple):
-    """`names` are all that it may read, with its texts for `getattr`. A chain is a global with its attributes."""
+    """`names` are all that it may read, with its texts for `getattr`. A chain is a global with its attributes.
+
+    `read_keys` are the texts in `x["key"]` and `x.get("key")`. It may have `written` to any other, or to attributes.
+    """
 
     names: set[str]
     chains: set[tuple[str, ...]]
     assigned: set[str]
     imported: set[str]
+    read_keys: set[str]
+    written: set[str]
 
 
 @functools.lru_cache(1024)
 def _read_code(code: CodeType) -> _Code:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     names = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
-    found = _Code({name for name in names if not name.startswith("__")}, set(), set(), set())
+    found = _Code({name for name in names if not name.startswith("__")}, set(), set(), set(), set(), set())
     for at, step in enumerate(steps):
         if step.opname == "STORE_SUBSCR":
             found.names.add("__setitem__")
@@ -190,10 +204,17 @@ def _read_code(code: CodeType) -> _Code:
                 lambda later: later.opname in ("LOAD_ATTR", "LOAD_METHOD"), islice(steps, at + 1, None)
             )
             found.chains.add((step.argval, *(later.argval for later in path)))
+        elif step.opname == "LOAD_CONST" and isinstance(step.argval, str):
+            is_read = steps[at + 1].opname == "BINARY_SUBSCR" or steps[at - 1].argval == "get"
+            (found.read_keys if is_read else found.written).add(step.argval)
+        elif step.opname == "STORE_ATTR" and code.co_name != "__init__":
+            found.written.add(step.argval)
         elif step.opname == "STORE_GLOBAL":
             found.assigned.add(step.argval)
         elif step.opname.startswith("IMPORT_"):
             found.imported.update(str(step.argval).split("."))
+    for keywords in (constant for constant in code.co_consts if isinstance(constant, tuple)):
+        found.written.update(name for name in keywords if isinstance(name, str))
     for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
         pairs = zip(list[Any](found), _read_code(inner), strict=True)
         found = _Code._make(own | more for own, more in pairs)
@@ -258,17 +279,22 @@ def repeat(settings: Settings) -> None:
     apart = set[Place]()  # the places at which this worker keeps what it has, with all that lies in it
     for place, data in settings.items():
         if isinstance(data, Unpicklable) and not _lies_in(place, apart) and not _has_own(place, data):
-            is_entry = len(place) > 2 and getattr(settings.get(place[:-1]), "keys", None) is not None
+            owner = settings.get(place[:-1])
+            is_entry = isinstance(owner, Unpicklable) and owner.keys is not None
             if len(place) == 2 or (len(place) == 3 and is_entry and not data.is_lazy):
                 raise Error(
                     f"a custom op reads {'.'.join(map(str, place))}, which the script has set to a {data.kind} that "
                     "cannot be pickled; set it when its module is imported, or pass `inline=True`"
                 )
-            apart.add(place[:-1] if is_entry else place)
+            apart.update([place], ((*place[:-1], key) for key in getattr(owner, "written", ())))
     for place, data in settings.items():
         with contextlib.suppress(ImportError):  # if the kernel needs that module, it says so itself
-            if not _lies_in(place, apart):
-                _put(place, data) if isinstance(data, bytes) else _keep_only(at(place), data.keys)
+            if _lies_in(place, apart):
+                continue
+            if isinstance(data, bytes):
+                _put(place, data)
+            elif not any(other[:-1] == place for other in apart):
+                _keep_only(at(place), data.keys)
 
 
 def _lies_in(place: Place, others: Collection[Place]) -> bool:
