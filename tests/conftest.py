@@ -88,6 +88,12 @@ def computations(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """A test's numbers must not depend on the tests that its process ran before."""
+    tf.set_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def forked_workers(request, monkeypatch):
     if not request.node.get_closest_marker("fresh_workers") and not torch.cuda.device_count():
         monkeypatch.setattr(processes, "subprocess", starting(ServedWorker))
