@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,10 +12,11 @@ from torch import nn
 import shardwise as sw
 from hosts import on_ranks
 from models import build, text
-from parity import Apply
+from parity import Apply, assert_same
 from scripts import Net, assert_runs_alike, every_strategy, rows
 from shardwise.backends import fusion
 from shardwise.control import binding, families, passes
+from shardwise.control.repeats import Repeats
 from shardwise.ir import attention
 from steps import assert_step_divided, assert_trains_alike, batch_for, loss_for, sgd, trainable
 
@@ -170,20 +172,39 @@ def test_a_zeros_sign_and_a_scale_that_is_not_positive():
     def function(given, number, layer):
         heads, causal = layer(given).view(1, 2, 4, 10), torch.ones(4, 4, dtype=torch.bool).tril()
         attended = F.scaled_dot_product_attention(heads, heads, heads, causal, scale=number)
-        return (
-            attended,
-            1 / (heads.abs() * number),
-            heads.copysign(number),
-            1 / F.pad(heads, (1, 0), value=number),
-        )
+        products, padded = heads.abs() * number, F.pad(heads.abs(), (1, 0), value=number)
+        return attended, heads.copysign(number), products.signbit(), padded.signbit()
 
     for numbers in ((0.0, -0.0, 0.0), (1.0, 0.5, 0.0, -1.0)):
         model = Apply(function, layer=nn.Linear(130, 20))
         with sw.parallelize(model, "cpu/2", strategy="tp", inline=True) as parallel:
             for number in numbers:
-                torch.testing.assert_close(
-                    parallel(given := rows(4), number), model(given, number), rtol=1e-3, atol=1e-4
-                )
+                assert_same(parallel(given := rows(4), number), model(given, number))
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_zeros_sign_in_a_tensor(static, monkeypatch):
+    def function(given, factor, number, layer):
+        (stored := layer(given).abs())[0] = number
+        return stored.signbit(), (stored * torch.tensor([number])).signbit(), (stored * factor).signbit()
+
+    monkeypatch.setattr(Repeats, "has_time", lambda _: True)
+    model, given = Apply(function, layer=nn.Linear(130, 20)), rows(4)
+    with sw.parallelize(model, "cpu/2", strategy="tp", static=static) as parallel, torch.no_grad():
+        for number in (0.0, 0.0, 0.0, -0.0, 0.0):
+            arguments = given, torch.tensor(number), number
+            assert_same(parallel(*arguments), model(*arguments))
+
+
+def test_a_pass_that_started_early_is_dropped_if_a_zeros_sign_differs(monkeypatch):
+    monkeypatch.setattr(Repeats, "has_time", lambda _: True)
+    model = Apply(
+        lambda given, layer: layer(given).copysign(torch.from_numpy(sign)), layer=nn.Linear(130, 20)
+    )
+    with sw.parallelize(model, "cpu/2", strategy="tp", inline=False) as parallel, torch.no_grad():
+        for number in (0.0, 0.0, 0.0, 0.0, -0.0, 0.0):
+            sign, given = np.full(1, number, np.float32), rows(4)
+            assert_same(parallel(given), model(given))
 
 
 SETTINGS = {

@@ -88,7 +88,7 @@ class Lazy:
         self.weight: Any = None  # the model's tensor that had these contents
         self.narrow: Any = None  # the codes and scales of a quantized weight
         self.origin: Tensor | None = None  # the plain tensor that it is a copy of
-        self.literal: tuple[Any, ...] | None = None  # the numbers that the model's Python made it from
+        self.literal: str | None = None  # the numbers that Python made it from; as text, -0.0 is not 0.0
 
 
 class Trace:

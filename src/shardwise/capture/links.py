@@ -169,7 +169,7 @@ class WeightMirror(Mirror):
         if self._marks() != self.marks or self.was_written():
             return True
         self.is_foreign = self.is_foreign and self._is_open_to_arrays()
-        return self.is_compared and not torch.equal(self.plain, self.seen)
+        return self.is_compared and self._differs()
 
 
 class Guard:

@@ -46,7 +46,7 @@ def _literal(tape: "Tape", op: Op, source: Tensor) -> Tensor:
     with isolated():
         value = tape.from_host(source.cpu())
         if source.numel() <= LARGEST_LITERAL:
-            value.literal = tuple(value.host.flatten().tolist())
+            value.literal = repr(value.host.tolist())
     return wrap(tape.new_view(value, THREAD.scope.device if THREAD.scope else source.device))
 
 

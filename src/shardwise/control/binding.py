@@ -22,6 +22,7 @@ from shardwise.control.work_queue import is_from_earlier_work
 from shardwise.ir.graph import FAST, SLOT, Graph
 from shardwise.ir.narrow import dequantizing
 from shardwise.ir.sizes import Sizes
+from shardwise.kernels.memory import have_same_bytes
 from shardwise.planner.search import TooLittleMemory
 
 if TYPE_CHECKING:
@@ -166,13 +167,17 @@ def broken_guard(controller: "Controller", recorded: Recorded, sizes: Sizes) -> 
 
 
 class _Contents:
-    """A constant of a graph, which equals another if their contents do."""
+    """A constant of a graph, which equals another if their bytes do."""
 
     def __init__(self, controller: "Controller", value: Lazy) -> None:
         (self.tensor,) = controller.read([value])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Contents) and torch.equal(self.tensor.cpu(), other.tensor.cpu())
+        return (
+            isinstance(other, _Contents)
+            and self.tensor.shape == other.tensor.shape
+            and have_same_bytes(self.tensor.cpu(), other.tensor.cpu())
+        )
 
     def __hash__(self) -> int:
         return hash(self.tensor.shape)

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from cachetools import LRUCache
 from torch import Tensor
 
@@ -32,6 +31,7 @@ from shardwise.control.loaded_programs import MOST_LOADED_PROGRAMS
 from shardwise.control.narrow import Forms, as_held, forms_of, values_with_forms
 from shardwise.control.outcomes import Outcome
 from shardwise.ir.sizes import Sizes, resolved
+from shardwise.kernels.memory import have_same_bytes
 
 if TYPE_CHECKING:
     from shardwise.control.controller import Controller
@@ -334,4 +334,4 @@ def _is_guessed(guess: Guess, function: CompiledFunction, bound: Bound, stays: S
 def is_same(one: Lazy, other: Lazy) -> bool:
     are_small = one.meta is other.meta and one.meta.nbytes <= SMALL_BYTES
     are_here = all(isinstance(value.host, Tensor) and value.host.is_cpu for value in (one, other))
-    return one is other or (are_small and are_here and torch.equal(one.host, other.host))
+    return one is other or (are_small and are_here and have_same_bytes(one.host, other.host))
