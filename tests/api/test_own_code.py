@@ -289,6 +289,15 @@ def large(x: torch.Tensor) -> torch.Tensor:
     found += (settings.LAZY["lock"] is None) + (settings.OPTIONAL.table[0] if settings.OPTIONAL else x.data[0])
     found *= settings.LAZY["gain"] * settings.LOADER.loaded()
     return found + sum(settings.GUARDED.get("offsets", [7])) + (settings.BACKEND is None)
+STATE = {"is_tried": False, "lock": None, "gain_3": 1.0, "start_3": 0.0, "shift": 0.0, "twice": True}
+@torch.library.custom_op("own_ops::lazy", mutates_args=())
+def lazy(x: torch.Tensor) -> torch.Tensor:
+    if not STATE["is_tried"]:
+        STATE["is_tried"], STATE["shift"] = True, 1.0
+        STATE["lock"] = (threading.Lock(), STATE[f"start_{x.shape[1]}"])
+    found = x * STATE[f"gain_{x.shape[1]}"] + STATE["shift"] + STATE["lock"][1]
+    return found * (1 + ("twice" in STATE)) * (-1 if "negated" in STATE else 1)
+lazy.register_fake(torch.empty_like)
 large.register_fake(torch.empty_like)
 plain.register_fake(torch.empty_like)
 locked.register_fake(torch.empty_like)
@@ -348,6 +357,17 @@ def test_workers_see_large_values_and_those_beside_a_lock(own_ops, devices, monk
         monkeypatch.setattr(settings, "BACKEND", threading.Lock())
         with pytest.raises(sw.Error, match=r"reads own_package\.settings\.BACKEND, which the script has set"):
             parallel(x)
+
+
+def test_workers_see_the_scripts_entries_in_a_dict_that_the_op_fills(own_ops):
+    model, x = Apply(own_ops.lazy), torch.randn(4, 3)
+    own_ops.STATE["start_3"] = 5.0
+    model(x)
+    own_ops.STATE.update(gain_3=2.0, shift=3.0, negated=True)
+    del own_ops.STATE["twice"]
+    with on(model, inline=False) as parallel:
+        for _ in range(2):
+            assert_same(parallel(x), eager(model, x))
 
 
 @pytest.mark.parametrize(

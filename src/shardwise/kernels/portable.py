@@ -7,6 +7,7 @@ import inspect
 import io
 import sys
 from collections.abc import Callable, Collection, Mapping
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,10 +22,11 @@ import shardwise.kernels.wide_matmul  # noqa: F401
 from shardwise.base import torch_compat
 from shardwise.base.errors import Error, describe
 from shardwise.base.torch_compat import OPDEFS, CustomOpDef, OpOverload, OpOverloadPacket
-from shardwise.kernels import own_modules
+from shardwise.kernels import own_modules, worker_settings
 
 _LIBRARIES: dict[str, torch.library.Library] = {}
 _KERNELS: dict[tuple[OpOverload, str | None], Callable[..., Any]] = {}
+_REPEATED: dict[str, worker_settings.Repeated] = {}  # by the op's path
 _DISPATCH_KEYS = {None: "CompositeExplicitAutograd", "cpu": "CPU", "cuda": "CUDA"}
 
 
@@ -47,14 +49,14 @@ def dumps_by_name(item: Any) -> bytes:
     return file.getvalue()
 
 
-class _Pickler(own_modules.WorkerPickler):
+class _Pickler(worker_settings.WorkerPickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self._imported: dict[int, own_modules.Place] = {}  # by id, the globals that workers have of their own
+        self._imported: dict[int, worker_settings.Place] = {}  # by id, the workers' own globals
 
     def reducer_override(self, item: Any) -> Any:
         if id(item) in self._imported:
-            return own_modules.at, (self._imported[id(item)],)
+            return worker_settings.at, (self._imported[id(item)],)
         # `pickle` would look for it in any module that has imported torch, such as the user's script.
         if isinstance(item, torch.memory_format):
             return getattr, (torch, str(item).removeprefix("torch."))
@@ -76,9 +78,38 @@ class _Pickler(own_modules.WorkerPickler):
                 sorted(reads.modules & homes),
                 reads.settings,
             )
+            kernels = {kind: self._with_stand_ins(kernel) for kind, kernel in kernels.items()}
             return _define, arguments, (kernels, list(reads.settings)), None, None, _implement
         is_builtin = item.namespace in ("aten", "prims", "shardwise")
         return _find, (str(item), *(((), ()) if is_builtin else _origins(item)))
+
+    def _with_stand_ins(self, kernel: Any) -> Any:
+        """`reducer_override` never sees a dict or a list, so a copy of the kernel has other globals in their place."""
+        own = getattr(kernel, "__globals__", {})
+        stand_ins = {
+            name: _Imported(self._imported[id(item)])
+            for name, item in own.items()
+            if type(item) in (dict, list) and id(item) in self._imported
+        }
+        if not (stand_ins and isinstance(kernel, FunctionType)):
+            return kernel
+        copy = FunctionType(kernel.__code__, own | stand_ins, None, kernel.__defaults__, kernel.__closure__)
+        copy.__kwdefaults__, copy.__dict__ = kernel.__kwdefaults__, kernel.__dict__
+        return copy
+
+
+class _Imported:
+    """It is loaded as the worker's own object at that place."""
+
+    def __init__(self, place: worker_settings.Place) -> None:
+        self.place = place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return worker_settings.at, (self.place,)
+
+
+class _Rerunning(functools.partial[Any]):
+    """A kernel inside `Repeated.run`. A worker sends on only the kernel."""
 
 
 class _NamingPickler(_Pickler):
@@ -103,7 +134,8 @@ def _kernels_in(modules: Collection[str]) -> list[Callable[..., Any]]:
 def _unwrapped(kernel: Callable[..., Any]) -> Callable[..., Any]:
     while "fn" not in (variables := inspect.getclosurevars(kernel).nonlocals) or "self" not in variables:
         kernel = kernel.__wrapped__  # type: ignore[attr-defined]
-    return variables["fn"]
+    found = variables["fn"]
+    return found.args[0] if isinstance(found, _Rerunning) else found
 
 
 def _origins(op: OpOverload) -> tuple[list[str], list[str]]:
@@ -140,11 +172,11 @@ def _find(path: str, modules: list[str], libraries: list[str]) -> OpOverload:
     return _lookup(path)
 
 
-def _define(path: str, schema: str, homes: list[str], settings: own_modules.Settings) -> OpOverload:
+def _define(path: str, schema: str, homes: list[str], settings: worker_settings.Settings) -> OpOverload:
     """The modules in `homes` may define the op, and could not be imported once it exists."""
     for name in homes:
         importlib.import_module(name)
-    own_modules.repeat(settings)
+    _REPEATED[path] = worker_settings.Repeated(settings)
     if path in _LIBRARIES and str(torch_compat.schema(_lookup(path))) != schema:
         torch_compat.destroy(_LIBRARIES.pop(path))
     if _lookup(path) is None:
@@ -153,11 +185,13 @@ def _define(path: str, schema: str, homes: list[str], settings: own_modules.Sett
     return _lookup(path)
 
 
-def _implement(op: OpOverload, state: tuple[Mapping[str | None, Any], list[own_modules.Place]]) -> None:
+def _implement(op: OpOverload, state: tuple[Mapping[str | None, Any], list[worker_settings.Place]]) -> None:
     """The op may have been defined again, as when a notebook's cell is run twice."""
     kernels, places = state
     for kernel in kernels.values():
-        own_modules.share_globals(kernel, places)
+        worker_settings.share_globals(kernel, places)
+    if (repeated := _REPEATED[str(op)]).apart:
+        kernels = {kind: _Rerunning(repeated.run, kernel) for kind, kernel in kernels.items()}
     if library := _LIBRARIES.get(str(op)):
         for kind, key in _DISPATCH_KEYS.items():
             if kind in kernels and (op, kind) not in _KERNELS:
