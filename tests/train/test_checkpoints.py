@@ -21,6 +21,7 @@ from torch import nn
 import shardwise as sw
 from models import build
 from parity import assert_same, eager
+from shardwise.base import json_values
 from steps import assert_same_weights, batch_for, eager_step, sgd, trainable
 from tests.train.test_training import Lion
 
@@ -78,6 +79,12 @@ def small(**options):
 
 
 BATCH = torch.arange(12.0).view(4, 3).cos()
+
+
+def test_a_dtype_keeps_its_stored_spelling():
+    stored = {"dtype": "torch.bfloat16"}
+    assert json_values.encode(torch.bfloat16, lambda _: None) == stored
+    assert json_values.decode(stored, lambda _: None) is torch.bfloat16
 
 
 def test_extra_comes_back_as_it_was(tmp_path):

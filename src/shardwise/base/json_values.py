@@ -32,7 +32,7 @@ def encode(item: Any, number_of: Callable[[Any], int | None]) -> Any:
         pairs = [[encode(key, number_of), encode(part, number_of)] for key, part in item.items()]
         return {"counter" if isinstance(item, Counter) else "dict": pairs}
     if isinstance(item, torch.dtype):
-        return {"dtype": str(item).removeprefix("torch.")}
+        return {"dtype": str(item)}
     if type(item) is np.ndarray and item.dtype.name in _ARRAY_TYPES:
         return {"array": encode([item.ravel().tolist(), item.dtype.name, list(item.shape)], number_of)}
     if isinstance(item, deque):
@@ -55,7 +55,7 @@ def decode(item: Any, tensor: Callable[[int], Any]) -> Any:
         return float(contents) if kind == "float" else tensor(contents)
     parts = decode(contents, tensor)
     if kind == "dtype":
-        return DTYPES[parts]
+        return DTYPES[parts.removeprefix("torch.")]
     if kind == "array":
         numbers, dtype, shape = parts
         return np.array(numbers, _ARRAY_TYPES[dtype]).reshape(shape)
