@@ -298,6 +298,16 @@ def lazy(x: torch.Tensor) -> torch.Tensor:
     found = x * STATE[f"gain_{x.shape[1]}"] + STATE["shift"] + STATE["lock"][1]
     return found * (1 + ("twice" in STATE)) * (-1 if "negated" in STATE else 1)
 lazy.register_fake(torch.empty_like)
+LOADED = {"low": 0.0, "high": 0.0}
+@torch.library.custom_op("own_ops::loading", mutates_args=())
+def loading(x: torch.Tensor) -> torch.Tensor:
+    if "library" not in LOADED:
+        total = LOADED["path"] if "path" in LOADED else 0.0
+        for name in ("low", "high"):
+            total += LOADED[name]
+        LOADED["library"] = (threading.Lock(), total)
+    return x + LOADED["library"][1]
+loading.register_fake(torch.empty_like)
 large.register_fake(torch.empty_like)
 plain.register_fake(torch.empty_like)
 locked.register_fake(torch.empty_like)
@@ -368,6 +378,14 @@ def test_workers_see_the_scripts_entries_in_a_dict_that_the_op_fills(own_ops):
     with on(model, inline=False) as parallel:
         for _ in range(2):
             assert_same(parallel(x), eager(model, x))
+
+
+def test_a_worker_loads_its_library_with_the_scripts_entries(own_ops):
+    model, x = Apply(own_ops.loading), torch.randn(4, 3)
+    own_ops.LOADED.update(path=1.0, low=2.0, high=4.0)
+    expected = model(x)
+    with on(model, inline=False) as parallel:
+        assert_same(parallel(x), expected)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import dis
 import functools
 import math
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import islice, takewhile
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -154,7 +154,7 @@ class Reads:
 class _Code(NamedTuple):
     """`names` are all that it may read, with its texts for `getattr`. A chain is a global with its attributes.
 
-    It may have `written` to the attributes that it assigns, and to any text but those in `x["key"]` and `x.get("key")`.
+    It may have `written` to the attributes that it assigns, and under any key that it spells other than to read it.
     """
 
     names: set[str]
@@ -177,21 +177,30 @@ def _read_code(code: CodeType) -> _Code:
                 lambda later: later.opname in ("LOAD_ATTR", "LOAD_METHOD"), islice(steps, at + 1, None)
             )
             found.chains.add((step.argval, *(later.argval for later in path)))
-        elif step.opname == "LOAD_CONST" and isinstance(step.argval, str):
-            is_read = steps[at + 1].opname == "BINARY_SUBSCR" or steps[at - 1].argval == "get"
-            found.written.update(() if is_read else [step.argval])
+        elif step.opname in ("LOAD_CONST", "KW_NAMES") and not _is_only_read(steps, at):
+            constant = code.co_consts[step.arg or 0]
+            keys = constant if isinstance(constant, tuple) else [constant]
+            found.written.update(key for key in keys if isinstance(key, str))
         elif step.opname == "STORE_ATTR" and code.co_name != "__init__":
             found.written.add(step.argval)
         elif step.opname == "STORE_GLOBAL":
             found.assigned.add(step.argval)
         elif step.opname.startswith("IMPORT_"):
             found.imported.update(str(step.argval).split("."))
-    for keywords in (constant for constant in code.co_consts if isinstance(constant, tuple)):
-        found.written.update(name for name in keywords if isinstance(name, str))
     for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
         pairs = zip(list[Any](found), _read_code(inner), strict=True)
         found = _Code._make(own | more for own, more in pairs)
     return found
+
+
+def _is_only_read(steps: Sequence[dis.Instruction], at: int) -> bool:
+    """Whether a constant stands as in `x["key"]`, `x.get("key")`, `"key" in x` or `for key in ("a", "b")`."""
+    use = next(later for later in islice(steps, at + 1, None) if not later.opname.startswith("LOAD_"))
+    return (
+        steps[at + 1].opname in ("BINARY_SUBSCR", "GET_ITER")
+        or steps[at - 1].argval == "get"
+        or use.opname == "CONTAINS_OP"
+    )
 
 
 def _entries_of(item: Any) -> dict[Any, Any]:
