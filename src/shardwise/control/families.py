@@ -96,8 +96,9 @@ class Family:
         """For the trace that `find` has just failed on. None means that it is to have a graph without symbols."""
         self._samples = [*(sample for sample in self._samples if sample != rows), rows]
         del self._samples[1:-MOST_SAMPLES]
-        count = self._shapes_since_in_vain = (self._shapes_since_in_vain + 1) * self._is_in_vain()
-        waits = count and (count < FIRST_RETRY or count.bit_count() > 1)
+        count = self._shapes_since_in_vain = self._shapes_since_in_vain + 1 if self._is_in_vain() else 0
+        is_retry = count >= FIRST_RETRY and count.bit_count() == 1  # a power of two
+        waits = count > 0 and not is_retry
         is_static = self.refusal or waits or len(self._samples) == 1 or self._recurs()
         template = None if is_static else Template(self._samples, sources, rounding)
         return template if template and template.symbols.typical else None

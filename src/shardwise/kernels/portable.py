@@ -26,7 +26,7 @@ from shardwise.kernels import own_modules, worker_settings
 
 _LIBRARIES: dict[str, torch.library.Library] = {}
 _KERNELS: dict[tuple[OpOverload, str | None], Callable[..., Any]] = {}
-_REPEATED: dict[str, worker_settings.Repeated] = {}  # by the op's path
+_APPLIED: dict[str, worker_settings.AppliedSettings] = {}  # by the op's path
 _DISPATCH_KEYS = {None: "CompositeExplicitAutograd", "cpu": "CPU", "cuda": "CUDA"}
 
 
@@ -109,7 +109,7 @@ class _Imported:
 
 
 class _Rerunning(functools.partial[Any]):
-    """A kernel inside `Repeated.run`. A worker sends on only the kernel."""
+    """A kernel inside `AppliedSettings.run`. A worker sends on only the kernel."""
 
 
 class _NamingPickler(_Pickler):
@@ -176,7 +176,7 @@ def _define(path: str, schema: str, homes: list[str], settings: worker_settings.
     """The modules in `homes` may define the op, and could not be imported once it exists."""
     for name in homes:
         importlib.import_module(name)
-    _REPEATED[path] = worker_settings.Repeated(settings)
+    _APPLIED[path] = worker_settings.AppliedSettings(settings)
     if path in _LIBRARIES and str(torch_compat.schema(_lookup(path))) != schema:
         torch_compat.destroy(_LIBRARIES.pop(path))
     if _lookup(path) is None:
@@ -190,8 +190,8 @@ def _implement(op: OpOverload, state: tuple[Mapping[str | None, Any], list[worke
     kernels, places = state
     for kernel in kernels.values():
         worker_settings.share_globals(kernel, places)
-    if (repeated := _REPEATED[str(op)]).apart:
-        kernels = {kind: _Rerunning(repeated.run, kernel) for kind, kernel in kernels.items()}
+    if (applied := _APPLIED[str(op)]).deferred:
+        kernels = {kind: _Rerunning(applied.run, kernel) for kind, kernel in kernels.items()}
     if library := _LIBRARIES.get(str(op)):
         for kind, key in _DISPATCH_KEYS.items():
             if kind in kernels and (op, kind) not in _KERNELS:

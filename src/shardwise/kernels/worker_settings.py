@@ -1,4 +1,4 @@
-"""Repeat in a worker the values that the script has set in the user's own modules."""
+"""Apply in a worker the values that the script has set in the user's own modules."""
 
 import contextlib
 import functools
@@ -84,23 +84,24 @@ def at(place: Place) -> Any:
     return functools.reduce(_part, place[1:], importlib.import_module(place[0]))
 
 
-class Repeated:
-    """The script's settings, which this worker now has too, except at the places that are `apart`."""
+class AppliedSettings:
+    """The script's settings, applied in this worker. Those that are `deferred` wait until a kernel has loaded
+    what cannot be pickled."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._repeat()
+        self._apply()
 
-    def _repeat(self) -> None:
+    def _apply(self) -> None:
         """What is equal already stays the same object, for code that compares it with `is`."""
-        self.apart = _places_apart(self._settings)
+        self.deferred = _deferred_places(self._settings)
         for place, data in self._settings.items():
             with contextlib.suppress(ImportError):  # if the kernel needs that module, it says so itself
-                if _lies_in(place, self.apart):
+                if _lies_in(place, self.deferred):
                     continue
                 if isinstance(data, bytes):
                     _put(place, data)
-                elif not any(other[:-1] == place for other in self.apart):
+                elif not any(other[:-1] == place for other in self.deferred):
                     _keep_only(at(place), data.keys)
 
     def run(self, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -109,17 +110,17 @@ class Repeated:
         That is safe, since an op that writes to its arguments never reaches a worker.
         """
         result = kernel(*args, **kwargs)
-        if self.apart and _places_apart(self._settings) != self.apart:
-            self._repeat()
+        if self.deferred and _deferred_places(self._settings) != self.deferred:
+            self._apply()
             return kernel(*args, **kwargs)
         return result
 
 
-def _places_apart(settings: Settings) -> set[Place]:
-    """Those at which this worker keeps what it has, with all that lies in it."""
-    apart = set[Place]()
+def _deferred_places(settings: Settings) -> set[Place]:
+    """Where this worker keeps its own values for now: an object that it has yet to make, and the flags beside it."""
+    deferred = set[Place]()
     for place, data in settings.items():
-        if isinstance(data, Unpicklable) and not _lies_in(place, apart) and not _has_own(place, data):
+        if isinstance(data, Unpicklable) and not _lies_in(place, deferred) and not _has_own(place, data):
             owner = settings.get(place[:-1])
             is_entry = isinstance(owner, Unpicklable) and owner.keys is not None
             if len(place) == 2 or (len(place) == 3 and is_entry and not data.is_lazy):
@@ -127,8 +128,8 @@ def _places_apart(settings: Settings) -> set[Place]:
                     f"a custom op reads {'.'.join(map(str, place))}, which the script has set to a {data.kind} that "
                     "cannot be pickled; set it when its module is imported, or pass `inline=True`"
                 )
-            apart.update([place], ((*place[:-1], key) for key in getattr(owner, "written", ())))
-    return apart
+            deferred.update([place], ((*place[:-1], key) for key in getattr(owner, "written", ())))
+    return deferred
 
 
 def _lies_in(place: Place, others: Collection[Place]) -> bool:
